@@ -37,7 +37,7 @@ lint: install
 
 # Renews requirements.txt from pyproject.toml and TFF's requirements. Needs uv.
 lock:
-	$(PYTHON) -c "import runpy; print(*runpy.run_path('fedtrain/backends/federated/tff_install.py')['REQUIREMENTS'], sep='\n')" \
+	$(PYTHON) -c "import runpy; print(*runpy.run_path('fedtrain/backends/federated/engines/tff_install.py')['REQUIREMENTS'], sep='\n')" \
 	  | uv pip compile --quiet --python-version 3.11 --all-extras --no-header --no-annotate \
 	    pyproject.toml - -o requirements.txt
 

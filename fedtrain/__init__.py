@@ -11,33 +11,32 @@ from typing import TYPE_CHECKING, Any
 from fedtrain.version import __version__
 
 if TYPE_CHECKING:
-    from fedtrain.api import learning_process, load_model, train
+    from fedtrain.api import learning_process, load_model, sweep, train
     from fedtrain.backends import create_trainer
-    from fedtrain.callbacks import Callback
     from fedtrain.config import Config
     from fedtrain.errors import RunError, UserError
     from fedtrain.models.rollouts import rollout
     from fedtrain.models.streaming import StreamingMetrics
-    from fedtrain.result import Result
-    from fedtrain.runs.comparison import Comparison, compare
-    from fedtrain.sweeps import sweep
+    from fedtrain.reports.comparison import Comparison, compare
+    from fedtrain.runs.callbacks import Callback
+    from fedtrain.runs.result import Result
     from fedtrain.trainer import Trainer
 
 _HOMES = {
-    "Callback": "callbacks",
-    "Comparison": "runs.comparison",
+    "Callback": "runs.callbacks",
+    "Comparison": "reports.comparison",
     "Config": "config",
-    "Result": "result",
+    "Result": "runs.result",
     "RunError": "errors",
     "StreamingMetrics": "models.streaming",
     "Trainer": "trainer",
     "UserError": "errors",
-    "compare": "runs.comparison",
+    "compare": "reports.comparison",
     "create_trainer": "backends",
     "learning_process": "api",
     "load_model": "api",
     "rollout": "models.rollouts",
-    "sweep": "sweeps",
+    "sweep": "api",
     "train": "api",
 }
 __all__ = [*_HOMES, "__version__"]

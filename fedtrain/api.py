@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedtrain.backends import create_trainer
+from fedtrain.backends.cluster import spec
 from fedtrain.backends.federated import compatibility
-from fedtrain.callbacks import Callback
 from fedtrain.config import Config
-from fedtrain.errors import UserError
-from fedtrain.result import Result
-from fedtrain.runs.predictor import Predictor
+from fedtrain.data import readers
+from fedtrain.errors import RunError, UserError, first_line
+from fedtrain.reports.comparison import Comparison, compare
+from fedtrain.runs import sweeps
+from fedtrain.runs.callbacks import Callback
+from fedtrain.runs.directory import RunDirectory
+from fedtrain.runs.result import Result
+from fedtrain.serving.predictor import Predictor
 from fedtrain.trainer import load_data
 
 if TYPE_CHECKING:
-    from fedtrain.backends.federated.tff_engine import TffEngine
+    from fedtrain.backends.federated.engines.tff_engine import TffEngine
+
+log = logging.getLogger(__name__)
 
 
 def train(*, callbacks: Sequence[Callback] = (), **options: Any) -> Result:
@@ -50,9 +60,57 @@ def learning_process(**options: Any) -> Iterator[TffEngine]:
         raise UserError("A LearningProcess runs on engine='tff'; remove engine.")
     data, config = load_data(Config.from_options(**options))
     config = compatibility.with_engine(config)
+    from fedtrain.backends.federated.engines.tff_engine import TffEngine, build_learning_process
     from fedtrain.backends.federated.federation import Arrays, Federation
-    from fedtrain.backends.federated.tff_engine import TffEngine, build_learning_process
 
     federation = Federation(config, data.schema, Arrays.of(data, config))
     with contextlib.closing(TffEngine(federation, build_learning_process(federation))) as engine:
         yield engine
+
+
+def sweep(
+    grid: Mapping[str, Iterable[Any]], *, callbacks: Sequence[Callback] = (), **options: Any
+) -> Comparison:
+    """Trains each combination of `grid`'s values, with those of the options that apply to it.
+
+    `run_dir` is the folder of the whole sweep. Finished runs are not repeated, and unfinished ones
+    resume. A run that fails is listed in the result's `failures`; if all fail, the first error is
+    raised.
+    """
+    if spec.parse_tf_config():
+        raise UserError("A sweep cannot run under TF_CONFIG; unset it, and use --num_workers.")
+    run_dir = options.pop("run_dir", None)
+    configs = sweeps.configs_by_folder(
+        grid, {name: value for name, value in options.items() if value is not None}
+    )
+    folder = (RunDirectory(run_dir) if run_dir else RunDirectory.new("sweep")).path
+    errors: dict[Path, Exception] = {}
+    with readers.reading_once():
+        for number, (name, config) in enumerate(configs.items(), 1):
+            log.info("Run %d of %d: %s", number, len(configs), folder / name)
+            try:
+                placed = dataclasses.replace(config, run_dir=str(folder / name))
+                create_trainer(placed, callbacks).fit()
+            except KeyboardInterrupt as stop:
+                stop.args = (f"Interrupted. Repeat the sweep with --run_dir={folder} to resume.",)
+                raise
+            except Exception as error:
+                errors[folder / name] = error
+                log.warning("%s failed: %s", name, _message(error))
+    if len(errors) == len(configs):
+        if not run_dir:
+            with contextlib.suppress(OSError):  # only if it is empty
+                folder.rmdir()
+        raise next(iter(errors.values()))
+
+    comparison = compare(folder / name for name in configs if folder / name not in errors)
+    if len(comparison.runs) > 1 and "validation_loss" not in comparison.table:
+        log.warning("The runs have no validation split, so they are not ranked.")
+    comparison.failures.update({path: _message(error) for path, error in errors.items()})
+    comparison.save(folder)
+    return comparison
+
+
+def _message(error: Exception) -> str:
+    is_ours = isinstance(error, UserError | RunError)
+    return str(error) if is_ours else f"{type(error).__name__}: {first_line(error)}"

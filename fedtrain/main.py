@@ -8,7 +8,7 @@ import sys
 
 from fedtrain.cli import commands, console, flags
 from fedtrain.errors import RunError, UserError
-from fedtrain.signals import StopSignals
+from fedtrain.system.signals import StopSignals
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -13,24 +13,25 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fedtrain import kernels, references
-from fedtrain.callbacks import Callback, RunInfo
 from fedtrain.config import Config
 from fedtrain.data.dataset import Dataset, prepare
 from fedtrain.errors import Interrupted, RunError, UserError, first_line
-from fedtrain.result import Result
-from fedtrain.runs import exported, identity, storage
+from fedtrain.reports.run_page import write_report
+from fedtrain.reports.summary import summarise
+from fedtrain.runs import identity, storage
+from fedtrain.runs.callbacks import Callback, RunInfo
 from fedtrain.runs.checkpoints import Checkpoints
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.early_stopping import BestModel
 from fedtrain.runs.recorder import Recorder, read_history
-from fedtrain.runs.report import write_report
-from fedtrain.runs.summary import summarise
-from fedtrain.runs.testing import Testing
-from fedtrain.signals import StopSignals
+from fedtrain.runs.result import Result
+from fedtrain.serving import exported
+from fedtrain.serving.testing import Testing
+from fedtrain.system import kernels, references
+from fedtrain.system.signals import StopSignals
 
 if TYPE_CHECKING:
-    from fedtrain.runs.export import Servable
+    from fedtrain.serving.export import Servable
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ def load_data(config: Config) -> tuple[Dataset, Config]:
         data = dataclasses.replace(data, fingerprint=data.fingerprint + exported.digest(folder))
     else:
         data, config = prepare(config)
-    kernels.choose_kernels(config, data.schema)
+    kernels.choose_kernels(config.model, data.schema.input_shape)
     return data, config
 
 
@@ -126,7 +127,7 @@ class Trainer:
         signals: StopSignals,
         started: float,
     ) -> Result:
-        from fedtrain.runs.export import write_export
+        from fedtrain.serving.export import write_export
 
         config, checkpoints = backend.config, Checkpoints(run.checkpoints)
         start, _ = checkpoints.latest()
@@ -157,7 +158,7 @@ class Trainer:
 
 @contextlib.contextmanager
 def _explaining_failures(run: RunDirectory, config: Config) -> Iterator[None]:
-    from fedtrain._tf import tf
+    from fedtrain.bridge import tf
 
     where = "" if config.run_dir else f" with --run_dir={shlex.quote(str(run.path))}"
     resume = f"Repeat the command{where} to resume from the last checkpoint."

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import fedtrain
-from fedtrain.runs.report import charts
+from fedtrain.reports import charts
 
 
 @pytest.fixture(autouse=True)

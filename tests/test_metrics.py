@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from fedtrain import metrics
+from fedtrain.tasks import metrics
 
 
 @pytest.mark.parametrize("seed", range(10))

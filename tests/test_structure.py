@@ -8,15 +8,18 @@ from tests.helpers import ROOT
 LAYERS = [
     {"main"},
     {"cli"},
-    {"__init__", "api", "sweeps"},
+    {"__init__", "api"},
     {"backends"},
     {"trainer"},
+    {"reports"},
     {"models"},
-    {"runs", "result", "callbacks", "kernels"},
-    {"data", "metrics", "schedules"},
+    {"serving"},
+    {"runs"},
+    {"algorithms"},
+    {"data"},
+    {"tasks"},
     {"config"},
-    {"settings"},
-    {"options", "references", "signals", "seeds", "errors", "quiet", "_tf", "version"},
+    {"bridge", "system", "errors", "version"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 
@@ -50,7 +53,10 @@ def test_backends_do_not_import_each_other():
 def test_each_library_has_its_place():
     users = {"absl": set(), "rich": set(), "tensorflow": set(), "tensorflow_federated": set()}
     for module, name in imports():
-        users.get(name[0], set()).add(module[0] if module[0] == "cli" else module[-1])
+        users.get(name[0], set()).add(module[0] if module[0] in ("cli", "bridge") else module[-1])
     assert users == {
-        "absl": {"cli"}, "rich": {"cli"}, "tensorflow": {"_tf"}, "tensorflow_federated": {"_tff"},
-    }  # fmt: skip
+        "absl": {"cli"},
+        "rich": {"cli"},
+        "tensorflow": {"bridge"},
+        "tensorflow_federated": {"_tff"},
+    }

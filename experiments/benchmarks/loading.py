@@ -22,7 +22,7 @@ from fedtrain import Config
 from fedtrain.data.dataset import prepare
 data, _ = prepare(Config.from_options(data=sys.argv[1], label="y"))
 read = time.perf_counter()
-import fedtrain._tf
+import fedtrain.bridge
 imported = time.perf_counter()
 rows, ended = len(data.x), time.perf_counter()
 peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 2**20

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from fedtrain.backends.cluster import spec
 from fedtrain.backends.cluster.member import MemberTrainer
-from fedtrain.callbacks import Callback
 from fedtrain.config import Config
+from fedtrain.runs.callbacks import Callback
 from fedtrain.trainer import Trainer
 
 BACKENDS = {

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from fedtrain import schedules
-from fedtrain._tf import tf
+from fedtrain.algorithms import schedules
 from fedtrain.backends.cluster.job import Job
+from fedtrain.bridge import tf
 from fedtrain.config import Config
 from fedtrain.errors import RunError
 

@@ -80,7 +80,7 @@ def _compare(request: Request) -> None:
 
 
 def _print_comparison(comparison: fedtrain.Comparison, request: Request) -> None:
-    from fedtrain.runs.comparison import as_text
+    from fedtrain.reports.comparison import as_text
 
     if request.extras.get("json"):
         rows = json.loads(comparison.table.to_json(orient="records", double_precision=15))

@@ -11,8 +11,8 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from fedtrain.metrics import figure
-from fedtrain.result import Result
+from fedtrain.runs.result import Result
+from fedtrain.tasks.metrics import figure
 
 _HEADLINE = (
     "num_examples",

@@ -7,10 +7,9 @@ from typing import Any
 
 from absl import flags
 
-from fedtrain import options
-from fedtrain.config import OPTIONS
+from fedtrain.config import OPTIONS, options
+from fedtrain.config.options import Option
 from fedtrain.errors import UserError, suggestion
-from fedtrain.options import Option
 
 # Flags that steer a command but are no part of a run's Config.
 COMMAND_FLAGS = {

@@ -9,10 +9,10 @@ from typing import Any
 import rich.console
 import rich.progress
 
-from fedtrain.callbacks import Callback, Record, RunInfo
 from fedtrain.cli.console import printable, table
-from fedtrain.metrics import figure
-from fedtrain.result import Result
+from fedtrain.runs.callbacks import Callback, Record, RunInfo
+from fedtrain.runs.result import Result
+from fedtrain.tasks.metrics import figure
 
 _SECONDS_BETWEEN_LINES = 10
 _MOST_SHOWN = 30

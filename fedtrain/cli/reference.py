@@ -10,10 +10,9 @@ import shutil
 import textwrap
 from collections.abc import Iterator
 
-from fedtrain import options, settings
 from fedtrain.cli.flags import COMMAND_FLAGS, COMMANDS
-from fedtrain.config import DEFAULTS, OPTIONS
-from fedtrain.options import Option
+from fedtrain.config import DEFAULTS, OPTIONS, TOPICS, options
+from fedtrain.config.options import Option
 
 _USAGE = "python -m fedtrain.main [COMMAND] --flags"
 _FLAGFILE = "Read further flags from a file, one per line, such as a run's flags.txt."
@@ -34,7 +33,7 @@ def _describe(name: str, option: Option) -> tuple[str, str]:
 
 def _sections() -> Iterator[tuple[str, list[tuple[str, str]]]]:
     yield "Commands", [(name, command.help) for name, command in COMMANDS.items()]
-    for topic in settings.TOPICS:
+    for topic in TOPICS:
         names = [field.name for field in dataclasses.fields(topic)]
         yield topic.__doc__ or "", [_describe(name, OPTIONS[name]) for name in names]
     rows = [_describe(name, option) for name, option in COMMAND_FLAGS.items()]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from fedtrain import seeds
 from fedtrain.config import Config
 from fedtrain.data import limits
 from fedtrain.data.examples import Examples, Table
+from fedtrain.system import seeds
 
 SYNTHETIC_CLIENTS = 30
 NAMES = ("synthetic", "digits", "iris", "wine", "breast_cancer", "diabetes")

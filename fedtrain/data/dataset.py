@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 
 from fedtrain.config import Config
-from fedtrain.data import builtin, loading, partitions, readers, sentences, splits
-from fedtrain.data.columns import warn_of_identifiers, warn_of_twins
+from fedtrain.data import builtin, loading, partitions, readers, splits
 from fedtrain.data.examples import Examples
 from fedtrain.data.partitions import Clients
 from fedtrain.data.schema import Schema, fit_columns
+from fedtrain.data.tables import sentences
+from fedtrain.data.tables.columns import warn_of_identifiers, warn_of_twins
 from fedtrain.data.target import Target, read_labels
 from fedtrain.errors import UserError, listing
 
@@ -51,7 +52,7 @@ class Dataset:
     def _stored(self, examples: Examples) -> np.ndarray:
         if not self.schema.is_table:
             return examples.features
-        from fedtrain.data.encoding import Encoder
+        from fedtrain.data.tables.encoding import Encoder
 
         return Encoder(self.schema).store(loading.raw_inputs(examples.features, self.schema))
 

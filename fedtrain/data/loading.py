@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 
 from fedtrain.config import Config
-from fedtrain.data import readers, sentences
-from fedtrain.data.columns import ColumnReader, warn_of_empty_rows
+from fedtrain.data import readers
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import arrays, example_files
 from fedtrain.data.schema import ARRAY_KEY, Schema
+from fedtrain.data.tables import sentences
+from fedtrain.data.tables.columns import ColumnReader, warn_of_empty_rows
 from fedtrain.errors import UserError, listing
 
 log = logging.getLogger(__name__)

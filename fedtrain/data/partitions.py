@@ -8,10 +8,10 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from fedtrain import seeds
 from fedtrain.config import Config
 from fedtrain.data import limits
 from fedtrain.errors import UserError
+from fedtrain.system import seeds
 
 
 @dataclasses.dataclass(frozen=True)

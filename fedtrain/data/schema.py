@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedtrain.data import limits, sentences
+from fedtrain.data import limits
+from fedtrain.data.tables import sentences
 from fedtrain.data.target import Target
 
 ARRAY_KEY = "x"  # the name of the one input of a model on arrays

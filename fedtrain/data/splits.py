@@ -6,8 +6,8 @@ import dataclasses
 
 import numpy as np
 
-from fedtrain import seeds
 from fedtrain.errors import UserError
+from fedtrain.system import seeds
 
 
 @dataclasses.dataclass(frozen=True)

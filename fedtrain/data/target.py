@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedtrain import metrics
 from fedtrain.config import Config
-from fedtrain.data import cells, limits
-from fedtrain.data.columns import ColumnReader
+from fedtrain.config.options import as_mapping
+from fedtrain.data import limits
 from fedtrain.data.examples import Examples, Table
+from fedtrain.data.tables import cells
+from fedtrain.data.tables.columns import ColumnReader
 from fedtrain.errors import UserError, listing
-from fedtrain.options import as_mapping
+from fedtrain.tasks import metrics
 
 log = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fedtrain import references
-from fedtrain._tf import tf
+from fedtrain.bridge import tf
 from fedtrain.config import Config
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError, first_line
 from fedtrain.models.builtin import BUILDERS
-from fedtrain.runs import exported
 from fedtrain.runs.checkpoints import check_shapes
+from fedtrain.serving import exported
+from fedtrain.system import references
 
 
 def build_model(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from fedtrain._tf import tf
+from fedtrain.bridge import tf
 from fedtrain.config import Config
 from fedtrain.errors import UserError
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from fedtrain._tf import tf
+from fedtrain.bridge import tf
 
 
 class Rollout(NamedTuple):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from fedtrain._tf import tf
-from fedtrain.data.encoding import expand
+from fedtrain.bridge import tf
 from fedtrain.data.schema import Schema
-from fedtrain.metrics import Metrics
-from fedtrain.runs.predictor import in_batches
+from fedtrain.data.tables.encoding import expand
+from fedtrain.serving.predictor import in_batches
+from fedtrain.tasks.metrics import Metrics
 
 
 class Scorer:

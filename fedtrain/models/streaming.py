@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fedtrain._tf import tf
+from fedtrain.bridge import tf
 
 _SCORES = ("accuracy", "precision", "recall", "f1")
 

@@ -6,8 +6,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from fedtrain.metrics import Metrics
 from fedtrain.runs import checkpoints
+from fedtrain.tasks.metrics import Metrics
 
 
 def _loss(validation: Metrics) -> float:

@@ -7,10 +7,10 @@ import json
 import os
 from typing import Any
 
-from fedtrain import references
 from fedtrain.config import DEFAULTS, OPTIONS, Config
+from fedtrain.config.options import flag_text
 from fedtrain.data import builtin
-from fedtrain.options import flag_text
+from fedtrain.system import references
 
 _DATA = ("data", "test_data")
 _FOLDERS = ("warm_start", "text_encoder")

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from fedtrain.callbacks import Callback, Record
-from fedtrain.metrics import Metrics
 from fedtrain.runs import storage
+from fedtrain.runs.callbacks import Callback, Record
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.early_stopping import patience_ran_out
+from fedtrain.tasks.metrics import Metrics
 
 
 def read_history(path: Path) -> list[Record]:
@@ -115,7 +115,7 @@ class _Curves:
     """An event file, written anew by each attempt so that no step appears twice."""
 
     def __init__(self, folder: Path) -> None:
-        from fedtrain._tf import tf
+        from fedtrain.bridge import tf
 
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()

@@ -9,7 +9,7 @@ import pytest
 from fedtrain import Config, UserError
 from fedtrain.data import builtin
 from fedtrain.data.dataset import prepare
-from fedtrain.data.encoding import expand
+from fedtrain.data.tables.encoding import expand
 from tests.helpers import NO_SPLIT
 
 

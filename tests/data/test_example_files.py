@@ -25,7 +25,7 @@ def manifest(examples):
 
 
 def test_spectrograms_reach_the_model_with_one_channel(train):
-    from fedtrain._tf import tf
+    from fedtrain.bridge import tf
 
     examples = np.random.default_rng(0).normal(size=(4, 1, 257, 1001))
     options, shapes = manifest(examples), []

@@ -269,7 +269,7 @@ def test_encoding_by_hand():
             "y": [0, 1, 0, 1],
         }
     )
-    from fedtrain.data.encoding import expand
+    from fedtrain.data.tables.encoding import expand
 
     data, s = load(frame), 1.5**0.5
     expected = [[-s, 0, 0, 1, -1], [s, 0, 1, 0, 1], [0, 1, 0, 0, -1], [0, 0, 0, 1, 1]]

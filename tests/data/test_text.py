@@ -6,8 +6,9 @@ import pandas as pd
 import pytest
 
 import fedtrain
-from fedtrain._tf import tf
-from fedtrain.data import sentences, spill
+from fedtrain.bridge import tf
+from fedtrain.data import spill
+from fedtrain.data.tables import sentences
 
 ODD = ["très\u00a0bien, café", "", "  GOOD  ", "日本語 😀", "x " * 1000]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fedtrain
-from fedtrain._tf import tf
+from fedtrain.bridge import tf
 
 WINDOWS = np.array([[0.0, 1.0], [5.0, 3.0]], np.float32)
 EXPECTED = [[2, 1], [3, -1], [4, -3], [5, -5]]

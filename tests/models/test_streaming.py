@@ -3,7 +3,7 @@ import pytest
 from sklearn import metrics as sk
 
 from fedtrain import StreamingMetrics
-from fedtrain._tf import tf
+from fedtrain.bridge import tf
 
 LABELS = [1] * 3 + [0] + [1] * 2 + [0] * 19
 PREDICTIONS = [1] * 3 + [1] + [0] * 2 + [0] * 19

@@ -7,7 +7,7 @@ import pytest
 
 import fedtrain
 from fedtrain.runs import spreadsheet
-from fedtrain.runs.exported import read_weights
+from fedtrain.serving.exported import read_weights
 from tests.helpers import assert_close
 
 

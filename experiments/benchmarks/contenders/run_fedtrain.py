@@ -16,7 +16,7 @@ class AfterTensorFlow:
     """fedtrain imports TensorFlow late. This notes the first import after that one."""
 
     def find_spec(self, *_: object) -> None:
-        if hasattr(sys.modules.get("fedtrain._tf"), "tf"):
+        if hasattr(sys.modules.get("fedtrain.bridge"), "tf"):
             clock.imported = time.time()
             sys.meta_path = sys.meta_path[1:]
 

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from fedtrain.backends.cluster.spec import Cluster, Task
-from fedtrain.callbacks import Record
 from fedtrain.errors import RunError
-from fedtrain.metrics import Metrics
 from fedtrain.runs import storage
+from fedtrain.runs.callbacks import Record
 from fedtrain.runs.directory import RunDirectory
+from fedtrain.tasks.metrics import Metrics
 
 POLL_SECONDS = 0.02
 

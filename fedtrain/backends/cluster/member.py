@@ -11,10 +11,10 @@ from typing import NoReturn
 from fedtrain.backends.cluster import task as tasks
 from fedtrain.backends.cluster.board import Board, Pulse, read_state
 from fedtrain.backends.cluster.spec import EVALUATOR, Cluster
-from fedtrain.backends.processes import Child
 from fedtrain.config import Config
 from fedtrain.errors import RunError
 from fedtrain.runs.directory import RunDirectory
+from fedtrain.system.processes import Child
 from fedtrain.trainer import Backend, Trainer
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ import json
 import os
 from typing import NamedTuple
 
-from fedtrain.backends.processes import free_ports
 from fedtrain.config import Config
 from fedtrain.errors import UserError
+from fedtrain.system.processes import free_ports
 
 
 class Task(NamedTuple):

@@ -13,10 +13,10 @@ from fedtrain.backends.cluster import task as tasks
 from fedtrain.backends.cluster.board import POLL_SECONDS, Board, Pulse
 from fedtrain.backends.cluster.job import Job
 from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR, Cluster, Task
-from fedtrain.backends.processes import Child
 from fedtrain.errors import RunError
 from fedtrain.runs.recorder import Recorder
-from fedtrain.signals import StopSignals
+from fedtrain.system.processes import Child
+from fedtrain.system.signals import StopSignals
 
 log = logging.getLogger(__name__)
 

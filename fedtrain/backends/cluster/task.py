@@ -11,13 +11,13 @@ import threading
 import time
 import traceback
 
-from fedtrain import kernels
 from fedtrain.backends.cluster import spec
 from fedtrain.backends.cluster.board import Board, Link
 from fedtrain.backends.cluster.job import Job
-from fedtrain.backends.processes import Child
 from fedtrain.errors import RunError, UserError
 from fedtrain.runs.directory import RunDirectory
+from fedtrain.system import kernels
+from fedtrain.system.processes import Child
 
 
 def start(board: Board, cluster: spec.Cluster, task: spec.Task) -> Child:
@@ -37,7 +37,7 @@ def start(board: Board, cluster: spec.Cluster, task: spec.Task) -> Child:
 
 def serve(link: Link) -> None:
     """A worker or parameter server that runs whatever its coordinator sends."""
-    from fedtrain._tf import tf
+    from fedtrain.bridge import tf
 
     task, cluster = link.cluster.task, tf.train.ClusterSpec(link.cluster.addresses)
     server = tf.distribute.Server(cluster, task.type, task.number, protocol="grpc")
@@ -69,7 +69,7 @@ def _run(run_dir: str, attempt: str, kind: str, number: str) -> int:
     cluster = spec.Cluster((spec.parse_tf_config() or spec.CHIEF_ALONE).addresses, (task,))
     link = Link(board, cluster, job.config.cluster_timeout)
     logging.getLogger("fedtrain").addHandler(_Forward(link))
-    kernels.choose_kernels(job.config, job.schema)
+    kernels.choose_kernels(job.config.model, job.schema.input_shape)
     print(f"{task} started as process {os.getpid()}")
     try:
         pkgutil.resolve_name(job.entry)(job, link)

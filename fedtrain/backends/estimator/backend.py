@@ -7,7 +7,6 @@ from typing import Any
 
 import pandas as pd
 
-from fedtrain._tf import tf
 from fedtrain.backends.cluster import spec
 from fedtrain.backends.cluster.job import Job, refuse_closures
 from fedtrain.backends.cluster.supervisor import run_tasks
@@ -15,16 +14,17 @@ from fedtrain.backends.estimator.model import ModelFn
 from fedtrain.backends.estimator.serving import PredictionGraph
 from fedtrain.backends.estimator.training import Training
 from fedtrain.backends.estimator.variables import from_groups
+from fedtrain.bridge import tf
 from fedtrain.config import Config
 from fedtrain.data.dataset import Dataset
-from fedtrain.data.encoding import raw_specs
 from fedtrain.data.loading import raw_inputs
+from fedtrain.data.tables.encoding import raw_specs
 from fedtrain.errors import UserError, first_line
-from fedtrain.runs import exported
 from fedtrain.runs.directory import RunDirectory
-from fedtrain.runs.export import Servable
 from fedtrain.runs.recorder import Recorder
-from fedtrain.signals import StopSignals
+from fedtrain.serving import exported
+from fedtrain.serving.export import Servable
+from fedtrain.system.signals import StopSignals
 from fedtrain.trainer import Backend
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain import references
-from fedtrain._tf import tf
+from fedtrain.bridge import tf
 from fedtrain.config import Config
-from fedtrain.data import encoding
 from fedtrain.data.schema import ARRAY_KEY, Column, Schema
+from fedtrain.data.tables import encoding
 from fedtrain.errors import UserError, listing, suggestion
+from fedtrain.system import references
 
 fc = tf.feature_column
 _CROSSING_BUCKETS = 10  # for a crossed number when --num_buckets is 0

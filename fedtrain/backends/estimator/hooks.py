@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain._tf import tf
 from fedtrain.backends import central
 from fedtrain.backends.cluster.job import Job
 from fedtrain.backends.estimator.inputs import Inputs
 from fedtrain.backends.estimator.model import BATCH_SUMS
 from fedtrain.backends.estimator.serving import PredictionGraph
 from fedtrain.backends.estimator.variables import GraphVariables, Values, as_groups
-from fedtrain.metrics import finite
+from fedtrain.bridge import tf
 from fedtrain.runs.checkpoints import Checkpoints, is_due
 from fedtrain.runs.early_stopping import BestModel
-from fedtrain.runs.predictor import in_batches
 from fedtrain.runs.recorder import Reporter
+from fedtrain.serving.predictor import in_batches
+from fedtrain.tasks.metrics import finite
 
 v1 = tf.compat.v1
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain import seeds
-from fedtrain._tf import tf
 from fedtrain.backends.cluster.job import Job
-from fedtrain.data.encoding import raw_specs
-from fedtrain.runs.predictor import batch_rows
+from fedtrain.bridge import tf
+from fedtrain.data.tables.encoding import raw_specs
+from fedtrain.serving.predictor import batch_rows
+from fedtrain.system import seeds
 
 _VALUES_PER_CHUNK = 2**19
 _MOST_BATCHES_PER_CHUNK = 64

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain import references
-from fedtrain._tf import tf
 from fedtrain.backends.central import make_optimizer
 from fedtrain.backends.estimator.columns import features_of, make_columns
+from fedtrain.bridge import tf
+from fedtrain.bridge.rebinding import call_on
 from fedtrain.config import Config
 from fedtrain.data.schema import ARRAY_KEY, Schema
 from fedtrain.errors import UserError
 from fedtrain.models import build_model
-from fedtrain.models.losses import Loss
-from fedtrain.models.rebinding import call_on
+from fedtrain.system import references
+from fedtrain.tasks.losses import Loss
 
 v1 = tf.compat.v1
 Modes = tf.estimator.ModeKeys

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain._tf import tf
 from fedtrain.backends.estimator.model import COLUMNS_SCOPE, KERAS_SCOPE, ModelFn
 from fedtrain.backends.estimator.variables import GraphVariables, Values, as_groups
-from fedtrain.data.encoding import raw_specs
+from fedtrain.bridge import tf
 from fedtrain.data.schema import Schema
-from fedtrain.runs.export import Servable
+from fedtrain.data.tables.encoding import raw_specs
+from fedtrain.serving.export import Servable
 
 v1 = tf.compat.v1
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain._tf import tf
 from fedtrain.backends import central
 from fedtrain.backends.cluster.board import Link
 from fedtrain.backends.cluster.job import Job
@@ -21,9 +20,10 @@ from fedtrain.backends.estimator.inputs import Inputs
 from fedtrain.backends.estimator.model import ModelFn
 from fedtrain.backends.estimator.serving import PredictionGraph
 from fedtrain.backends.estimator.variables import from_groups
-from fedtrain.runs import exported
+from fedtrain.bridge import tf
 from fedtrain.runs.checkpoints import Checkpoints
 from fedtrain.runs.recorder import Reporter
+from fedtrain.serving import exported
 
 v1 = tf.compat.v1
 _LOGICAL_CPUS = 2

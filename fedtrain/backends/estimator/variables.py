@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain._tf import tf
+from fedtrain.bridge import tf
 
 v1 = tf.compat.v1
 Values = Mapping[str, np.ndarray]

@@ -12,16 +12,16 @@ from fedtrain.backends.cluster import spec
 from fedtrain.backends.cluster.job import Job, refuse_closures
 from fedtrain.backends.cluster.supervisor import run_tasks
 from fedtrain.backends.federated import compatibility
-from fedtrain.backends.federated.compiled import CompiledEngine
+from fedtrain.backends.federated.engines.compiled import CompiledEngine
 from fedtrain.backends.federated.federation import Arrays, Federation
 from fedtrain.backends.federated.loop import Engine, RoundLoop
 from fedtrain.backends.federated.plans import Planner
 from fedtrain.config import Config
 from fedtrain.data.dataset import Dataset
 from fedtrain.runs.directory import RunDirectory
-from fedtrain.runs.export import Servable
 from fedtrain.runs.recorder import Recorder
-from fedtrain.signals import StopSignals
+from fedtrain.serving.export import Servable
+from fedtrain.system.signals import StopSignals
 from fedtrain.trainer import Backend
 
 
@@ -36,7 +36,7 @@ class FederatedBackend(Backend):
         self._federation = Federation(config, data.schema, Arrays.of(data, config))
         self._process = None
         if config.engine == "tff":
-            from fedtrain.backends.federated.tff_engine import build_learning_process
+            from fedtrain.backends.federated.engines.tff_engine import build_learning_process
 
             self._process = build_learning_process(self._federation)
 
@@ -47,7 +47,12 @@ class FederatedBackend(Backend):
         if self._cluster or config.num_workers:
             arrays = federation.data._asdict()
             job = Job(
-                f"{__package__}.distributed:run_task", config, federation.schema, run, start, arrays
+                f"{__package__}.engines.distributed:run_task",
+                config,
+                federation.schema,
+                run,
+                start,
+                arrays,
             )
             cluster = self._cluster or spec.on_this_machine(config)
             return run_tasks(job, cluster, recorder, signals)
@@ -57,7 +62,7 @@ class FederatedBackend(Backend):
     def _engine(self) -> Engine:
         if self._process is None:
             return CompiledEngine(self._federation)
-        from fedtrain.backends.federated.tff_engine import TffEngine
+        from fedtrain.backends.federated.engines.tff_engine import TffEngine
 
         return TffEngine(self._federation, self._process)
 

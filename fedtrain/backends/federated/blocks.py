@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from fedtrain._tf import tf
-from fedtrain.backends.federated.algorithms import fednova
+from fedtrain.algorithms import fednova
 from fedtrain.backends.federated.client import (
     Batches,
     Broadcast,
@@ -15,12 +14,13 @@ from fedtrain.backends.federated.client import (
     LocalTraining,
     loop,
 )
-from fedtrain.backends.federated.network import Network
 from fedtrain.backends.federated.plans import Block, Planner
+from fedtrain.bridge import tf
+from fedtrain.bridge.network import Network
 from fedtrain.config import Config
-from fedtrain.data.encoding import expand
 from fedtrain.data.schema import Schema
-from fedtrain.models.losses import Loss
+from fedtrain.data.tables.encoding import expand
+from fedtrain.tasks.losses import Loss
 
 _VALUES_PER_CHUNK = 2**20
 _MOST_STEPS_PER_CHUNK = 256

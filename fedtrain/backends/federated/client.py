@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from fedtrain._tf import tf
-from fedtrain.backends.federated import first_layer
-from fedtrain.backends.federated.network import Network
-from fedtrain.backends.federated.optimizers import CLIENT_OPTIMIZERS
+from fedtrain.algorithms.optimizers import CLIENT_OPTIMIZERS
+from fedtrain.backends.federated.fast import first_layer
 from fedtrain.backends.federated.plans import Planner
+from fedtrain.bridge import tf
+from fedtrain.bridge.network import Network
 from fedtrain.config import Config
-from fedtrain.data.encoding import expand
 from fedtrain.data.schema import Schema
-from fedtrain.models.losses import Loss
+from fedtrain.data.tables.encoding import expand
+from fedtrain.tasks.losses import Loss
 
 _MOST_WEIGHTS_FOR_XLA = 1_000_000
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from fedtrain.backends.federated import tff_install
+from fedtrain.backends.federated.engines import tff_install
 from fedtrain.config import Config
 from fedtrain.errors import UserError
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from fedtrain._tf import tf
+from fedtrain.algorithms.optimizers import Tensors
 from fedtrain.backends.federated.federation import Federation
-from fedtrain.backends.federated.optimizers import Tensors
 from fedtrain.backends.federated.plans import Round
-from fedtrain.data.encoding import expand
-from fedtrain.metrics import finite
-from fedtrain.models.losses import Loss
-from fedtrain.runs.predictor import batch_rows
+from fedtrain.bridge import tf
+from fedtrain.data.tables.encoding import expand
+from fedtrain.serving.predictor import batch_rows
+from fedtrain.tasks.losses import Loss
+from fedtrain.tasks.metrics import finite
 
 COMPRESSED_ABOVE = 256  # values in a tensor; smaller ones, such as biases, travel whole
 

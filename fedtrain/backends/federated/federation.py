@@ -7,23 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedtrain._tf import tf
-from fedtrain.backends.federated.algorithms.privacy import Privacy
-from fedtrain.backends.federated.algorithms.scaffold import Scaffold
+from fedtrain.algorithms.optimizers import Tensors
+from fedtrain.algorithms.privacy import Privacy
 from fedtrain.backends.federated.blocks import ClientUpdate
-from fedtrain.backends.federated.network import Network
-from fedtrain.backends.federated.optimizers import Tensors
 from fedtrain.backends.federated.plans import Block, Planner, Round, Work
+from fedtrain.backends.federated.scaffold import Scaffold
 from fedtrain.backends.federated.server import Server
+from fedtrain.bridge import tf
+from fedtrain.bridge.network import Network
 from fedtrain.config import Config
 from fedtrain.data.dataset import Dataset
 from fedtrain.data.partitions import Clients
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError, first_line
-from fedtrain.metrics import Metrics
 from fedtrain.models import build_model
-from fedtrain.models.losses import Loss
 from fedtrain.models.scoring import Scorer
+from fedtrain.tasks.losses import Loss
+from fedtrain.tasks.metrics import Metrics
 
 
 class Arrays(NamedTuple):

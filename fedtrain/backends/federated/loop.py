@@ -8,18 +8,18 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from fedtrain._tf import tf
 from fedtrain.backends.federated.diagnostics import Diagnostics, traffic
 from fedtrain.backends.federated.federation import Federation
 from fedtrain.backends.federated.plans import Round
 from fedtrain.backends.federated.server import ServerState
-from fedtrain.callbacks import Record
+from fedtrain.bridge import tf
 from fedtrain.errors import Interrupted, RunError
-from fedtrain.metrics import finite
+from fedtrain.runs.callbacks import Record
 from fedtrain.runs.checkpoints import Checkpoints, check_shapes, is_due
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.early_stopping import BestModel
 from fedtrain.runs.recorder import Reporter
+from fedtrain.tasks.metrics import finite
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedtrain import schedules, seeds
+from fedtrain.algorithms import schedules
 from fedtrain.config import Config
 from fedtrain.data.partitions import Clients
+from fedtrain.system import seeds
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedtrain._tf import tf
-from fedtrain.backends.federated.algorithms import adaptive_mu
-from fedtrain.backends.federated.algorithms.privacy import Privacy
+from fedtrain.algorithms import adaptive_mu
+from fedtrain.algorithms.optimizers import server_optimizer
+from fedtrain.algorithms.privacy import Privacy
 from fedtrain.backends.federated.blocks import Totals
 from fedtrain.backends.federated.client import Broadcast
-from fedtrain.backends.federated.network import Network
-from fedtrain.backends.federated.optimizers import server_optimizer
+from fedtrain.bridge import tf
+from fedtrain.bridge.network import Network
 from fedtrain.config import Config
 
 

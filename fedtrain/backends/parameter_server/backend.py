@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from fedtrain import references, seeds
 from fedtrain.backends.cluster import spec
 from fedtrain.backends.cluster.job import Job, Rows, refuse_closures
 from fedtrain.backends.cluster.supervisor import run_tasks
@@ -13,9 +12,10 @@ from fedtrain.data.dataset import Dataset
 from fedtrain.models import build_model
 from fedtrain.runs import step_outputs
 from fedtrain.runs.directory import RunDirectory
-from fedtrain.runs.export import Servable
 from fedtrain.runs.recorder import Recorder
-from fedtrain.signals import StopSignals
+from fedtrain.serving.export import Servable
+from fedtrain.system import references, seeds
+from fedtrain.system.signals import StopSignals
 from fedtrain.trainer import Backend
 
 

@@ -6,7 +6,6 @@ import time
 
 import numpy as np
 
-from fedtrain._tf import tf
 from fedtrain.backends import central
 from fedtrain.backends.cluster.board import Link
 from fedtrain.backends.cluster.job import Job
@@ -14,6 +13,7 @@ from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR
 from fedtrain.backends.cluster.task import serve
 from fedtrain.backends.parameter_server import steps
 from fedtrain.backends.parameter_server.sharding import MatrixPartitioner, ShardedModel
+from fedtrain.bridge import tf
 from fedtrain.models import build_model
 from fedtrain.models.scoring import Scorer
 from fedtrain.runs import step_outputs

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain._tf import tf
 from fedtrain.backends.central import make_optimizer
 from fedtrain.backends.cluster.job import Job
+from fedtrain.bridge import tf
 from fedtrain.errors import UserError
 from fedtrain.models import new_model
 

@@ -8,14 +8,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from fedtrain import references
-from fedtrain._tf import tf
 from fedtrain.backends.cluster.job import Job, file_of
 from fedtrain.backends.parameter_server.sharding import ShardedModel
-from fedtrain.data.encoding import expand
+from fedtrain.bridge import tf
+from fedtrain.data.tables.encoding import expand
 from fedtrain.errors import UserError
-from fedtrain.models.losses import Loss
 from fedtrain.models.streaming import StreamingMetrics
+from fedtrain.system import references
+from fedtrain.tasks.losses import Loss
 
 Outputs = dict[str, tf.Tensor]
 EXAMPLES = "examples"  # the size of each step's batch, beside what the step returns

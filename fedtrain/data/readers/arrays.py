@@ -12,9 +12,9 @@ import pandas as pd
 
 from fedtrain.config import Config
 from fedtrain.data import limits
-from fedtrain.data.cells import Cells
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import files, frames
+from fedtrain.data.tables.cells import Cells
 from fedtrain.errors import UserError, listing
 
 

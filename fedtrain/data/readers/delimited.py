@@ -17,9 +17,9 @@ import pyarrow as pa
 
 from fedtrain.config import Config
 from fedtrain.data import limits
-from fedtrain.data.cells import TEXT
 from fedtrain.data.examples import Table
 from fedtrain.data.readers import files, grid
+from fedtrain.data.tables.cells import TEXT
 from fedtrain.errors import UserError, first_line
 
 # A last row of our own shows whether an unclosed quote made DuckDB drop the rest of the file.

@@ -14,9 +14,9 @@ from PIL import Image, ImageOps
 
 from fedtrain.config import Config
 from fedtrain.data import limits, spill
-from fedtrain.data.cells import Cells
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import arrays, files
+from fedtrain.data.tables.cells import Cells
 from fedtrain.errors import UserError, listing
 
 log = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from fedtrain.data import limits
-from fedtrain.data.cells import TEXT
 from fedtrain.data.examples import Table
 from fedtrain.data.readers import grid
+from fedtrain.data.tables.cells import TEXT
 
 
 def from_frame(frame: pd.DataFrame, source: object) -> Table:

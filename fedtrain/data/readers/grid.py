@@ -11,8 +11,8 @@ import pandas as pd
 
 from fedtrain.config import Config
 from fedtrain.data import limits
-from fedtrain.data.cells import BLANKS
 from fedtrain.data.examples import Locator, Table
+from fedtrain.data.tables.cells import BLANKS
 from fedtrain.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 
 from fedtrain.config import Config
 from fedtrain.data import limits
-from fedtrain.data.cells import TEXT
 from fedtrain.data.examples import Locator, Table
 from fedtrain.data.readers import files, frames, grid
+from fedtrain.data.tables.cells import TEXT
 from fedtrain.errors import UserError, listing
 
 

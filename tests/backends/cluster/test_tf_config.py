@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from fedtrain.backends.processes import free_ports
 from fedtrain.main import main
+from fedtrain.system.processes import free_ports
 from tests import helpers
 
 

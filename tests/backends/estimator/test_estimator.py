@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import fedtrain
-from fedtrain._tf import tf
 from fedtrain.backends.estimator.columns import make_columns
+from fedtrain.bridge import tf
 from fedtrain.data.dataset import prepare
-from fedtrain.runs.exported import read_weights
+from fedtrain.serving.exported import read_weights
 from tests import reference, user_models
 from tests.helpers import NO_SPLIT, assert_close, clients
 

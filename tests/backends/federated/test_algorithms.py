@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 import fedtrain
-from fedtrain.backends.federated._tff import tff
-from fedtrain.backends.federated.algorithms import robust
+from fedtrain.algorithms import aggregators
+from fedtrain.backends.federated.engines._tff import tff
 from fedtrain.backends.federated.plans import Planner
 from fedtrain.data.dataset import prepare
 from tests import reference, user_models
@@ -76,7 +76,7 @@ def test_a_central_schedule(train):
     model = reference.zeros(5, 3)
     for share in (1, 0.8, 0.4):
         model, _ = reference.local(model, x, y, [np.arange(len(x))], 0.1 * share)
-    assert_close(fedtrain.runs.exported.read_weights(result.run_dir)["weights"], model)
+    assert_close(fedtrain.serving.exported.read_weights(result.run_dir)["weights"], model)
 
 
 @pytest.mark.parametrize("engine", ["compiled", "tff"])
@@ -181,7 +181,7 @@ def test_robust_aggregation_of_scaled_updates(resumed, options, combine):
 
 
 def test_krum_by_hand():
-    assert robust.krum(np.array([[0.0], [1.0], [1.5], [2.5], [90.0]]), 1) == [1.0]
+    assert aggregators.krum(np.array([[0.0], [1.0], [1.5], [2.5], [90.0]]), 1) == [1.0]
 
 
 def test_flipped_labels(resumed):

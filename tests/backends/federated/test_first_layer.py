@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import fedtrain
-from fedtrain._tf import tf
-from fedtrain.backends.federated.network import Network
+from fedtrain.bridge import tf
+from fedtrain.bridge.network import Network
 from tests import helpers, reference
 from tests.helpers import NO_SPLIT, assert_close, weights
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import fedtrain
-from fedtrain._tf import tf
-from fedtrain.backends.federated.dropout import keyed_randomness
+from fedtrain.bridge import tf
+from fedtrain.bridge.randomness import keyed_randomness
 from tests import user_models
 from tests.helpers import NO_SPLIT, assert_close, clients, weights
 

@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 import fedtrain
-from fedtrain.backends.federated import tff_install
-from fedtrain.backends.federated._tff import tf, tff
-from fedtrain.backends.federated.tff_worker import tff_runtime
+from fedtrain.backends.federated.engines import tff_install
+from fedtrain.backends.federated.engines._tff import tf, tff
+from fedtrain.backends.federated.engines.tff_worker import tff_runtime
 from tests import helpers, reference, user_models
 from tests.helpers import NO_SPLIT, assert_close, clients, weights
 

@@ -1,0 +1,1 @@
+"""Where a round runs: on this process's threads, on a cluster, or in TensorFlow Federated."""

@@ -1,0 +1,135 @@
+"""Owns TFF's worker process.
+
+TFF's own launcher leaves the worker running after exit, waits for it without a deadline and
+restarts it for ever, so this starts it and connects through `tff.framework`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from fedtrain.backends.federated.engines._tff import tff
+from fedtrain.errors import RunError, first_line
+from fedtrain.system import kernels
+from fedtrain.system.processes import Child, free_ports
+
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 60
+_CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 100),
+]
+
+
+class _Stub(tff.framework.RemoteExecutorGrpcStub):
+    """Fails where TFF's stub would ask for endless retries."""
+
+    def __init__(self, channel: grpc.Channel, worker: Child) -> None:
+        super().__init__(channel)
+        self.closed = False
+        for name in ("get_executor", "create_value", "create_struct", "create_call", "compute"):
+            setattr(self, name, self._failing(getattr(self, name), worker))
+
+    def _failing(self, method: Any, worker: Child) -> Any:
+        def call(request: Any) -> Any:
+            if self.closed:
+                raise RunError("TFF's worker has been stopped; stay within the `with` block.")
+            try:
+                return method(request)
+            except (grpc.RpcError, tff.framework.RetryableError) as error:
+                time.sleep(0.2)  # a dying process closes its sockets before it can be waited for
+                if worker.status is not None:
+                    raise RunError(f"{worker.obituary()} Repeat the command to resume.") from None
+                details = error.details() if isinstance(error, grpc.Call) else str(error)
+                raise RunError(f"TFF failed: {first_line(Exception(details))}") from error
+
+        return call
+
+    def dispose(self, request: Any) -> None:
+        with contextlib.suppress(grpc.RpcError, tff.framework.RetryableError, ValueError):
+            super().dispose(request)  # finalisers call this, also after the worker has gone
+
+    def dispose_executor(self, request: Any) -> None:
+        with contextlib.suppress(ValueError):
+            super().dispose_executor(request)
+
+
+@contextlib.contextmanager
+def tff_runtime(onednn: bool) -> Iterator[None]:
+    """In this block TFF computations run on a worker that ends with the block or the process."""
+    binary = Path(tff.__file__).parent / "data" / "worker_binary"
+    [port] = free_ports(1)
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        worker = Child(
+            "TFF's worker",
+            [
+                str(binary),
+                f"--port={port}",
+                f"--max_concurrent_computation_calls={kernels.cores()}",
+            ],
+            folder / "worker.log",
+            # Small dense steps are fastest on one thread each; convolutions want them all.
+            {
+                "TF_ENABLE_ONEDNN_OPTS": str(int(onednn)),
+                "TF_NUM_INTRAOP_THREADS": str(int(not onednn)),
+            },
+        )
+        stack.callback(worker.stop)
+        log.info(
+            "Engine tff: its worker listens on port %d, without authentication. "
+            "--engine=compiled is faster and opens no port.",
+            port,
+        )
+        channel = grpc.insecure_channel(f"127.0.0.1:{port}", _CHANNEL_OPTIONS)
+        stub = _Stub(channel, worker)
+        stack.callback(setattr, stub, "closed", True)
+        _wait_until_ready(channel, worker)
+        stack.enter_context(tff.framework.get_context_stack().install(_context(stub)))
+        yield
+
+
+def _wait_until_ready(channel: grpc.Channel, worker: Child) -> None:
+    ready, deadline = grpc.channel_ready_future(channel), time.monotonic() + _START_SECONDS
+    while not ready.done():
+        if worker.status is not None:
+            raise RunError(worker.obituary())
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"TFF's worker did not answer in {_START_SECONDS} s; use --engine=compiled."
+            )
+        time.sleep(0.01)
+
+
+def _compile(computation: Any) -> Any:
+    """The runtime has no cryptography, so secure sums become sums with the same range checks."""
+    if "secure" in computation.to_building_block().compact_representation():
+        computation = tff.backends.test.replace_secure_intrinsics_with_bodies(computation)
+    return tff.backends.native.desugar_and_transform_to_native(computation)
+
+
+def _context(stub: _Stub) -> Any:
+    def executor(cardinalities: dict[Any, int]) -> Any:
+        # Values are freed one by one: TFF's batches of 20 would keep 20 rounds' data alive.
+        remote = tff.framework.RemoteExecutor(stub, dispose_batch_size=1)
+        remote.set_cardinalities({tff.CLIENTS: 0, **cardinalities})
+        return remote
+
+    return tff.framework.SyncExecutionContext(
+        executor_fn=tff.framework.ResourceManagingExecutorFactory(executor),
+        compiler_fn=_compile,
+        transform_args=tff.tensorflow.transform_args,
+        transform_result=tff.tensorflow.transform_result,
+    )

@@ -1,0 +1,1 @@
+"""Faster ways to take a client's steps."""

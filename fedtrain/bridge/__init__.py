@@ -1,0 +1,28 @@
+"""The package's only import of TensorFlow, which takes seconds and so happens late."""
+
+import logging
+import os
+import sys
+
+from fedtrain.system.quiet import quiet_import
+
+_ours = "tensorflow" not in sys.modules
+
+# Lets a session have its own number of threads, so that ours need not change the process's.
+os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
+
+# TensorFlow would spend a second on importing JAX, for TFLite's experimental converter.
+_hides_jax = sys.modules.setdefault("jax", None) is None  # type: ignore[arg-type]
+try:
+    with quiet_import():
+        import tensorflow as tf
+        from tensorflow.core.protobuf import config_pb2
+finally:
+    if _hides_jax:
+        del sys.modules["jax"]
+
+if _ours:  # A program that imported TensorFlow itself keeps its own logging.
+    tf.get_logger().setLevel(logging.ERROR)
+    logging.getLogger("absl").setLevel(logging.ERROR)
+
+__all__ = ["config_pb2", "tf"]

@@ -1,0 +1,174 @@
+"""The validated settings of one run.
+
+Each option is declared once, by topic, with its default and help text. A default of None is settled
+later, from the backend or the data, and the help text says how. Such an option's annotation is the
+type that it has once it is settled.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+from typing import Any
+
+from fedtrain.config.central import CentralSettings, ClusterSettings
+from fedtrain.config.common import DataSettings, ModelSettings, OptimizerSettings, RunSettings
+from fedtrain.config.federated import (
+    AlgorithmSettings,
+    ClientSettings,
+    FederatedSettings,
+    PrivacySettings,
+)
+from fedtrain.config.options import Option, Scope
+from fedtrain.config.scopes import FEDERATED_BACKENDS, LEARNING_RATES, MODELS
+from fedtrain.errors import UserError, suggestion
+
+TOPICS = (
+    RunSettings,
+    DataSettings,
+    ModelSettings,
+    OptimizerSettings,
+    FederatedSettings,
+    ClientSettings,
+    AlgorithmSettings,
+    PrivacySettings,
+    CentralSettings,
+    ClusterSettings,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Config(
+    ClusterSettings,
+    CentralSettings,
+    PrivacySettings,
+    AlgorithmSettings,
+    ClientSettings,
+    FederatedSettings,
+    OptimizerSettings,
+    ModelSettings,
+    DataSettings,
+    RunSettings,
+):
+    """One attribute per flag, under the flag's name. Make one with `from_options`."""
+
+    @classmethod
+    def from_options(cls, **options: Any) -> Config:
+        """Takes the flags' names, with Python values or the flags' text; None means unset.
+
+        Raises:
+          UserError: an option is unknown, has a bad value or would be ignored.
+        """
+        given = _checked(options)
+        config = cls(**given)
+        for name in given:
+            config._refuse_if_ignored(name)
+        return config
+
+    @classmethod
+    def from_applicable(cls, **options: Any) -> Config:
+        """Like `from_options`, but leaves out the options that would be ignored."""
+        given = _checked(options)
+        return cls(**{name: value for name, value in given.items() if applies(name, given)})
+
+    def __post_init__(self) -> None:
+        for name, value in _checked({name: getattr(self, name) for name in OPTIONS}).items():
+            object.__setattr__(self, name, value)
+        for name, default in DEFAULTS.items():
+            if OPTIONS[name].scopes and getattr(self, name) not in (None, default):
+                self._refuse_if_ignored(name)
+        self._check_combinations()
+
+    @property
+    def federated(self) -> bool:
+        return self.backend in FEDERATED_BACKENDS
+
+    @property
+    def private(self) -> bool:
+        return bool(self.noise_multiplier or self.target_epsilon)
+
+    @property
+    def target_step(self) -> int:
+        """The round or step at which the run is finished."""
+        return self.rounds if self.federated else self.steps
+
+    @property
+    def step_name(self) -> str:
+        return "round" if self.federated else "step"
+
+    def applicable(self) -> dict[str, Any]:
+        """The options that have a value and an effect on this run."""
+        values = {name: getattr(self, name) for name in OPTIONS if not _failed_scope(name, self)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def with_defaults(self, **defaults: Any) -> Config:
+        """Fills those of `defaults` that are unset and have an effect."""
+        unset = [name for name in defaults if getattr(self, name) is None]
+        filled = {name: defaults[name] for name in unset if not _failed_scope(name, self)}
+        return dataclasses.replace(self, **filled)
+
+    def resolved(self) -> Config:
+        """Settles the defaults that depend on other options but not on the data."""
+        optimizer = self.optimizer or ("sgd" if self.federated else "adagrad")
+        interval = 10 if self.federated else 500
+        return self.with_defaults(
+            data_seed=self.seed,
+            eval_every=interval,
+            checkpoint_every=interval,
+            hidden_units=(512,) if self.model == "cnn" else (200, 200),
+            num_buckets=10 if self.model == "wide_deep" else 0,
+            embedding_width=8 if self.model == "wide_deep" else 0,
+            horizon=self.target_step,
+            weighting="uniform" if self.private else "examples",
+            optimizer=optimizer,
+            learning_rate=LEARNING_RATES[optimizer],
+            batch_size=10 if self.federated else 64,
+            straggler_policy="keep" if self.backend == "fedprox" else "drop",
+            server_learning_rate=1.0 if self.server_optimizer in ("sgd", "momentum") else 0.01,
+        )
+
+    def _refuse_if_ignored(self, name: str) -> None:
+        if scope := _failed_scope(name, self):
+            raise UserError(
+                f"--{name} would be ignored: it applies only to {scope.description}. Remove it."
+            )
+
+    def _check_combinations(self) -> None:
+        model = self.model
+        if not (callable(model) or model in MODELS or ":" in str(model)):
+            raise UserError(
+                f"Unknown --model {model!r}: use {', '.join(MODELS)} or FILE.py:FUNCTION."
+                + suggestion(str(model), MODELS)
+            )
+        if self.validation_fraction + (self.test_fraction or 0) >= 1:
+            raise UserError(
+                "--validation_fraction and --test_fraction leave nothing to train on; lower them."
+            )
+        if self.early_stopping and (not self.validation_fraction or self.eval_every == 0):
+            raise UserError(
+                "--early_stopping needs --validation_fraction and --eval_every above 0."
+            )
+        if self.label is not None and self.label == self.client_column:
+            raise UserError(f"--label and --client_column both name {self.label!r}; change one.")
+
+
+_FIELDS = [field for topic in TOPICS for field in dataclasses.fields(topic)]
+OPTIONS: dict[str, Option] = {field.name: field.metadata["option"] for field in _FIELDS}
+DEFAULTS: dict[str, Any] = {field.name: field.default for field in _FIELDS}
+
+
+def applies(name: str, options: dict[str, Any]) -> bool:
+    """Whether an option has an effect on a run with these options, the rest at their defaults."""
+    return not _failed_scope(name, types.SimpleNamespace(**{**DEFAULTS, **options}))
+
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    for name in options:
+        if name not in OPTIONS:
+            raise UserError(f"Unknown option {name!r}.{suggestion(name, OPTIONS)}")
+    given = {name: value for name, value in options.items() if value is not None}
+    return {name: OPTIONS[name].checked(name, value) for name, value in given.items()}
+
+
+def _failed_scope(name: str, config: Any) -> Scope | None:
+    return next((scope for scope in OPTIONS[name].scopes if not scope.holds(config)), None)

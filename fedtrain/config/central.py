@@ -1,0 +1,91 @@
+"""Options of the central backends and of clusters."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from fedtrain.config.options import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    boolean,
+    integer,
+    number,
+    option,
+    pairs,
+    text_or_object,
+)
+from fedtrain.config.scopes import (
+    CENTRAL,
+    ESTIMATOR,
+    PARAMETER_SERVER,
+    unless,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class CentralSettings:
+    """Central"""
+
+    steps: int = option(
+        2000, integer, "The step to train up to.",
+        within=POSITIVE, scopes=(CENTRAL,), may_change=True,
+    )  # fmt: skip
+    num_buckets: int = option(
+        None, integer,
+        "Quantile buckets of each numeric column, for the linear part. Default: 10 for wide_deep, "
+        "otherwise none.",
+        within=NOT_NEGATIVE, scopes=(ESTIMATOR, unless("feature_columns")),
+    )  # fmt: skip
+    crosses: tuple[str, ...] = option(
+        (), pairs, "Columns to cross, for the linear part, as A:B,C:D:E.",
+        scopes=(ESTIMATOR, unless("feature_columns")),
+    )  # fmt: skip
+    cross_buckets: int = option(
+        1000, integer, "Hash buckets of each cross.",
+        within=POSITIVE, scopes=(ESTIMATOR, unless("feature_columns")),
+    )  # fmt: skip
+    embedding_width: int = option(
+        None, integer,
+        "Width of each categorical column's embedding; 0 is one-hot. Default: 8 for wide_deep, "
+        "otherwise 0.",
+        within=NOT_NEGATIVE, scopes=(ESTIMATOR, unless("feature_columns")),
+    )  # fmt: skip
+    feature_columns: Any = option(
+        None, text_or_object, "FILE.py:FUNCTION that returns your own feature columns.",
+        scopes=(ESTIMATOR,),
+    )  # fmt: skip
+    model_fn: Any = option(
+        None, text_or_object, "FILE.py:FUNCTION of your own Estimator model_fn.",
+        scopes=(ESTIMATOR,),
+    )  # fmt: skip
+    mirrored: bool = option(
+        False, boolean, "Train under MirroredStrategy, on every GPU or else two logical CPUs.",
+        scopes=(ESTIMATOR, unless("num_workers"), unless("num_ps")), may_change=True,
+    )  # fmt: skip
+    step_fn: Any = option(
+        None, text_or_object, "FILE.py:FUNCTION of your own training step.",
+        scopes=(PARAMETER_SERVER,),
+    )  # fmt: skip
+    steps_per_call: int = option(
+        25, integer, "Steps that a worker takes for each scheduled call.",
+        within=POSITIVE, scopes=(PARAMETER_SERVER,), may_change=True,
+    )  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class ClusterSettings:
+    """Cluster (TF_CONFIG, where set, takes the place of the counts)"""
+
+    num_workers: int | None = option(
+        None, integer, "Worker processes to start here. Default: 2 for parameter_server.",
+        within=POSITIVE, may_change=True,
+    )  # fmt: skip
+    num_ps: int | None = option(
+        None, integer, "Parameter servers to start here. Default: 1 in a cluster.",
+        within=POSITIVE, scopes=(CENTRAL,), may_change=True,
+    )  # fmt: skip
+    cluster_timeout: float = option(
+        120.0, number, "Seconds to wait for a task that has not started or has gone silent.",
+        within=POSITIVE, may_change=True,
+    )  # fmt: skip

@@ -1,0 +1,218 @@
+"""Options of every backend."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from fedtrain.config.options import (
+    FRACTION,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SEED,
+    Range,
+    Scope,
+    boolean,
+    integer,
+    integers,
+    names,
+    number,
+    option,
+    pairs,
+    text,
+    text_or_object,
+)
+from fedtrain.config.scopes import (
+    BACKENDS,
+    LEARNING_RATES,
+    MODELS,
+    SYNTHETIC,
+    unless,
+    when,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class RunSettings:
+    """Run"""
+
+    backend: str = option("fedavg", text, "How to train.", choices=BACKENDS)
+    run_dir: str | None = option(
+        None, text,
+        "Folder for records, checkpoints and the export. The same command on the same folder "
+        "resumes. Default: a new folder under runs/.",
+        may_change=True,
+    )  # fmt: skip
+    seed: int = option(
+        0, integer, "Seed of the weights, sampling, shuffling and dropout.", within=SEED
+    )
+    data_seed: int = option(
+        None, integer, "Seed of the data's draw, split and partition. Default: --seed.", within=SEED
+    )
+    eval_every: int = option(
+        None, integer,
+        "Rounds or steps between validations; 0 validates at the end only. Default: 10 rounds "
+        "or 500 steps.",
+        within=NOT_NEGATIVE, may_change=True,
+    )  # fmt: skip
+    early_stopping: int = option(
+        0, integer,
+        "Stop after this many validations without a lower loss, and export the best model; 0 "
+        "never stops.",
+        within=NOT_NEGATIVE,
+    )  # fmt: skip
+    checkpoint_every: int = option(
+        None, integer,
+        "Rounds or steps between checkpoints; 0 saves at the end only. Default: 10 rounds or "
+        "500 steps.",
+        within=NOT_NEGATIVE, may_change=True,
+    )  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class DataSettings:
+    """Data"""
+
+    data: Any = option(
+        "synthetic", text_or_object,
+        "A file, folder or glob, or a built-in set: synthetic, iris, digits, wine, "
+        "breast_cancer, diabetes.",
+    )  # fmt: skip
+    test_data: Any = option(
+        None, text_or_object, "Test examples, in place of a share split off --data."
+    )
+    label: str | None = option(None, text, "The column to predict.")
+    task: str = option(
+        "auto", text,
+        "auto classifies text, booleans, one-hot rows and up to 100 repeating whole numbers.",
+        choices=("auto", "classification", "regression"),
+    )  # fmt: skip
+    validation_fraction: float = option(
+        0.1, number, "Share of the examples held out for validation.", within=FRACTION
+    )
+    test_fraction: float = option(
+        None, number,
+        "Share of the examples held out for the test. Default: 0.2, or 0 where the data brings "
+        "a test set.",
+        within=FRACTION,
+    )  # fmt: skip
+    split: str = option(
+        "rows", text, "Hold out single rows, or whole clients.", choices=("rows", "clients")
+    )
+    ignore_columns: tuple[str, ...] = option((), names, "Columns to leave out of the features.")
+    column_names: tuple[str, ...] = option((), names, "Names for a file that has no header.")
+    categorical_columns: tuple[str, ...] = option(
+        (), names, "Columns to treat as categories although they hold numbers, dates or prose."
+    )
+    text_columns: tuple[str, ...] = option((), names, "Columns to treat as free text.")
+    text_encoder: str | None = option(
+        None, text,
+        "A sentence encoder for text columns: a Hugging Face model with ONNX weights, or a "
+        "SavedModel folder. Default: hashed words.",
+    )  # fmt: skip
+    encoding: str = option("utf-8", text, "Encoding of text files, such as cp1252 or utf-16.")
+    decimal: str = option(
+        "auto", text, "The decimal mark, for files in which 1,234 could be read both ways.",
+        choices=("auto", "point", "comma"),
+    )  # fmt: skip
+    date_order: str = option(
+        "auto", text, "The order in dates, for files in which 01/02/2024 could be read both ways.",
+        choices=("auto", "dmy", "mdy"),
+    )  # fmt: skip
+    sheet: str | None = option(None, text, "The sheet to read from a workbook that has several.")
+    label_map: tuple[str, ...] = option(
+        (), pairs, "Labels to rename or merge, as OLD:NEW,OLD:NEW. Others stay as they are."
+    )
+    positive_class: str | None = option(
+        None, text, "The class of two that precision, recall and F1 describe. Default: the last."
+    )
+    input_shape: tuple[int, ...] = option(
+        (), integers, "Shape to give each example of array data, such as 28,28,1.", within=POSITIVE
+    )
+    synthetic_alpha: float = option(
+        1.0, number, "How much the synthetic clients' models differ.",
+        within=NOT_NEGATIVE, scopes=(SYNTHETIC,),
+    )  # fmt: skip
+    synthetic_beta: float = option(
+        1.0, number, "How much the synthetic clients' features differ.",
+        within=NOT_NEGATIVE, scopes=(SYNTHETIC,),
+    )  # fmt: skip
+    synthetic_iid: bool = option(
+        False, boolean, "Give all synthetic clients one model and one distribution.",
+        scopes=(SYNTHETIC,),
+    )  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class ModelSettings:
+    """Model"""
+
+    model: str | Callable[..., Any] = option(
+        "linear", text_or_object,
+        f"{', '.join(MODELS)}, or FILE.py:FUNCTION, where FUNCTION(input_shape, num_outputs) "
+        "returns a Keras model that gives logits.",
+        scopes=(unless("model_fn"),),
+    )  # fmt: skip
+    warm_start: str | None = option(
+        None, text, "A finished run whose weights, encoding and classes to start from.",
+        scopes=(unless("model_fn"),),
+    )  # fmt: skip
+    hidden_units: tuple[int, ...] = option(
+        None, integers, "Widths of the hidden dense layers. Default: 200,200, or 512 for cnn.",
+        within=POSITIVE, scopes=(when("model", "mlp", "wide_deep", "cnn"),),
+    )  # fmt: skip
+    dropout: float = option(
+        0.0, number, "Dropout rate after each hidden dense layer.",
+        within=FRACTION, scopes=(when("model", "mlp", "wide_deep", "cnn"),),
+    )  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class OptimizerSettings:
+    """Optimiser (the clients', under a federated backend)"""
+
+    optimizer: str = option(
+        None, text, "Default: sgd when federated, otherwise adagrad.", choices=tuple(LEARNING_RATES)
+    )
+    learning_rate: float = option(
+        None, number,
+        f"Default: {', '.join(f'{rate} for {name}' for name, rate in LEARNING_RATES.items())}.",
+        within=POSITIVE,
+    )  # fmt: skip
+    schedule: str = option(
+        "constant", text, "How the learning rate falls until --horizon.",
+        choices=("constant", "cosine", "linear", "exponential"),
+    )  # fmt: skip
+    final_rate_share: float = option(
+        0.01, number, "The share of the learning rate that is left at --horizon.",
+        within=Range("above 0 and at most 1", lambda share: 0 < share <= 1),
+        scopes=(when("schedule", "cosine", "linear", "exponential"),),
+    )  # fmt: skip
+    horizon: int = option(
+        None, integer,
+        "Rounds or steps that a schedule or --target_epsilon spans. Default: --rounds or --steps "
+        "as the run first had it.",
+        within=POSITIVE,
+        scopes=(Scope("runs with --schedule or --target_epsilon",
+                      lambda c: c.schedule != "constant" or bool(c.target_epsilon)),),
+    )  # fmt: skip
+    batch_size: int = option(
+        None, integer, "Examples per step; 0 takes all. Default: 10 when federated, otherwise 64.",
+        within=NOT_NEGATIVE,
+    )  # fmt: skip
+    shuffle: bool = option(True, boolean, "Visit the examples in a new order each epoch.")
+    clip_norm: float = option(
+        None, number,
+        "Largest norm of a batch's gradient; 0 does not clip. Default: 1 for tables, otherwise 0.",
+        within=NOT_NEGATIVE,
+    )  # fmt: skip
+    weight_decay: float = option(
+        0.0, number, "Adds this multiple of each weight to its gradient.", within=NOT_NEGATIVE
+    )
+    class_weights: tuple[str, ...] = option(
+        (),
+        names,
+        "Weights in the loss: balanced, or CLASS:WEIGHT,CLASS:WEIGHT.",
+        scopes=(unless("model_fn"),),
+    )

@@ -1,0 +1,200 @@
+"""Options of the federated backends."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from fedtrain.config.options import (
+    FRACTION,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SHARE,
+    Range,
+    Scope,
+    boolean,
+    integer,
+    number,
+    option,
+    text,
+    text_or_object,
+)
+from fedtrain.config.scopes import (
+    FEDERATED,
+    FEDPROX,
+    SYNTHETIC,
+    given,
+    unless,
+    when,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class FederatedSettings:
+    """Federated"""
+
+    engine: str = option(
+        "auto", text,
+        "What runs a round. auto takes tff where it is installed and can run the request; "
+        "compiled is faster and opens no port.",
+        choices=("auto", "tff", "compiled"), scopes=(FEDERATED,), may_change=True,
+    )  # fmt: skip
+    rounds: int = option(
+        100, integer, "The round to train up to.",
+        within=POSITIVE, scopes=(FEDERATED,), may_change=True,
+    )  # fmt: skip
+    clients_per_round: int = option(
+        None, integer, "Clients sampled each round. Default: 10, or all if there are fewer.",
+        within=POSITIVE, scopes=(FEDERATED,),
+    )  # fmt: skip
+    local_epochs: int = option(
+        1, integer, "Passes of a client over its examples in a round.",
+        within=POSITIVE, scopes=(FEDERATED, unless("local_steps")),
+    )  # fmt: skip
+    local_steps: int | None = option(
+        None, integer, "Steps of a client in a round, in place of --local_epochs.",
+        within=POSITIVE, scopes=(FEDERATED,),
+    )  # fmt: skip
+    proximal_strength: float = option(
+        0.1, number, "FedProx's mu: adds mu * (w - w_global) to each gradient.",
+        within=NOT_NEGATIVE, scopes=(FEDPROX,),
+    )  # fmt: skip
+    weighting: str = option(
+        None, text,
+        "Weigh a client's update by its number of examples, or all alike. Default: examples, or "
+        "uniform with differential privacy.",
+        choices=("examples", "uniform"), scopes=(FEDERATED,),
+    )  # fmt: skip
+    stragglers: float = option(
+        0.0, number, "Share of each round's clients that do only a random part of their work.",
+        within=SHARE, scopes=(FEDERATED,),
+    )  # fmt: skip
+    straggler_policy: str = option(
+        None, text, "What becomes of partial work. Default: drop for fedavg, keep for fedprox.",
+        choices=("drop", "keep"), scopes=(FEDERATED,),
+    )  # fmt: skip
+    server_optimizer: str = option(
+        "sgd", text, "What applies the clients' mean update.",
+        choices=("sgd", "momentum", "adagrad", "adam", "yogi"), scopes=(FEDERATED,),
+    )  # fmt: skip
+    server_learning_rate: float = option(
+        None, number, "Default: 1 for sgd and momentum, otherwise 0.01.",
+        within=POSITIVE, scopes=(FEDERATED,),
+    )  # fmt: skip
+    server_momentum: float = option(
+        0.9, number, "The server's momentum, or beta 1.", within=FRACTION,
+        scopes=(FEDERATED, when("server_optimizer", "momentum", "adam", "yogi")),
+    )  # fmt: skip
+    server_adaptivity: float = option(
+        1e-3, number, "Tau of the adaptive server optimisers.", within=POSITIVE,
+        scopes=(FEDERATED, when("server_optimizer", "adagrad", "adam", "yogi")),
+    )  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class ClientSettings:
+    """Clients"""
+
+    client_column: str | None = option(
+        None, text, "The column that names each row's client. It is never a feature."
+    )
+    partition: str | None = option(
+        None, text,
+        "How to deal the rows to clients. Default: the data's own clients, otherwise iid.",
+        choices=("iid", "dirichlet", "shards", "files"), scopes=(FEDERATED,),
+    )  # fmt: skip
+    num_clients: int = option(
+        None, integer, "Clients to make. Default: 10, or 30 for synthetic.", within=POSITIVE,
+        scopes=(Scope("federated backends and --data=synthetic",
+                      lambda config: FEDERATED.holds(config) or SYNTHETIC.holds(config)),),
+    )  # fmt: skip
+    dirichlet_alpha: float = option(
+        0.5, number, "The smaller, the fewer classes a client has.",
+        within=POSITIVE, scopes=(FEDERATED, when("partition", "dirichlet")),
+    )  # fmt: skip
+    shards_per_client: int = option(
+        2, integer, "Runs of label-sorted rows that each client gets.",
+        within=POSITIVE, scopes=(FEDERATED, when("partition", "shards")),
+    )  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class AlgorithmSettings:
+    """Federated algorithms"""
+
+    adaptive_mu: bool = option(
+        False, boolean,
+        "Raise mu by 0.1 when the training loss rises, and lower it after five falls in a row.",
+        scopes=(FEDPROX,),
+    )  # fmt: skip
+    fednova: bool = option(
+        False,
+        boolean,
+        "Normalise each update by its client's number of steps.",
+        scopes=(FEDERATED,),
+    )
+    scaffold: bool = option(
+        False, boolean, "Correct the clients' drift with control variates.", scopes=(FEDERATED,)
+    )
+    update_clip_norm: float = option(
+        0.0, number, "Largest norm of a client's update; 0 does not clip.",
+        within=NOT_NEGATIVE, scopes=(FEDERATED,),
+    )  # fmt: skip
+    aggregator: str = option(
+        "mean", text, "How updates are combined. All but the mean count clients alike.",
+        choices=("mean", "median", "trimmed_mean", "krum"), scopes=(FEDERATED,),
+    )  # fmt: skip
+    assumed_faulty: float = option(
+        0.2, number, "Share of a round's updates to trim at each end, or for Krum to withstand.",
+        within=Range("at least 0 and below 0.5", lambda share: 0 <= share < 0.5),
+        scopes=(FEDERATED, when("aggregator", "trimmed_mean", "krum")),
+    )  # fmt: skip
+    tff_aggregator: Any = option(
+        None, text_or_object,
+        "compression, secure_sum, or FILE.py:FUNCTION that returns a TFF aggregation factory.",
+        scopes=(FEDERATED, when("aggregator", "mean")),
+    )  # fmt: skip
+    faulty_clients: float = option(
+        0.0, number, "Share of the clients that misbehave.", within=SHARE, scopes=(FEDERATED,)
+    )
+    fault: str = option(
+        "scale_update", text, "What a faulty client does.",
+        choices=("scale_update", "flip_labels"), scopes=(FEDERATED,),
+    )  # fmt: skip
+    fault_scale: float = option(
+        -10.0, number, "What a faulty client multiplies its update by.",
+        scopes=(FEDERATED, when("fault", "scale_update")),
+    )  # fmt: skip
+    finetune_epochs: int = option(
+        0, integer, "Also test each client after it has trained the final model for this long.",
+        within=NOT_NEGATIVE, scopes=(FEDERATED,),
+    )  # fmt: skip
+    track_global_loss: bool = option(
+        False, boolean, "With each validation, record the loss over all training data.",
+        scopes=(FEDERATED,),
+    )  # fmt: skip
+    track_dissimilarity: bool = option(
+        False, boolean, "With each validation, record the variance of the clients' gradients.",
+        scopes=(FEDERATED,),
+    )  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class PrivacySettings:
+    """Client-level differential privacy (needs --update_clip_norm)"""
+
+    noise_multiplier: float | None = option(
+        None, number, "Standard deviation of the noise on the sum of updates, in clipping norms.",
+        within=POSITIVE, scopes=(FEDERATED,),
+    )  # fmt: skip
+    target_epsilon: float | None = option(
+        None, number,
+        "The privacy budget. Without --noise_multiplier, sets the noise that spends it by "
+        "--horizon.",
+        within=POSITIVE, scopes=(FEDERATED,),
+    )  # fmt: skip
+    delta: float = option(
+        1e-5, number, "The delta at which epsilon is stated.",
+        within=Range("above 0 and below 1", lambda delta: 0 < delta < 1),
+        scopes=(FEDERATED, given("noise_multiplier", "target_epsilon")),
+    )  # fmt: skip

@@ -1,0 +1,40 @@
+"""The choices that decide which other options have an effect."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fedtrain.config.options import (
+    Scope,
+)
+
+FEDERATED_BACKENDS = ("fedavg", "fedprox")
+CENTRAL_BACKENDS = ("estimator", "parameter_server")
+BACKENDS = FEDERATED_BACKENDS + CENTRAL_BACKENDS
+MODELS = ("linear", "mlp", "wide_deep", "cnn")
+LEARNING_RATES = {"sgd": 0.05, "momentum": 0.01, "adagrad": 0.1, "adam": 0.001, "ftrl": 0.1}
+
+
+def when(name: str, *values: str) -> Scope:
+    def holds(config: Any) -> bool:
+        value = getattr(config, name)
+        return isinstance(value, str) and value in values
+
+    return Scope(f"--{name}={'|'.join(values)}", holds)
+
+
+def unless(name: str) -> Scope:
+    return Scope(f"runs without --{name}", lambda config: getattr(config, name) is None)
+
+
+FEDERATED = when("backend", *FEDERATED_BACKENDS)
+FEDPROX = when("backend", "fedprox")
+ESTIMATOR = when("backend", "estimator")
+PARAMETER_SERVER = when("backend", "parameter_server")
+CENTRAL = when("backend", *CENTRAL_BACKENDS)
+SYNTHETIC = when("data", "synthetic")
+
+
+def given(*names: str) -> Scope:
+    description = "runs with " + " or ".join(f"--{name}" for name in names)
+    return Scope(description, lambda config: any(getattr(config, name) for name in names))

@@ -1,0 +1,198 @@
+"""The one encoding of raw columns, as TensorFlow operations that training and the export share.
+
+    raw columns --store--> a narrow float32 matrix --expand--> the model's input
+
+Training stores all rows once and expands a batch at a time, so a column with many categories costs
+one value per row.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedtrain.bridge import tf
+from fedtrain.data.schema import ARRAY_KEY, Column, Schema
+from fedtrain.data.tables import cells
+
+_WORD = r"([\pL\pM]+|\pN+|\S)"
+_ISO_DATE = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d)?.*)?"
+_VALUES_PER_SLICE = 4_000_000
+
+
+def raw_specs(schema: Schema) -> dict[str, tf.TensorSpec]:
+    """The tensors that the export takes, by name."""
+    if not schema.is_table:
+        return {ARRAY_KEY: tf.TensorSpec([None, *schema.shape], schema.dtype, ARRAY_KEY)}
+    return {
+        column.key: tf.TensorSpec(
+            [None, column.size] if column.kind == "embedding" else [None],
+            tf.float32 if column.kind in ("number", "embedding") else tf.string,
+            column.key,
+        )
+        for column in schema.columns
+    }
+
+
+def expand(schema: Schema, stored: tf.Tensor) -> tf.Tensor:
+    """Turns a batch of stored rows into the model's input."""
+    if not schema.is_table:
+        return tf.cast(stored, tf.float32) * (1 / 255) if stored.dtype == tf.uint8 else stored
+    parts, start = [], 0
+    for dense, run in itertools.groupby(schema.columns, _is_dense):
+        columns = list(run)
+        end = start + sum(column.stored_width for column in columns)
+        part = stored[:, start:end]
+        parts.append(part if dense else _scatter(columns, tf.cast(part, tf.int32)))
+        start = end
+    return tf.concat(parts, axis=1)
+
+
+def _is_dense(column: Column) -> bool:
+    return column.is_scalar or column.kind == "embedding"
+
+
+def _scatter(columns: list[Column], indices: tf.Tensor) -> tf.Tensor:
+    """Puts a 1 at each index of adjacent columns in one operation; -1 puts nothing."""
+    widths = [column.width for column in columns]
+    offsets = np.repeat(np.cumsum([0, *widths[:-1]]), [c.stored_width for c in columns])
+    rows, width = tf.shape(indices)[0], sum(widths)
+    flat = tf.where(indices < 0, -1, indices + offsets + width * tf.range(rows)[:, None])
+    ones = tf.ones_like(flat, tf.float32)
+    counts = tf.math.unsorted_segment_sum(ones, flat, rows * width)
+    return tf.reshape(tf.minimum(counts, 1.0), [rows, width])
+
+
+class Encoder(tf.Module):
+    """Holds the vocabularies."""
+
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        self._schema = functools.partial(lambda: schema)  # hidden from tf.Module's tracking
+        self._tables = {
+            column.key: tf.lookup.StaticHashTable(
+                tf.lookup.KeyValueTensorInitializer(
+                    list(column.vocabulary), np.arange(len(column.vocabulary), dtype=np.int64)
+                ),
+                default_value=-1,
+            )
+            for column in schema.columns
+            if column.kind == "category"
+        }
+
+    def __call__(self, raw: dict[str, tf.Tensor]) -> tf.Tensor:
+        """Raw tensors, as `raw_specs` describes them, to the model's input."""
+        schema = self._schema()
+        if not schema.is_table:
+            return expand(schema, raw[ARRAY_KEY])
+        stored = []
+        # Adjacent scalars go together: operations for each would make a wide table's graph huge.
+        for are_scalars, run in itertools.groupby(schema.columns, lambda c: c.is_scalar):
+            if are_scalars:
+                columns = list(run)
+                stored.append(_standardised(columns, [raw[column.key] for column in columns]))
+            else:
+                stored += [self._store(column, raw[column.key]) for column in run]
+        return expand(schema, tf.concat(stored, axis=1))
+
+    def store(self, raw: dict[str, np.ndarray | pd.Categorical]) -> np.ndarray:
+        """All rows of a table in stored form. Each distinct text is encoded once."""
+        schema = self._schema()
+        rows = len(next(iter(raw.values())))
+        stored, start = np.empty((rows, *schema.stored_shape), np.float32), 0
+        for column in schema.columns:
+            values: Any = raw[column.key]
+            end = start + column.stored_width
+            is_text = isinstance(values, pd.Categorical)
+            distinct = values.categories.to_numpy(object) if is_text else values
+            slices = np.array_split(
+                distinct, 1 + len(distinct) * (end - start) // _VALUES_PER_SLICE
+            )
+            done = np.concatenate([self._store(column, tf.constant(part)) for part in slices])
+            stored[:, start:end] = done[values.codes] if is_text else done
+            start = end
+        return stored
+
+    def _store(self, column: Column, values: tf.Tensor) -> tf.Tensor:
+        if column.kind not in ("category", "hashed"):
+            return store_without_vocabulary(column, values)
+        values = clean_categories(values)
+        if column.kind == "category":
+            indices = self._tables[column.key].lookup(values)
+        else:
+            buckets = tf.strings.to_hash_bucket_fast(values, column.size)
+            indices = tf.where(tf.equal(values, ""), tf.constant(-1, tf.int64), buckets)
+        return tf.cast(indices, tf.float32)[:, None]
+
+
+def store_without_vocabulary(column: Column, values: tf.Tensor) -> tf.Tensor:
+    """The stored form of a scalar, a text or an embedding."""
+    if column.kind == "embedding":
+        return values / column.scale
+    if column.kind == "text":
+        return _word_indices(column, values)
+    return _standardised([column], [values])
+
+
+def _standardised(columns: list[Column], values: list[tf.Tensor]) -> tf.Tensor:
+    """Each scalar, followed by the mark of its gaps if it has one."""
+    numbers = tf.stack(list(map(as_numbers, columns, values)), axis=1)
+    means, scales = np.array([(c.mean, c.scale) for c in columns], np.float32).T
+    missing = tf.math.is_nan(numbers)
+    standard = tf.where(missing, 0.0, (numbers - means) / scales)
+    order = [k for i, c in enumerate(columns) for k in (i, len(columns) + i)[: c.width]]
+    return tf.gather(tf.concat([standard, tf.cast(missing, tf.float32)], axis=1), order, axis=1)
+
+
+def clean_categories(values: tf.Tensor) -> tf.Tensor:
+    """Does for a caller of the export what `Cells.categories` does for a file."""
+    values = tf.strings.regex_replace(stripped(values), r"^(-?\d+)\.0+$", r"\1")
+    return tf.where(_among(values, cells.MISSING), "", values)
+
+
+def as_numbers(column: Column, values: tf.Tensor) -> tf.Tensor:
+    """A number, boolean or date as float32, with NaN where it is missing."""
+    if column.kind == "number":
+        return values
+    values = stripped(values)
+    if column.kind == "date":
+        return _days_since_1970(values)
+    otherwise = tf.where(_among(values, (*cells.FALSE, "0")), 0.0, np.nan)
+    return tf.where(_among(values, (*cells.TRUE, "1")), 1.0, otherwise)
+
+
+def stripped(values: tf.Tensor) -> tf.Tensor:
+    return tf.strings.regex_replace(values, r"^[\s\pZ]+|[\s\pZ]+$", "")
+
+
+def _among(values: tf.Tensor, spellings: tuple[str, ...]) -> tf.Tensor:
+    # In Estimator's graphs, == compares tensors by identity.
+    return tf.reduce_any(tf.equal(tf.strings.lower(values)[..., None], list(spellings)), axis=-1)
+
+
+def _days_since_1970(text: tf.Tensor) -> tf.Tensor:
+    valid = tf.strings.regex_full_match(text, _ISO_DATE)
+    digits = tf.strings.regex_replace(tf.where(valid, text, ""), r"\D", "") + "0" * 14
+    year, month, day, hour, minute, second = (
+        tf.strings.to_number(tf.strings.substr(digits, start, length), tf.float64)
+        for start, length in ((0, 4), (4, 2), (6, 2), (8, 2), (10, 2), (12, 2))
+    )
+    # With years that begin in March the leap day comes last, and months follow a 153-day cycle.
+    year -= tf.cast(month < 3, tf.float64)
+    days = 365 * year + year // 4 - year // 100 + year // 400
+    days += (153 * ((month + 9) % 12) + 2) // 5 + day - 719469
+    days += (hour * 3600 + minute * 60 + second) / 86400
+    return tf.where(valid, tf.cast(days, tf.float32), np.nan)
+
+
+def _word_indices(column: Column, text: tf.Tensor) -> tf.Tensor:
+    """Hashes lower-cased words and signs; numbers count by their number of digits."""
+    text = tf.strings.regex_replace(tf.strings.lower(text, "utf-8"), r"\pZ", " ")
+    text = tf.strings.regex_replace(text, r"\d", "0")
+    words = tf.strings.split(tf.strings.regex_replace(text, _WORD, r" \1 "))
+    buckets = tf.strings.to_hash_bucket_fast(words, column.size)
+    return tf.cast(buckets.to_tensor(-1, shape=[None, column.words]), tf.float32)

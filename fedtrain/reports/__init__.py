@@ -1,0 +1,1 @@
+"""Summaries, pages, charts and comparisons."""

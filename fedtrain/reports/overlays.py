@@ -1,0 +1,54 @@
+"""The curves of several runs in one picture."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from fedtrain.reports.charts import curve, literal
+from fedtrain.runs.result import Result
+
+_CURVES = (
+    ("train", "loss"),
+    ("validation", "accuracy"),
+    ("validation", "rmse"),
+    ("global", "loss"),
+    ("global", "dissimilarity"),
+)
+_LINE_STYLES = ("-", "--", ":", "-.")  # each goes through the ten colours
+
+
+def of_groups(names: list[str], groups: list[list[Result]]) -> Figure:
+    """A line per group, and a row of charts each for rounds and for steps."""
+    units = ["round" if runs[0].summary["engine"] else "step" for runs in groups]
+    rows = list(dict.fromkeys(units))
+    columns = [c for c in _CURVES if any(curve(runs[0].history, *c)[0] for runs in groups)]
+    columns = columns or [_CURVES[0]]
+    names = names[: 10 * len(_LINE_STYLES)]
+    width = max(7.0, 4.8 * len(columns))
+    captions = [literal(textwrap.fill(name, int(13 * width)), 600) for name in names]
+    height = 3.2 * len(rows) + 0.2 * sum(1 + caption.count("\n") for caption in captions)
+    figure = Figure((width, height), layout="constrained")
+    grid, lines = figure.subplots(len(rows), len(columns), squeeze=False), []
+    for index, (runs, unit) in enumerate(zip(groups[: len(names)], units, strict=False)):
+        style = {"color": f"C{index % 10}", "linestyle": _LINE_STYLES[index // 10]}
+        for axes, (group, name) in zip(grid[rows.index(unit)], columns, strict=True):
+            axes.set(xlabel=unit, ylabel=f"{group} {name}")
+            _draw(axes, runs, group, name, **style)
+        lines.append(grid[rows.index(unit), 0].lines[-1])
+    figure.legend(lines, captions, loc="outside lower center", fontsize=8, frameon=False)
+    return figure
+
+
+def _draw(axes: Axes, runs: list[Result], group: str, name: str, **style: Any) -> None:
+    """The mean, in a band of one standard deviation that stays within what the runs gave."""
+    points = (curve(run.history, group, name) for run in runs)
+    values = pd.concat([pd.Series(y, x, float) for x, y in points], axis=1).sort_index()
+    mean, spread = values.mean(axis=1), values.std(axis=1).fillna(0)
+    axes.plot(mean.index, mean, marker="." if len(mean) < 20 else None, **style)
+    low, high = ((mean + s * spread).clip(values.min(axis=1), values.max(axis=1)) for s in (-1, 1))
+    axes.fill_between(mean.index, low, high, color=style["color"], alpha=0.15, linewidth=0)

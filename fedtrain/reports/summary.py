@@ -1,0 +1,47 @@
+"""The content of summary.json."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+from typing import Any
+
+from fedtrain.config import Config
+from fedtrain.data.dataset import Dataset
+from fedtrain.runs import identity
+from fedtrain.runs.callbacks import Record
+from fedtrain.serving.testing import Testing
+from fedtrain.version import __version__
+
+
+def summarise(
+    config: Config,
+    data: Dataset,
+    history: list[Record],
+    step: int,
+    exported_step: int,
+    tested: Testing,
+) -> dict[str, Any]:
+    by_step = {record["step"]: record for record in history}
+    libraries = ["tensorflow", "numpy"] + ["tensorflow-federated"] * (config.engine == "tff")
+    return {
+        "backend": config.backend,
+        "engine": config.engine if config.federated else None,
+        "step": step,
+        "stopped_early": step < config.target_step,
+        "exported_step": exported_step,
+        "task": config.task,
+        "classes": list(data.schema.target.classes) or None,
+        "test": tested.metrics,
+        "validation": by_step.get(exported_step, {}).get("validation"),
+        "per_client": tested.spread,
+        "privacy": by_step.get(step, {}).get("privacy"),
+        "data": data.describe(),
+        "options": identity.portable_options(config),
+        "versions": {
+            "fedtrain": __version__,
+            "python": platform.python_version(),
+            **{name: importlib.metadata.version(name) for name in libraries},
+        },
+        "timings": {"train_seconds": sum(record["seconds"] for record in history)},
+    }

@@ -1,0 +1,1 @@
+"""The export of a trained model, and prediction with it."""

@@ -1,0 +1,103 @@
+"""Writes a SavedModel that takes raw inputs and needs nothing but TensorFlow."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedtrain.bridge import tf
+from fedtrain.data.schema import Schema
+from fedtrain.data.tables.encoding import Encoder, raw_specs, stripped
+from fedtrain.data.tables.sentences import SavedModelEncoder
+from fedtrain.runs import storage
+from fedtrain.runs.checkpoints import write_arrays
+from fedtrain.serving.exported import SCHEMA_FILE, WEIGHTS_FILE
+
+Tensors = dict[str, tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Servable:
+    """A trained model: from the tensors of `raw_specs` to logits, and what to save with it."""
+
+    logits: Callable[[Tensors], tf.Tensor]
+    resources: list[Any]
+    weights: dict[str, Any]  # for --warm_start
+
+    @classmethod
+    def of_keras(cls, model: tf.keras.Model, schema: Schema) -> Servable:
+        encoder = Encoder(schema)
+        # Tracking the variables, not the model, spares Keras' slow tracing of every layer.
+        return cls(
+            lambda raw: model(encoder(raw), training=False),
+            [encoder, *model.variables],
+            {"weights": model.get_weights()},
+        )
+
+
+def write_export(folder: Path, servable: Servable, schema: Schema) -> None:
+    specs = raw_specs(schema)
+    embedded = {
+        column.key: column.encoder for column in schema.columns if column.encoder_is_exported
+    }
+    encoders = {name: SavedModelEncoder(name) for name in set(embedded.values())}
+    specs.update({key: tf.TensorSpec([None], tf.string, key) for key in embedded})
+
+    @tf.function(autograph=False)
+    def from_columns(raw: Tensors) -> Tensors:
+        vectors = {key: encoders[name](stripped(raw[key])) for key, name in embedded.items()}
+        return _outputs(servable.logits({**raw, **vectors}), schema)
+
+    @tf.function(autograph=False)
+    def from_examples(examples: tf.Tensor) -> Tensors:
+        parsed = tf.io.parse_example(examples, _example_features(specs, schema))
+        raw = {key: tf.cast(parsed[name], specs[key].dtype) for key, name in _names(schema).items()}
+        return from_columns(raw)
+
+    root = tf.Module()
+    root.resources = [*servable.resources, *(encoder.loaded for encoder in encoders.values())]
+    signatures = {
+        "serving_default": from_columns.get_concrete_function(specs),
+        "examples": from_examples.get_concrete_function(
+            tf.TensorSpec([None], tf.string, "examples")
+        ),
+    }
+    with storage.replacing_folder(folder) as partial:
+        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+        tf.saved_model.save(root, str(partial), signatures, options)
+        (partial / SCHEMA_FILE).parent.mkdir()
+        write_arrays(partial / WEIGHTS_FILE, servable.weights)
+        storage.write_json(partial / SCHEMA_FILE, {"schema": schema.to_dict()})
+
+
+def _outputs(logits: tf.Tensor, schema: Schema) -> Tensors:
+    target = schema.target
+    if not target.classifies:
+        return {"logits": logits, "prediction": logits * target.scale + target.mean}
+    class_id = tf.argmax(logits, axis=1)
+    return {
+        "logits": logits,
+        "probabilities": tf.nn.softmax(logits),
+        "class_id": class_id,
+        "prediction": tf.gather([str(name) for name in target.classes], class_id),
+    }
+
+
+def _names(schema: Schema) -> dict[str, str]:
+    """A tf.Example's features go by the columns' own names, which may hold any character."""
+    return {c.key: c.name for c in schema.columns} or {key: key for key in raw_specs(schema)}
+
+
+def _example_features(
+    specs: dict[str, tf.TensorSpec], schema: Schema
+) -> dict[str, tf.io.FixedLenFeature]:
+    features, names = {}, _names(schema)
+    for key, spec in specs.items():
+        absent = None if spec.shape.rank > 1 else "" if spec.dtype == tf.string else np.nan
+        dtype = tf.int64 if spec.dtype == tf.uint8 else spec.dtype
+        features[names[key]] = tf.io.FixedLenFeature(spec.shape[1:], dtype, absent)
+    return features

@@ -1,0 +1,24 @@
+"""Settings that TensorFlow reads once, on import, chosen from the model and the data."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+
+def cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def wants_onednn(model: object, input_shape: tuple[int, ...]) -> bool:
+    """oneDNN doubles the speed of convolutions, but its overhead slows small dense layers."""
+    if model in ("linear", "mlp", "wide_deep"):
+        return False
+    return model == "cnn" or len(input_shape) > 1
+
+
+def choose_kernels(model: object, input_shape: tuple[int, ...]) -> None:
+    """Has no effect once TensorFlow is loaded, nor on a variable that the user has set."""
+    if "tensorflow" not in sys.modules:
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", str(int(wants_onednn(model, input_shape))))

@@ -1,0 +1,106 @@
+"""Finds users' functions by FILE.py:FUNCTION or MODULE:FUNCTION, and names them that way."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import marshal
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fedtrain.errors import UserError, first_line, suggestion
+from fedtrain.system.quiet import quiet_import
+
+Function = Callable[..., Any]
+
+_files_being_run: list[Path] = []
+
+
+def refuse_while_loading() -> None:
+    """A script that is run to fetch its function must not start its training over again."""
+    if _files_being_run:
+        raise UserError('it trains when imported; put that under `if __name__ == "__main__":`.')
+
+
+def load(reference: str | Function, flag: str) -> Function:
+    """Runs the file that `reference` names and returns its function."""
+    if callable(reference):
+        return reference
+    place, _, name = reference.rpartition(":")
+    if not place:
+        raise UserError(f"{flag} must be FILE.py:FUNCTION, not {reference!r}.")
+    path = _file(reference, flag)
+    with quiet_import():  # the file is about to import it
+        importlib.import_module("fedtrain.bridge")
+    try:
+        module = _run_file(path) if path else importlib.import_module(place)
+    except Exception as error:
+        raise UserError(
+            f"{flag}: loading {place} raised {type(error).__name__}: {first_line(error)}"
+        ) from error
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise UserError(f"{flag}: {place} has no function {name!r}.{suggestion(name, dir(module))}")
+    return function
+
+
+def _file(reference: str, flag: str) -> Path | None:
+    place = reference.rpartition(":")[0]
+    if not place.endswith(".py"):
+        return None
+    path = Path(place).expanduser().resolve()
+    if not path.is_file():
+        raise UserError(f"{flag} names {place}, which does not exist; check the path.")
+    return path
+
+
+def _run_file(path: Path) -> Any:
+    name = "_fedtrain_user_" + hashlib.sha256(bytes(path)).hexdigest()[:12]
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))  # as for a script, so that it finds its neighbours
+    _files_being_run.append(path)
+    try:
+        # Not through the loader, whose bytecode cache misses an edit within the same second.
+        exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
+    finally:
+        _files_being_run.pop()
+        sys.path.remove(str(path.parent))
+    return module
+
+
+def name_of(function: str | Function) -> str | None:
+    """A reference that works from any folder, or None for a closure or a notebook's function."""
+    if isinstance(function, str):
+        place, _, name = function.rpartition(":")
+        return f"{Path(place).expanduser().resolve()}:{name}" if place.endswith(".py") else function
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    name, file = getattr(function, "__qualname__", ""), getattr(module, "__file__", None)
+    if module is None or file is None or getattr(module, name, None) is not function:
+        return None
+    if not Path(file).is_file():
+        return None
+    return (
+        f"{module.__name__}:{name}" if "." in module.__name__ else f"{Path(file).resolve()}:{name}"
+    )
+
+
+def fingerprint(function: str | Function, flag: str) -> str:
+    """Changes when the code does: a named file's content, or a function's own source."""
+    if isinstance(function, str) and (path := _file(function, flag)):
+        content = path.read_bytes() + function.rpartition(":")[2].encode()
+    elif not isinstance(function, str) and not callable(function):  # feature columns, a factory
+        content = re.sub(" at 0x[0-9a-f]+", "", repr(function)).encode()
+    else:
+        code = load(function, flag)
+        try:
+            content = inspect.getsource(code).encode()
+        except (OSError, TypeError):  # typed at a prompt, or not a plain function
+            content = marshal.dumps(getattr(getattr(code, "__code__", None), "co_code", b""))
+    return hashlib.sha256(content).hexdigest()
