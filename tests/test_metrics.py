@@ -1,10 +1,20 @@
+import functools
 import json
 
 import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from fedtrain.tasks import metrics
+from fedtrain.tasks import Classification, Regression
+from fedtrain.tasks.classification import probabilities
+
+
+def classification_metrics(labels, logits, classes, positive):
+    return Classification(tuple(classes), positive).score(labels, logits)
+
+
+def regression_metrics(truth, predicted):
+    return Regression(width=truth.shape[1]).score(truth, predicted)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -14,8 +24,8 @@ def test_classification_equals_scikit_learn(seed, classes, positive):
     labels = rng.permutation(np.arange(60) % classes)
     logits = rng.normal(size=(60, classes)).round(seed % 3)  # rounding makes ties
     logits[:, -1] -= 9 * (seed == 0)  # a class that is never predicted
-    ours = metrics.classification_metrics(labels, logits, list(range(classes)), positive)
-    predicted, p = logits.argmax(axis=1), metrics.probabilities(logits)
+    ours = classification_metrics(labels, logits, list(range(classes)), positive)
+    predicted, p = logits.argmax(axis=1), probabilities(logits)
     how = {"average": "macro"} if positive is None else {"average": "binary", "pos_label": positive}
     expected = sk.precision_recall_fscore_support(labels, predicted, zero_division=0, **how)[:3]
     assert [ours["precision"], ours["recall"], ours["f1"]] == pytest.approx(expected)
@@ -32,19 +42,19 @@ def test_classification_equals_scikit_learn(seed, classes, positive):
 
 def test_logits_near_zero_are_not_taken_for_probabilities():
     logits = np.array([[0, 0.2], [0, -0.2]])
-    assert metrics.classification_metrics(np.array([1, 0]), logits, "ab", 1)["accuracy"] == 1.0
+    assert classification_metrics(np.array([1, 0]), logits, "ab", 1)["accuracy"] == 1.0
 
 
 def test_the_macro_mean_covers_present_and_unseen_classes():
     labels, logits = np.array([0, 0, 1, 4]), np.eye(4)[[0, 1, 1, 1]]
-    ours = metrics.classification_metrics(labels, logits, "abcd", None)
+    ours = classification_metrics(labels, logits, "abcd", None)
     assert ours["accuracy"] == 0.5
     assert ours["f1"] == pytest.approx(sk.f1_score(labels, [0, 1, 1, 1], average="macro"))
 
 
 def test_regression_equals_scikit_learn():
     truth, predicted = np.random.default_rng(0).normal(size=(2, 40, 3))
-    ours = metrics.regression_metrics(truth, predicted)
+    ours = regression_metrics(truth, predicted)
     names = {
         "loss": sk.mean_squared_error,
         "rmse": sk.root_mean_squared_error,
@@ -56,8 +66,25 @@ def test_regression_equals_scikit_learn():
 
 
 def test_undefined_figures_are_null():
-    one_class = metrics.classification_metrics(np.zeros(3, int), np.zeros((3, 2)), "ab", 1)
-    empty = metrics.classification_metrics(np.zeros(0, int), np.zeros((0, 2)), "ab", 1)
-    constant = metrics.regression_metrics(np.ones((3, 1)), np.zeros((3, 1)))
+    one_class = classification_metrics(np.zeros(3, int), np.zeros((3, 2)), "ab", 1)
+    empty = classification_metrics(np.zeros(0, int), np.zeros((0, 2)), "ab", 1)
+    constant = regression_metrics(np.ones((3, 1)), np.zeros((3, 1)))
     assert (one_class["auc"], empty["accuracy"], constant["r2"]) == (None, None, None)
     json.dumps([one_class, empty, constant], allow_nan=False)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_merge_of_tallies_is_the_tally_of_the_whole(seed):
+    """Some parts are empty, and the last class is one that training never saw."""
+    rng = np.random.default_rng(seed)
+    outputs = rng.normal(size=(80, 3)).round(1)
+    parts = np.split(rng.permutation(80), np.sort(rng.integers(0, 81, 2 + seed)))
+    for task, y, width in (
+        (Classification(tuple("abc")), rng.integers(0, 4, 80), 3),
+        (Classification(tuple("ab"), positive=0), rng.integers(0, 2, 80), 2),
+        (Regression(width=3, mean=1e6, scale=7.0), rng.normal(size=(80, 3)), 3),
+    ):
+        tallies = [task.tally(y[rows], outputs[rows, :width]) for rows in parts]
+        merged = functools.reduce(lambda a, b: a.merge(b), tallies).metrics()
+        for name, value in task.tally(y, outputs[:, :width]).metrics().items():
+            assert merged[name] == (pytest.approx(value) if isinstance(value, float) else value)

@@ -63,7 +63,7 @@ def write(workload: Workload, fashion_mnist: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     owners = np.repeat(np.arange(workload.clients), data.clients.sizes)
     np.savez(folder / "train.npz", x=data.x[rows], y=data.y[rows], client=owners)
-    labels = data.schema.target.encode(test.labels)
+    labels = data.schema.task.encode(test.labels)
     np.savez(folder / "test.npz", x=test.features[data.test], y=labels[data.test])
     each = workload.epochs * workload.flops_per_example
     flops = [each * int(data.clients.sizes[cohort].sum()) for cohort in cohorts]

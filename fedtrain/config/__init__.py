@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import types
+import typing
 from typing import Any
 
 from fedtrain.config.central import CentralSettings, ClusterSettings
@@ -22,6 +23,8 @@ from fedtrain.config.federated import (
 from fedtrain.config.options import Option, Scope
 from fedtrain.config.scopes import FEDERATED_BACKENDS, LEARNING_RATES, MODELS
 from fedtrain.errors import UserError, suggestion
+
+_Settings = typing.TypeVar("_Settings")
 
 TOPICS = (
     RunSettings,
@@ -100,6 +103,18 @@ class Config(
         """The options that have a value and an effect on this run."""
         values = {name: getattr(self, name) for name in OPTIONS if not _failed_scope(name, self)}
         return {name: value for name, value in values.items() if value is not None}
+
+    def select(self, settings: type[_Settings]) -> _Settings:
+        """Fills a part's own dataclass with the options that its fields name.
+
+        That way a part receives the settings that it uses, and no others. A field may also be
+        another such dataclass.
+        """
+        values = {
+            name: self.select(kind) if dataclasses.is_dataclass(kind) else getattr(self, name)
+            for name, kind in typing.get_type_hints(settings).items()
+        }
+        return settings(**values)
 
     def with_defaults(self, **defaults: Any) -> Config:
         """Fills those of `defaults` that are unset and have an effect."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from fedtrain.config import Config
 from fedtrain.data import limits
 from fedtrain.data.examples import Examples, Table
+from fedtrain.data.reading import SyntheticSettings
 from fedtrain.system import seeds
 
 SYNTHETIC_CLIENTS = 30
@@ -16,9 +16,9 @@ LABELS = {"iris": "species", "wine": "cultivar", "breast_cancer": "diagnosis", "
 _FEATURES, _CLASSES = 60, 10
 
 
-def load(name: str, config: Config) -> Examples | Table:
+def load(name: str, settings: SyntheticSettings) -> Examples | Table:
     if name == "synthetic":
-        return _synthetic(config)
+        return _synthetic(settings)
     from sklearn import datasets  # slow to import
 
     bunch = getattr(datasets, f"load_{name}")()
@@ -30,11 +30,11 @@ def load(name: str, config: Config) -> Examples | Table:
     return Table(frame, lambda row: f"{name}, row {row + 1}")
 
 
-def _synthetic(config: Config) -> Examples:
+def _synthetic(settings: SyntheticSettings) -> Examples:
     """Synthetic(alpha, beta) of Li et al., "Federated Optimization in Heterogeneous Networks"."""
-    clients = SYNTHETIC_CLIENTS if config.partition else config.num_clients or SYNTHETIC_CLIENTS
+    clients = SYNTHETIC_CLIENTS if settings.partition else settings.num_clients or SYNTHETIC_CLIENTS
     limits.CLIENTS.check(clients, "The run")
-    seed = config.seed if config.data_seed is None else config.data_seed
+    seed = settings.seed if settings.data_seed is None else settings.data_seed
     rng = seeds.generator(seed, seeds.SYNTHETIC)
     sizes = rng.lognormal(4, 2, clients).astype(np.int64) + 50
     limits.UNPACKED_BYTES.check(sizes.sum() * _FEATURES * 4, "This synthetic set")
@@ -44,9 +44,9 @@ def _synthetic(config: Config) -> Examples:
     x, y = np.empty((sizes.sum(), _FEATURES), np.float32), np.empty(sizes.sum(), np.int64)
     for end, size in zip(np.cumsum(sizes), sizes, strict=True):
         model, centre = shared, np.zeros(_FEATURES)
-        if not config.synthetic_iid:
-            model = rng.normal(rng.normal(0, config.synthetic_alpha), 1, shared.shape)
-            centre = rng.normal(rng.normal(0, config.synthetic_beta), 1, _FEATURES)
+        if not settings.synthetic_iid:
+            model = rng.normal(rng.normal(0, settings.synthetic_alpha), 1, shared.shape)
+            centre = rng.normal(rng.normal(0, settings.synthetic_beta), 1, _FEATURES)
         rows = slice(end - size, end)
         x[rows] = rng.normal(centre, deviations, (size, _FEATURES))
         y[rows] = (x[rows] @ model[:-1] + model[-1]).argmax(axis=1)

@@ -11,14 +11,17 @@ import numpy as np
 import pandas as pd
 
 from fedtrain.config import Config
-from fedtrain.data import builtin, loading, partitions, readers, splits
+from fedtrain.data import builtin, limits, loading, partitions, readers, splits
+from fedtrain.data.clients import ClientData, Clients
 from fedtrain.data.examples import Examples
-from fedtrain.data.partitions import Clients
-from fedtrain.data.schema import Schema, fit_columns
+from fedtrain.data.labels import read_labels
+from fedtrain.data.reading import Reading
+from fedtrain.data.schema import Schema
 from fedtrain.data.tables import sentences
 from fedtrain.data.tables.columns import warn_of_identifiers, warn_of_twins
-from fedtrain.data.target import Target, read_labels
 from fedtrain.errors import UserError, listing
+from fedtrain.tasks import TASKS, Task
+from fedtrain.tasks.base import LabelProfile
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +42,7 @@ class Dataset:
     clients: Clients | None  # under a federated backend
     fingerprint: str
     test_owners: pd.Categorical | None  # the client of each row of `test`
+    class_weights: np.ndarray  # empty where the classes count alike
 
     @functools.cached_property
     def x(self) -> np.ndarray:
@@ -56,15 +60,11 @@ class Dataset:
 
         return Encoder(self.schema).store(loading.raw_inputs(examples.features, self.schema))
 
-    def class_weights(self, config: Config) -> np.ndarray:
-        """One per class, or none where they are all alike."""
-        return self.schema.target.class_weights(config.class_weights, self.y[self.train])
-
     def describe(self) -> dict[str, Any]:
         """What was understood of the data, as plain values."""
-        target = self.schema.target
+        task = self.schema.task
         sizes = None if self.clients is None else self.clients.sizes
-        counts = np.bincount(self.y[self.train]) if target.classifies else np.zeros(0)
+        counts = np.bincount(self.y[self.train]) if task.classes else np.zeros(0)
         return {
             "rows": {name: len(getattr(self, name)) for name in ("train", "validation", "test")},
             "input_shape": list(self.schema.input_shape),
@@ -72,8 +72,8 @@ class Dataset:
                 {"name": c.name, "kind": c.kind, "missing": c.missing, "inputs": c.width}
                 for c in self.schema.columns
             ],
-            "task": target.task,
-            "class_counts": {str(c): int(n) for c, n in zip(target.classes, counts, strict=False)},
+            "task": task.name,
+            "class_counts": {str(c): int(n) for c, n in zip(task.classes, counts, strict=False)},
             "clients": None if sizes is None else {
                 "count": len(sizes),
                 "smallest": int(sizes.min()),
@@ -89,15 +89,15 @@ def prepare(config: Config, schema: Schema | None = None) -> tuple[Dataset, Conf
     With `schema`, as for a warm start, the data is encoded as an earlier run's was.
     """
     config = config.resolved()
-    source = readers.read(config.data, config)
+    source = readers.read(config.data, config.select(Reading))
     config = _with_default_label(config)
     if schema:
         config = _like_earlier_run(config, schema)
-        examples = loading.for_model(source, schema, config, labelled=True)
+        examples = loading.for_model(source, schema, config.select(Reading), labelled=True)
         kinds = {column.name: column.kind for column in schema.columns}
     else:
-        examples, kinds = loading.for_training(source, config)
-    examples, task = read_labels(examples, config)
+        examples, kinds = loading.for_training(source, config.select(Reading))
+    examples, task = read_labels(examples, config.select(Reading))
     test_source = examples.test if config.test_data is None else config.test_data
     if test_source is not None and config.test_fraction:
         raise UserError("--test_fraction would be ignored: there is a test set. Remove it.")
@@ -105,11 +105,11 @@ def prepare(config: Config, schema: Schema | None = None) -> tuple[Dataset, Conf
         test_fraction=0.2 if test_source is None else 0.0, clip_norm=1.0 if kinds else 0.0
     )
 
-    split = _split(examples, config)
+    reading, split = config.select(Reading), _split(examples, config)
     schema = schema or _fit_schema(examples, kinds, split.train, config)
-    schema = dataclasses.replace(schema, reading=loading.remembered(config))
-    y = schema.target.encode(examples.labels)
-    if schema.target.classifies and (unseen := y >= len(schema.target.classes))[split.train].any():
+    schema = dataclasses.replace(schema, reading=loading.remembered(reading))
+    y = schema.task.encode(examples.labels)
+    if schema.task.classes and (unseen := y >= len(schema.task.classes))[split.train].any():
         raise UserError(
             f"The --warm_start run has no class {listing(examples.labels[unseen].unique())}; "
             "rename it with --label_map, or start afresh."
@@ -119,17 +119,17 @@ def prepare(config: Config, schema: Schema | None = None) -> tuple[Dataset, Conf
     if config.text_encoder:
         fingerprint += sentences.load(config.text_encoder).digest
     if test_source is not None:
-        test_examples = loading.for_model(test_source, schema, config, labelled=True)
-        test_examples, _ = read_labels(test_examples, config)
+        test_examples = loading.for_model(test_source, schema, reading, labelled=True)
+        test_examples, _ = read_labels(test_examples, reading)
         test = np.arange(len(test_examples))
         fingerprint += test_examples.fingerprint()
-    schema.target.report_unseen(test_examples.labels.take(test, axis=0), "the test set")
+    schema.task.report_unseen(test_examples.labels.take(test, axis=0), "the test set")
 
     clients = None
     if config.federated:
         clients, config = _clients(examples, y, split.train, config)
     if clients is not None and config.partition in partitions.PARTITIONS:
-        held_out = schema.target.encode(test_examples.labels)[test]
+        held_out = schema.task.encode(test_examples.labels)[test]
         owners = partitions.deal_held_out(held_out, y, clients, config.data_seed)
     else:
         owners = test_examples.files if config.partition == "files" else test_examples.clients
@@ -145,6 +145,7 @@ def prepare(config: Config, schema: Schema | None = None) -> tuple[Dataset, Conf
         clients,
         fingerprint,
         owners,
+        schema.task.class_weights(config.class_weights, y[split.train]),
     )
     return dataset, config
 
@@ -156,9 +157,9 @@ def _with_default_label(config: Config) -> Config:
 
 
 def _like_earlier_run(config: Config, schema: Schema) -> Config:
-    if config.task not in ("auto", schema.target.task):
-        raise UserError(f"The --warm_start run is a {schema.target.task}; remove --task.")
-    return dataclasses.replace(config, task=schema.target.task).with_defaults(
+    if config.task not in ("auto", schema.task.name):
+        raise UserError(f"The --warm_start run is a {schema.task.name}; remove --task.")
+    return dataclasses.replace(config, task=schema.task.name).with_defaults(
         label=schema.reading["label"]
     )
 
@@ -182,24 +183,29 @@ def _split(examples: Examples, config: Config) -> splits.Split:
         return splits.split_clients(owners.codes, *shares)
     classes = examples.labels.cat.codes.to_numpy() if config.task == "classification" else None
     if classes is not None:
-        Target.fit(examples.labels, config, False)  # a label unfit to train on is the real cause
+        # Where the label is unfit to train on, that is the cause to name, and not the split.
+        _fit_task(LabelProfile.of(examples.labels), config, standardise=False)
     clients = None if examples.clients is None else examples.clients.codes
     return splits.split_rows(len(examples), *shares, classes, clients)
+
+
+def _fit_task(labels: LabelProfile, config: Config, standardise: bool) -> Task:
+    limits.CLASSES.check(len(labels.counts), "The label")
+    return TASKS[config.task].fit(labels, config.positive_class, standardise)
 
 
 def _fit_schema(
     examples: Examples, kinds: dict[str, str], train: np.ndarray, config: Config
 ) -> Schema:
-    target = Target.fit(examples.labels.take(train, axis=0), config, standardise=bool(kinds))
-    if target.classifies:
+    profile = ClientData(examples, train).profile(kinds)
+    task = _fit_task(profile.labels, config, standardise=bool(kinds))
+    if task.classes:
         warn_of_twins(examples.labels, "The label")
     for name in (name for name, kind in kinds.items() if kind == "category"):
         warn_of_twins(examples.features[name], f"Column {name!r}")
-    if not kinds:
-        x = examples.features
-        return Schema(target, shape=x.shape[1:], dtype=x.dtype.name)
-    warn_of_identifiers(examples.features, kinds)
-    return Schema(target, fit_columns(examples.features.take(train), kinds, config.text_encoder))
+    if kinds:
+        warn_of_identifiers(examples.features, kinds)
+    return Schema.fit(profile, task, config.text_encoder).with_quantiles(examples.features, train)
 
 
 def _clients(
@@ -210,7 +216,9 @@ def _clients(
         config = config.with_defaults(
             partition="iid", num_clients=min(_DEFAULT_CLIENTS, len(train))
         )
-        clients = Clients.from_owners(train, partitions.deal(y[train], config))
+        clients = Clients.from_owners(
+            train, partitions.deal(y[train], config.select(partitions.PartitionSettings))
+        )
     else:
         clients = Clients.from_owners(train, owners[train])
         is_drawn = isinstance(config.data, str) and config.data == "synthetic"

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedtrain.config import Config
 from fedtrain.data import readers
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import arrays, example_files
+from fedtrain.data.reading import Reading
 from fedtrain.data.schema import ARRAY_KEY, Schema
 from fedtrain.data.tables import sentences
 from fedtrain.data.tables.columns import ColumnReader, warn_of_empty_rows
@@ -30,39 +30,39 @@ _READING_OPTIONS = (
 )  # fmt: skip
 
 
-def for_training(source: Examples | Table, config: Config) -> tuple[Examples, dict[str, str]]:
+def for_training(source: Examples | Table, settings: Reading) -> tuple[Examples, dict[str, str]]:
     """Returns the examples and, for a table, the kind of each feature column."""
     if isinstance(source, Examples):
         for name in (*_TABLE_OPTIONS, "text_encoder"):
-            if getattr(config, name) and (name, getattr(config, name)) not in _ARRAY_NAMES:
+            if getattr(settings, name) and (name, getattr(settings, name)) not in _ARRAY_NAMES:
                 raise UserError(f"--{name} would be ignored: the data is not a table. Remove it.")
-        return _shaped(source, config), {}
+        return _shaped(source, settings), {}
 
     if not len(source):
         raise UserError("The data has a header but no rows; check --data.")
-    if config.label is None:
+    if settings.label is None:
         raise UserError(f"Set --label to the column to predict: {listing(source.frame.columns)}.")
-    roles = {name: _as_tuple(getattr(config, name)) for name in _TABLE_OPTIONS}
+    roles = {name: _as_tuple(getattr(settings, name)) for name in _TABLE_OPTIONS}
     source = source.named_like(name for names in roles.values() for name in names)
-    reader = ColumnReader(source, config)
+    reader = ColumnReader(source, settings)
     for flag, named in roles.items():
         reader.require(named, f"--{flag}")
-    if manifest := example_files.from_manifest(source, config):
-        return _shaped(manifest, config), {}
+    if manifest := example_files.from_manifest(source, settings):
+        return _shaped(manifest, settings), {}
     left_out = {*roles["label"], *roles["client_column"], *roles["ignore_columns"]}
     names = [name for name in source.frame.columns if name not in left_out]
     if not names:
         raise UserError("No column is left as a feature; check --data and --ignore_columns.")
-    if config.input_shape:
+    if settings.input_shape:
         raise UserError("--input_shape would be ignored: it is for arrays, not tables. Remove it.")
     kinds = {name: reader.kind(name) for name in names}
-    if config.text_encoder:
+    if settings.text_encoder:
         if "text" not in kinds.values():
             raise UserError(
                 "--text_encoder would be ignored: no column is text. Set --text_columns."
             )
         kinds = {name: "embedding" if kind == "text" else kind for name, kind in kinds.items()}
-    return _from_table(source, reader, kinds, config), kinds
+    return _from_table(source, reader, kinds, settings), kinds
 
 
 _ARRAY_NAMES = (("label", "y"), ("client_column", "client"))
@@ -72,60 +72,54 @@ def _as_tuple(value: str | tuple[str, ...] | None) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else value or ()
 
 
-def _shaped(examples: Examples, config: Config) -> Examples:
+def _shaped(examples: Examples, settings: Reading) -> Examples:
     x = examples.features
-    shape = config.input_shape or arrays.natural_shape(x.shape[1:])
+    shape = settings.input_shape or arrays.natural_shape(x.shape[1:])
     return dataclasses.replace(examples, features=arrays.reshaped(x, shape, "--input_shape"))
 
 
 def _from_table(
-    table: Table, reader: ColumnReader, kinds: dict[str, str], config: Config, owned: bool = True
+    table: Table, reader: ColumnReader, kinds: dict[str, str], settings: Reading, owned: bool = True
 ) -> Examples:
     features = pd.DataFrame({name: reader.read(name, kind) for name, kind in kinds.items()})
     warn_of_empty_rows(features, table)
     clients = None
-    if owned and config.client_column in table.frame:
-        clients = arrays.client_names(reader.cells(config.client_column))
-    labels = table.frame.get(config.label)
+    if owned and settings.client_column in table.frame:
+        clients = arrays.client_names(reader.cells(settings.client_column))
+    labels = table.frame.get(settings.label)
     return Examples(features, labels, clients, table.files, table.locate, table.test)
 
 
-def remembered(config: Config) -> dict[str, Any]:
-    return {name: getattr(config, name) for name in _READING_OPTIONS}
+def remembered(settings: Reading) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in _READING_OPTIONS}
 
 
-def reading_config(schema: Schema, **options: Any) -> Config:
-    """The options with which a trained model reads new data: its run's, unless overridden."""
-    given = {name: value for name, value in options.items() if value is not None}
-    return Config.from_applicable(**{**schema.reading, "input_shape": schema.shape, **given})
-
-
-def for_model(source: Any, schema: Schema, config: Config, labelled: bool) -> Examples:
+def for_model(source: Any, schema: Schema, settings: Reading, labelled: bool) -> Examples:
     """Reads `source` with the kinds and shape that training found.
 
     Of data that brings a test set, that set is taken.
     """
     if not isinstance(source, Examples | Table):
-        source = readers.read(source, config)
+        source = readers.read(source, settings)
         source = source.test or source
     if isinstance(source, Table):
         names = [column.name for column in schema.columns]
-        source = source.named_like([*names, config.label, config.client_column])
+        source = source.named_like([*names, settings.label, settings.client_column])
     if isinstance(source, Table) and not schema.is_table:
-        source = example_files.from_manifest(source, config) or source
+        source = example_files.from_manifest(source, settings) or source
     if isinstance(source, Table) != schema.is_table:
         trained_on = "a table" if schema.is_table else "arrays"
         raise UserError(f"The model was trained on {trained_on}; give it data of that kind.")
     if isinstance(source, Examples):
         return _like_training_arrays(source, schema)
-    reader = ColumnReader(source, config)
+    reader = ColumnReader(source, settings)
     reader.require(tuple(column.name for column in schema.columns), "a feature of the model")
     if labelled:
-        reader.require(_as_tuple(config.label), "the label")
-    if labelled and config.label is None:
+        reader.require(_as_tuple(settings.label), "the label")
+    if labelled and settings.label is None:
         raise UserError("Set --label to the column that holds the labels.")
     kinds = {column.name: column.kind for column in schema.columns}
-    examples = _from_table(source, reader, kinds, config, owned=labelled)
+    examples = _from_table(source, reader, kinds, settings, owned=labelled)
     for column in (column for column in schema.columns if column.kind == "category"):
         if unseen := {*examples.features[column.name].cat.categories} - {"", *column.vocabulary}:
             log.warning(

@@ -8,48 +8,33 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from fedtrain.config import Config
 from fedtrain.data import limits
+from fedtrain.data.clients import Clients
 from fedtrain.errors import UserError
 from fedtrain.system import seeds
 
 
 @dataclasses.dataclass(frozen=True)
-class Clients:
-    """The rows of every client, laid end to end, so that a million clients are three arrays."""
-
-    names: np.ndarray
-    rows: np.ndarray
-    starts: np.ndarray
-
-    @classmethod
-    def from_owners(cls, rows: np.ndarray, owners: pd.Categorical) -> Clients:
-        owners = owners.remove_unused_categories()
-        starts = np.concatenate([[0], np.cumsum(np.bincount(owners.codes))])
-        order = np.argsort(owners.codes, kind="stable")
-        return cls(owners.categories.to_numpy(), rows[order].astype(np.int32), starts)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def __getitem__(self, client: int) -> np.ndarray:
-        return self.rows[self.starts[client] : self.starts[client + 1]]
-
-    @property
-    def sizes(self) -> np.ndarray:
-        return np.diff(self.starts)
+class PartitionSettings:
+    partition: str
+    num_clients: int
+    dirichlet_alpha: float
+    shards_per_client: int
+    data_seed: int
 
 
 def _evenly(count: int, parts: int) -> np.ndarray:
     return np.arange(count) * parts // count
 
 
-def _iid(labels: np.ndarray, clients: int, config: Config, rng: np.random.Generator) -> np.ndarray:
+def _iid(
+    labels: np.ndarray, clients: int, settings: PartitionSettings, rng: np.random.Generator
+) -> np.ndarray:
     return rng.permutation(_evenly(len(labels), clients))
 
 
 def _dirichlet(
-    labels: np.ndarray, clients: int, config: Config, rng: np.random.Generator
+    labels: np.ndarray, clients: int, settings: PartitionSettings, rng: np.random.Generator
 ) -> np.ndarray:
     """Each class is shared out in proportions drawn from Dirichlet(alpha)."""
     if labels.dtype.kind == "f":  # a regression's deciles stand in for classes
@@ -58,7 +43,7 @@ def _dirichlet(
     for label in np.unique(labels):
         rows = rng.permutation(np.flatnonzero(labels == label))
         # Gamma(a) is Gamma(a + 1) * U ** (1 / a); in logarithms a tiny alpha cannot underflow.
-        alpha = config.dirichlet_alpha
+        alpha = settings.dirichlet_alpha
         logs = np.log(rng.gamma(alpha + 1, size=clients)) - rng.exponential(size=clients) / alpha
         shares = np.cumsum(np.exp(logs - logs.max()))
         owners[rows] = np.searchsorted(
@@ -73,10 +58,10 @@ def _dirichlet(
 
 
 def _shards(
-    labels: np.ndarray, clients: int, config: Config, rng: np.random.Generator
+    labels: np.ndarray, clients: int, settings: PartitionSettings, rng: np.random.Generator
 ) -> np.ndarray:
     """Rows sorted by label are cut into equal shards, and each client draws some."""
-    shards = clients * config.shards_per_client
+    shards = clients * settings.shards_per_client
     if shards > len(labels):
         raise UserError(
             f"{len(labels)} training rows cannot fill {shards} shards; lower --num_clients or "
@@ -89,24 +74,26 @@ def _shards(
     return owners
 
 
-PARTITIONS: dict[str, Callable[[np.ndarray, int, Config, np.random.Generator], np.ndarray]] = {
+PARTITIONS: dict[
+    str, Callable[[np.ndarray, int, PartitionSettings, np.random.Generator], np.ndarray]
+] = {
     "iid": _iid,
     "dirichlet": _dirichlet,
     "shards": _shards,
 }
 
 
-def deal(labels: np.ndarray, config: Config) -> pd.Categorical:
-    """The owner of each training row under `config.partition`, given the encoded labels."""
-    clients = config.num_clients
+def deal(labels: np.ndarray, settings: PartitionSettings) -> pd.Categorical:
+    """The owner of each training row under `settings.partition`, given the encoded labels."""
+    clients = settings.num_clients
     limits.CLIENTS.check(clients, "The run")
     if clients > len(labels):
         raise UserError(
             f"{len(labels)} training rows cannot fill {clients} clients; lower --num_clients."
         )
-    rng = seeds.generator(config.data_seed, seeds.PARTITION)
+    rng = seeds.generator(settings.data_seed, seeds.PARTITION)
     first = labels.reshape(len(labels), -1)[:, 0]
-    owners = PARTITIONS[str(config.partition)](first, clients, config, rng)
+    owners = PARTITIONS[settings.partition](first, clients, settings, rng)
     return pd.Categorical.from_codes(owners, np.arange(clients))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedtrain import tasks
 from fedtrain.data import limits
+from fedtrain.data.profile import SCALAR_KINDS, ColumnProfile, Profile, present_numbers
 from fedtrain.data.tables import sentences
-from fedtrain.data.target import Target
+from fedtrain.tasks import Task
 
 ARRAY_KEY = "x"  # the name of the one input of a model on arrays
+_VALUES_PER_BATCH = 2**19
 _QUANTILES = np.linspace(0, 1, 101)
 
 
@@ -37,7 +41,7 @@ class Column:
 
     @property
     def is_scalar(self) -> bool:
-        return self.kind in ("number", "boolean", "date")
+        return self.kind in SCALAR_KINDS
 
     @property
     def width(self) -> int:
@@ -56,9 +60,9 @@ class Column:
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """Either a table's columns or an array's shape, and the target."""
+    """Either a table's columns or an array's shape, and the task."""
 
-    target: Target
+    task: Task
     columns: tuple[Column, ...] = ()
     shape: tuple[int, ...] = ()
     dtype: str = "float32"
@@ -78,46 +82,65 @@ class Schema:
         """One example, as it is kept between steps."""
         return self.shape or (sum(column.stored_width for column in self.columns),)
 
+    @property
+    def batch_rows(self) -> int:
+        """How many examples to evaluate at once."""
+        return max(1, _VALUES_PER_BATCH // max(128, math.prod(self.input_shape)))
+
+    @classmethod
+    def fit(cls, profile: Profile, task: Task, text_encoder: str | None) -> Schema:
+        """Takes the profile of the training split."""
+        keys = _tensor_names(list(profile.columns))
+        columns = tuple(
+            _fit_column(name, key, column, profile.rows, text_encoder)
+            for (name, column), key in zip(profile.columns.items(), keys, strict=True)
+        )
+        return cls(task, columns, profile.shape, profile.dtype)
+
+    def with_quantiles(self, features: pd.DataFrame, rows: np.ndarray) -> Schema:
+        """Adds what Estimator's buckets need. Quantiles do not merge, so this takes pooled rows."""
+
+        def completed(column: Column) -> Column:
+            numbers = present_numbers(features[column.name].take(rows), column.kind)
+            sample = numbers[:: 1 + len(numbers) // 100_000] if len(numbers) else np.zeros(1)
+            return dataclasses.replace(column, quantiles=tuple(np.quantile(sample, _QUANTILES)))
+
+        columns = tuple(completed(c) if c.is_scalar else c for c in self.columns)
+        return dataclasses.replace(self, columns=columns)
+
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        fields = dataclasses.asdict(self)
+        del fields["task"]
+        return {"target": tasks.to_dict(self.task), **fields}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Schema:
         def frozen(fields: dict[str, Any]) -> dict[str, Any]:
             return {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
 
-        target = Target(**frozen(stored["target"]))
-        columns = [Column(**frozen(column)) for column in stored["columns"]]
-        return cls(**frozen({**stored, "target": target, "columns": columns}))
-
-
-def fit_columns(
-    train: pd.DataFrame, kinds: dict[str, str], encoder: str | None
-) -> tuple[Column, ...]:
-    """Describes each typed column of the training split."""
-    keys = _tensor_names(list(train.columns))
-    return tuple(
-        _fit_column(Column(name, key, kinds[name]), train[name], encoder)
-        for name, key in zip(train.columns, keys, strict=True)
-    )
-
-
-def _fit_column(column: Column, values: pd.Series, encoder: str | None) -> Column:
-    missing = values.isna() if column.kind == "number" else values == ""
-    column = dataclasses.replace(column, missing=float(missing.mean()))
-    present = values[~missing]
-    if column.is_scalar:
-        numbers = _as_numbers(present, column.kind) if len(present) else np.zeros(1)
-        return dataclasses.replace(
-            column,
-            mean=float(numbers.mean()),
-            scale=float(numbers.std()) if numbers.min() < numbers.max() else 1.0,
-            quantiles=tuple(np.quantile(numbers[:: 1 + len(numbers) // 100_000], _QUANTILES)),
+        return cls(
+            tasks.from_dict(frozen(stored["target"])),
+            tuple(Column(**frozen(column)) for column in stored["columns"]),
+            tuple(stored["shape"]),
+            stored["dtype"],
+            stored["reading"],
         )
-    distinct = present.cat.remove_unused_categories().cat.categories
+
+
+def _fit_column(
+    name: str, key: str, profile: ColumnProfile, rows: int, encoder: str | None
+) -> Column:
+    column = Column(name, key, profile.kind, missing=profile.missing / rows)
+    if column.is_scalar:
+        mean, deviation = float(profile.moments.mean), float(np.sqrt(profile.moments.variance))
+        return dataclasses.replace(column, mean=mean, scale=deviation or 1.0)
+    if column.kind == "text":
+        # No text has more words than characters that are not spaces.
+        words = min(profile.longest or 1, limits.TEXT_WORDS)
+        return dataclasses.replace(column, size=limits.TEXT_BUCKETS, words=words)
     if column.kind == "embedding":
         assert encoder is not None
-        vectors = sentences.embed(encoder, list(distinct) or [""])
+        vectors = sentences.embed(encoder, sorted(profile.counts) or [""])
         is_local = sentences.is_saved_model(encoder)
         return dataclasses.replace(
             column,
@@ -126,23 +149,9 @@ def _fit_column(column: Column, values: pd.Series, encoder: str | None) -> Colum
             encoder=str(Path(encoder).expanduser().resolve()) if is_local else encoder,
             encoder_is_exported=is_local,
         )
-    if column.kind == "text":
-        # No text has more words than characters that are not spaces.
-        longest = max((len(text) - text.count(" ") for text in distinct), default=1)
-        words = min(longest, limits.TEXT_WORDS)
-        return dataclasses.replace(column, size=limits.TEXT_BUCKETS, words=words)
-    if 0 < len(distinct) <= limits.VOCABULARY:
-        return dataclasses.replace(column, vocabulary=tuple(distinct))
+    if 0 < len(profile.counts) <= limits.VOCABULARY:
+        return dataclasses.replace(column, vocabulary=tuple(sorted(profile.counts)))
     return dataclasses.replace(column, kind="hashed", size=limits.HASH_BUCKETS)
-
-
-def _as_numbers(values: pd.Series, kind: str) -> np.ndarray:
-    if kind == "boolean":
-        return (values == "true").to_numpy(np.float64)
-    if kind == "date":
-        moments = np.array(values.cat.categories, "datetime64[s]")
-        return moments.astype(np.float64)[values.cat.codes] / 86400
-    return values.to_numpy(np.float64)
 
 
 def _tensor_names(names: list[str]) -> list[str]:

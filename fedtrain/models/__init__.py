@@ -33,7 +33,7 @@ def build_model(
 def new_model(
     config: Config, schema: Schema, input_shape: tuple[int, ...] | None = None
 ) -> tf.keras.Model:
-    shape, outputs = input_shape or schema.input_shape, schema.target.num_outputs
+    shape, outputs = input_shape or schema.input_shape, schema.task.num_outputs
     if isinstance(config.model, str) and config.model in BUILDERS:
         with _seeded(config.seed):
             return BUILDERS[config.model](shape, outputs, config)
@@ -54,7 +54,7 @@ def new_model(
     if not tf.is_tensor(logits) or logits.shape != (2, outputs):
         found = tuple(logits.shape[1:]) if tf.is_tensor(logits) else "several tensors"
         raise UserError(f"--model must give {outputs} outputs per example, not {found}.")
-    if schema.target.classifies and hasattr(logits, "_keras_logits"):
+    if schema.task.classes and hasattr(logits, "_keras_logits"):
         raise UserError("--model must give logits; remove the last layer's softmax or sigmoid.")
     if not model.trainable_weights:
         raise UserError("--model has no trainable weights; unfreeze a layer.")

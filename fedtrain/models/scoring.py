@@ -22,4 +22,4 @@ class Scorer:
         return in_batches(lambda batch: self._forward(tf.constant(x[batch])), rows, self._schema)
 
     def metrics(self, x: np.ndarray, y: np.ndarray, rows: np.ndarray) -> Metrics:
-        return self._schema.target.score(y[rows], self.logits(x, rows))
+        return self._schema.task.score(y[rows], self.logits(x, rows))

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from fedtrain.data.dataset import Dataset
 from fedtrain.runs.callbacks import Record
 from fedtrain.serving.testing import Testing
+from fedtrain.tasks import Regression
 
 _MOST_CLIENTS, _MOST_POINTS = 100, 3000
 
@@ -29,7 +30,7 @@ def of_run(
     summary: dict[str, Any], history: list[Record], data: Dataset, tested: Testing
 ) -> dict[str, Figure]:
     charts: dict[str, Figure] = {}
-    unit, target = "round" if summary["engine"] else "step", data.schema.target
+    unit, task = "round" if summary["engine"] else "step", data.schema.task
 
     def new(title: str, x: str, y: str) -> Axes:
         # Fixed margins: working them out would take longer than drawing.
@@ -38,7 +39,7 @@ def of_run(
         axes.set(xlabel=x, ylabel=y)
         return axes
 
-    score = "accuracy" if target.classifies else "rmse"
+    score = task.headline
     for title, name, groups in (
         ("Loss", "loss", ("train", "validation", "global")),
         (f"Validation {score}", score, ("validation",)),
@@ -52,14 +53,12 @@ def of_run(
             if len(lines) > 1:
                 axes.legend(loc="upper right")
 
-    if len(tested.labels) and not target.classifies:
-        truth, guess = (
-            target.unscaled(v[:_MOST_POINTS, 0]) for v in (tested.labels, tested.logits)
-        )
+    if len(tested.labels) and isinstance(task, Regression):
+        truth, guess = (task.unscaled(v[:_MOST_POINTS, 0]) for v in (tested.labels, tested.logits))
         axes = new("Test residuals", "prediction", "label - prediction")
         axes.plot(guess, truth - guess, ".", alpha=0.4)
         axes.axhline(0, color="black", linewidth=0.8)
-    elif len(tested.labels) and len(target.classes) > 30:  # fewer are shown as a table
+    elif len(tested.labels) and len(task.classes) > 30:  # fewer are shown as a table
         new("Confusion matrix", "predicted", "true").imshow(
             tested.metrics["confusion_matrix"], "Blues"
         )
@@ -85,9 +84,9 @@ def of_run(
 def _label_mix(axes: Axes, data: Dataset) -> None:
     """Stacked by class, or for a regression by fifth of the label's range of values."""
     assert data.clients is not None
-    target, shown = data.schema.target, min(len(data.clients), _MOST_CLIENTS)
-    groups, names = data.y, [literal(name) for name in target.classes]
-    if not target.classifies:
+    task, shown = data.schema.task, min(len(data.clients), _MOST_CLIENTS)
+    groups, names = data.y, [literal(name) for name in task.classes]
+    if not task.classes:
         groups = np.searchsorted(
             np.quantile(data.y[data.train, 0], [0.2, 0.4, 0.6, 0.8]), data.y[:, 0]
         )

@@ -31,7 +31,7 @@ def summarise(
         "stopped_early": step < config.target_step,
         "exported_step": exported_step,
         "task": config.task,
-        "classes": list(data.schema.target.classes) or None,
+        "classes": list(data.schema.task.classes) or None,
         "test": tested.metrics,
         "validation": by_step.get(exported_step, {}).get("validation"),
         "per_client": tested.spread,

@@ -50,7 +50,7 @@ def write_export(folder: Path, servable: Servable, schema: Schema) -> None:
     @tf.function(autograph=False)
     def from_columns(raw: Tensors) -> Tensors:
         vectors = {key: encoders[name](stripped(raw[key])) for key, name in embedded.items()}
-        return _outputs(servable.logits({**raw, **vectors}), schema)
+        return schema.task.exported_outputs(servable.logits({**raw, **vectors}))
 
     @tf.function(autograph=False)
     def from_examples(examples: tf.Tensor) -> Tensors:
@@ -72,19 +72,6 @@ def write_export(folder: Path, servable: Servable, schema: Schema) -> None:
         (partial / SCHEMA_FILE).parent.mkdir()
         write_arrays(partial / WEIGHTS_FILE, servable.weights)
         storage.write_json(partial / SCHEMA_FILE, {"schema": schema.to_dict()})
-
-
-def _outputs(logits: tf.Tensor, schema: Schema) -> Tensors:
-    target = schema.target
-    if not target.classifies:
-        return {"logits": logits, "prediction": logits * target.scale + target.mean}
-    class_id = tf.argmax(logits, axis=1)
-    return {
-        "logits": logits,
-        "probabilities": tf.nn.softmax(logits),
-        "class_id": class_id,
-        "prediction": tf.gather([str(name) for name in target.classes], class_id),
-    }
 
 
 def _names(schema: Schema) -> dict[str, str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,28 +10,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedtrain.config import Config
 from fedtrain.data import loading
 from fedtrain.data.examples import Examples
+from fedtrain.data.labels import read_labels
+from fedtrain.data.reading import Reading
 from fedtrain.data.schema import Schema
-from fedtrain.data.target import read_labels
 from fedtrain.errors import UserError, first_line
 from fedtrain.serving import exported
 from fedtrain.tasks import metrics
-
-_VALUES_PER_BATCH = 2**19
-
-
-def batch_rows(schema: Schema) -> int:
-    """How many examples to evaluate at once."""
-    return max(1, _VALUES_PER_BATCH // max(128, math.prod(schema.input_shape)))
 
 
 def in_batches(
     function: Callable[[np.ndarray], Any], rows: np.ndarray, schema: Schema
 ) -> np.ndarray:
     """Joins the model outputs that `function` gives for slices of `rows` of a bounded size."""
-    size = batch_rows(schema)
-    outputs = np.empty((len(rows), schema.target.num_outputs), np.float32)
+    size = schema.batch_rows
+    outputs = np.empty((len(rows), schema.task.num_outputs), np.float32)
     for start in range(0, len(rows), size):
         outputs[start : start + size] = function(rows[start : start + size])
     return outputs
@@ -49,7 +43,7 @@ class Predictor:
     @property
     def classes(self) -> list[Any]:
         """In the order of the probabilities; empty for a regression."""
-        return list(self._schema.target.classes)
+        return list(self._schema.task.classes)
 
     def predict(self, data: Any, **reading: Any) -> pd.DataFrame:
         """One row per row of `data`: `prediction`, and `probability_<class>` for a classifier.
@@ -58,27 +52,26 @@ class Predictor:
           data: a DataFrame, an array, a file, a folder or a glob.
           **reading: options for reading a file, such as `encoding` or `column_names`.
         """
-        config = loading.reading_config(self._schema, **reading)
-        examples = loading.for_model(data, self._schema, config, labelled=False)
-        logits, target = self.logits(examples, np.arange(len(examples))), self._schema.target
-        if target.classifies:
-            columns = {"prediction": pd.Series(target.classes).to_numpy()[logits.argmax(axis=1)]}
-            names = [f"probability_{name}" for name in target.classes]
-            columns.update(zip(names, metrics.probabilities(logits).T, strict=True))
-        else:
-            names = [f"prediction_{i}" for i in range(target.width)]
-            names = names if target.width > 1 else ["prediction"]
-            columns = dict(zip(names, target.unscaled(logits).T, strict=True))
+        settings = self._config(reading).select(Reading)
+        examples = loading.for_model(data, self._schema, settings, labelled=False)
+        outputs = self.logits(examples, np.arange(len(examples)))
+        columns = self._schema.task.prediction_columns(outputs)
         return pd.DataFrame(columns, index=data.index if isinstance(data, pd.DataFrame) else None)
 
     def evaluate(self, data: Any, **reading: Any) -> metrics.Metrics:
         """The metrics of `summary.json`, on labelled `data`."""
-        config, target = loading.reading_config(self._schema, **reading), self._schema.target
-        examples = loading.for_model(data, self._schema, config, labelled=True)
-        examples, _ = read_labels(examples, config)
-        target.report_unseen(examples.labels, "the data")
-        logits = self.logits(examples, np.arange(len(examples)))
-        return target.score(target.encode(examples.labels), logits)
+        settings, task = self._config(reading).select(Reading), self._schema.task
+        examples = loading.for_model(data, self._schema, settings, labelled=True)
+        examples, _ = read_labels(examples, settings)
+        task.report_unseen(examples.labels, "the data")
+        outputs = self.logits(examples, np.arange(len(examples)))
+        return task.score(task.encode(examples.labels), outputs)
+
+    def _config(self, options: dict[str, object]) -> Config:
+        """New data is read with the run's own options, unless `options` overrides them."""
+        given = {name: value for name, value in options.items() if value is not None}
+        remembered = {**self._schema.reading, "input_shape": self._schema.shape}
+        return Config.from_applicable(**{**remembered, **given})
 
     def logits(self, examples: Examples, rows: np.ndarray) -> np.ndarray:
         """The model's outputs for examples that are already typed. For fedtrain's own use."""

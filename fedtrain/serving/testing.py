@@ -21,16 +21,16 @@ class Testing:
     """The export itself is run, so the figures are those that its users will get."""
 
     def __init__(self, run: RunDirectory, data: Dataset, finetuned: np.ndarray | None) -> None:
-        self._data, self._target = data, data.schema.target
-        self.labels = self._target.encode(data.test_examples.labels)[data.test]
+        self._data, self._task = data, data.schema.task
+        self.labels = self._task.encode(data.test_examples.labels)[data.test]
         self.logits = Predictor(run.path).logits(data.test_examples, data.test)
-        self.metrics = self._target.score(self.labels, self.logits)
+        self.metrics = self._task.score(self.labels, self.logits)
         self._compare_with_a_constant()
 
         self.clients: pd.DataFrame | None = None
         self.spread: dict[str, Any] | None = None
         if data.test_owners is not None and len(data.test):
-            metric = "accuracy" if self._target.classifies else "rmse"
+            metric = self._task.headline
             self.clients = table = self._by_client(self.logits, metric)
             self.spread = {"metric": metric, "global": _spread(table[metric], metric)}
             if finetuned is not None:
@@ -39,13 +39,13 @@ class Testing:
             spreadsheet.write_csv(run.clients, table)
 
     def _compare_with_a_constant(self) -> None:
-        target, test = self._target, self.metrics
-        constant = target.constant_output(self._data.y[self._data.train])
-        baseline = target.score(self.labels, np.tile(constant, (len(self.labels), 1)))
+        task, test = self._task, self.metrics
+        constant = task.constant_output(self._data.y[self._data.train])
+        baseline = task.score(self.labels, np.tile(constant, (len(self.labels), 1)))
         if baseline["loss"] is None:
             return
         # A classifier that is right more often is of use even if it is too sure of itself.
-        name, sign = ("accuracy", 1) if target.classifies else ("rmse", -1)
+        name, sign = task.headline, 1 if task.higher_is_better else -1
         ours = np.nan if test[name] is None or test["loss"] is None else test[name]
         margin = sign * (ours - baseline[name])
         if not (margin > 0 or (margin == 0 and test["loss"] <= baseline["loss"])):
@@ -56,14 +56,10 @@ class Testing:
             )  # fmt: skip
 
     def _by_client(self, logits: np.ndarray, metric: str) -> pd.DataFrame:
-        if self._target.classifies:
-            scores = np.where(np.isnan(logits[:, 0]), np.nan, logits.argmax(axis=1) == self.labels)
-        else:
-            errors = self._target.unscaled(logits) - self._target.unscaled(self.labels)
-            scores = (errors**2).mean(axis=1)
-        groups = pd.Series(scores).groupby(self._data.test_owners, observed=True)
-        means = groups.mean() if self._target.classifies else np.sqrt(groups.mean())
-        table = pd.DataFrame({"test_examples": groups.size(), metric: means})
+        owners = self._data.test_owners
+        counts = pd.Series(owners).groupby(owners, observed=True).size()
+        scores = self._task.headline_by_group(self.labels, logits, owners)
+        table = pd.DataFrame({"test_examples": counts, metric: scores})
         return table.rename_axis("client").reset_index()
 
 

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import numpy as np
 
 from fedtrain.bridge import tf
+from fedtrain.tasks.base import Task
 
 
-@dataclasses.dataclass(frozen=True)
 class Loss:
-    """Softmax cross-entropy for class indices, and mean squared error for float targets."""
+    """The task's loss. Class weights enter what is minimised, but not what is reported."""
 
-    class_weights: np.ndarray  # empty if there are none
+    def __init__(self, task: Task, class_weights: np.ndarray) -> None:
+        self._task = task
+        self._class_weights = np.array(class_weights)  # empty if there are none
+        self.scale = task.loss_scale  # from the loss as it is trained to the loss as it is recorded
 
-    def per_example(self, labels: tf.Tensor, logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Each example's loss, and its derivative by the logits. Neither is class-weighted."""
-        if labels.dtype.is_integer:
-            return tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(features=logits, labels=labels)
-        errors = logits - labels
-        return tf.reduce_mean(errors * errors, axis=1), errors * (2 / labels.shape[1])
+    def per_example(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        return self._task.loss(y, outputs)[0]
 
-    def weighted(self, labels: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    def with_gradients(
+        self, y: tf.Tensor, outputs: tf.Tensor, shares: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each example's loss, and the gradient by `outputs` of sum(share * weight * loss)."""
+        losses, gradients = self._task.loss(y, outputs)
+        return losses, gradients * tf.reshape(self.weighted(y, shares), [-1, 1])
+
+    def weighted(self, y: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
         """Multiplies one value per example, or one for all, by the examples' class weights."""
-        if not len(self.class_weights):
+        if not len(self._class_weights):
             return values
-        return values * tf.gather(np.array(self.class_weights), labels)
+        return values * tf.gather(self._class_weights, y)

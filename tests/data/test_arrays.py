@@ -59,7 +59,7 @@ def test_npz_floats_are_used_as_they_are():
     np.savez("d.npz", x=x, y=[[0, 1], [1, 0], [0, 1], [1, 0]], client=[10, 2, 2, 10])
     data = load("d.npz")
     assert (data.x == x).all()
-    assert (data.schema.target.classes, data.y.tolist()) == ((0, 1), [1, 0, 1, 0])
+    assert (data.schema.task.classes, data.y.tolist()) == ((0, 1), [1, 0, 1, 0])
     assert (data.clients.names.tolist(), data.clients[0].tolist()) == (["2", "10"], [1, 2])
 
 
@@ -95,7 +95,7 @@ def test_built_in_sets(name):
         "breast_cancer": 2,
         "diabetes": 1,
     }
-    assert load(name).schema.target.num_outputs == expected[name]
+    assert load(name).schema.task.num_outputs == expected[name]
 
 
 def test_synthetic_follows_the_paper():

@@ -70,7 +70,7 @@ def test_class_folders_of_images(caplog):
     Path("train/dog/notes.txt").write_text("not an image")
     data = load(".")
     assert (data.x == pixels[:3]).all() and (data.test_examples.features == pixels[3:]).all()
-    assert (data.schema.target.classes, data.y.tolist()) == (("cat", "dog"), [0, 0, 1])
+    assert (data.schema.task.classes, data.y.tolist()) == (("cat", "dog"), [0, 0, 1])
     assert "notes.txt" in caplog.text
     Path("train/dog/c.png").write_text("broken")
     with pytest.raises(fedtrain.UserError, match="Cannot read .*c.png"):

@@ -42,7 +42,9 @@ def test_too_little_to_split():
 
 
 def deal(labels, **options):
-    return partitions.deal(labels, Config.from_options(**options).resolved()).codes
+    return partitions.deal(
+        labels, Config.from_options(**options).resolved().select(partitions.PartitionSettings)
+    ).codes
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -43,7 +43,7 @@ def cells(data):
 def assert_clean(data):
     assert cells(data) == EXPECTED
     assert [c.kind for c in data.schema.columns] == ["number", "category", "date", "boolean"]
-    assert (data.schema.target.classes, data.y.tolist()) == (("a", "b"), [0, 1, 0, 1])
+    assert (data.schema.task.classes, data.y.tolist()) == (("a", "b"), [0, 1, 0, 1])
 
 
 SAVED = {
@@ -236,7 +236,7 @@ def test_warnings(caplog):
 )
 def test_the_task_and_the_classes(labels, classes):
     data = load("y,a\n" + "".join(f"{label},1\n" for label in labels))
-    assert repr(data.schema.target.classes) == repr(classes)
+    assert repr(data.schema.task.classes) == repr(classes)
 
 
 def test_unseen_test_labels(caplog):

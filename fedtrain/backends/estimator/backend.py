@@ -39,7 +39,7 @@ class EstimatorBackend(Backend):
         if not data.schema.is_table and config.crosses:
             raise UserError("--crosses would be ignored: the data is not a table. Remove it.")
         self.config, self._data = config, data
-        self._class_weights = data.class_weights(config)
+        self._class_weights = data.class_weights
         try:
             self._model_fn = ModelFn(config, data.schema, self._class_weights)
             self._graph = PredictionGraph(self._model_fn, data.schema)

@@ -106,7 +106,7 @@ class ChiefHook(tf.estimator.CheckpointSaverHook):
         values, (total, examples) = self._variables.read(session), self._sums
         if not all(np.isfinite(v).all() for v in values.values() if v.dtype.kind == "f"):
             raise central.diverged(self._step)
-        loss = finite(total / examples * job.schema.target.scale**2) if examples else None
+        loss = finite(total / examples * job.schema.task.loss_scale) if examples else None
         record = {
             "step": step,
             "seconds": seconds,
@@ -159,7 +159,7 @@ class Validation(tf.estimator.Exporter):
         logits = in_batches(
             lambda batch: self._graph.logits(self._inputs.raw(batch)), rows, job.schema
         )
-        metrics = job.schema.target.score(job.arrays["y"][rows], logits)
+        metrics = job.schema.task.score(job.arrays["y"][rows], logits)
         if job.config.model_fn:
             own = {name: v for name, v in eval_result.items() if name != "global_step"}
             metrics["model_fn"] = {n: finite(v) for n, v in own.items() if isinstance(v, np.number)}

@@ -11,7 +11,6 @@ import numpy as np
 from fedtrain.backends.cluster.job import Job
 from fedtrain.bridge import tf
 from fedtrain.data.tables.encoding import raw_specs
-from fedtrain.serving.predictor import batch_rows
 from fedtrain.system import seeds
 
 _VALUES_PER_CHUNK = 2**19
@@ -45,7 +44,7 @@ class Inputs:
 
     def validation(self) -> tf.data.Dataset:
         rows = self._job.arrays["validation"]
-        size = batch_rows(self._job.schema)
+        size = self._job.schema.batch_rows
         return self._dataset(lambda: (rows[i : i + size] for i in range(0, len(rows), size)), size)
 
     def _dataset(self, batches: Any, size: int) -> tf.data.Dataset:

@@ -33,7 +33,7 @@ class ModelFn:
     def __init__(self, config: Config, schema: Schema, class_weights: np.ndarray) -> None:
         self._config = config
         self._schema = schema
-        self._loss = Loss(class_weights)
+        self._loss = Loss(schema.task, class_weights)
         self._own = references.load(config.model_fn, "--model_fn") if config.model_fn else None
         self._takes_columns = schema.is_table or config.feature_columns is not None
         width = make_columns(config, schema).width
@@ -65,7 +65,7 @@ class ModelFn:
         logits, penalty = self._logits(features, training=mode == Modes.TRAIN)
         if mode == Modes.PREDICT:
             return tf.estimator.EstimatorSpec(mode, {"logits": logits})
-        losses, _ = self._loss.per_example(labels, logits)
+        losses = self._loss.per_example(labels, logits)
         loss, train_op = tf.reduce_mean(losses), None
         if mode == Modes.TRAIN:
             _note_batch(loss, labels)
@@ -79,7 +79,7 @@ class ModelFn:
             # One call for all would sort them by name; this keeps the other backends' order.
             parts = [v1.feature_column.input_layer(features, [c]) for c in columns.dense]
             x = tf.concat(parts, axis=1) if self._takes_columns else features[ARRAY_KEY]
-            outputs, wide = self._schema.target.num_outputs, 0.0
+            outputs, wide = self._schema.task.num_outputs, 0.0
             if columns.sparse:
                 with warnings.catch_warnings():  # about a method that TensorFlow itself calls
                     warnings.filterwarnings("ignore", "`layer.add_variable`")
@@ -103,12 +103,12 @@ class ModelFn:
         return optimizer.apply_gradients(zip(tf.gradients(objective, variables), variables))
 
     def _own_spec(self, function: Any, **arguments: Any) -> Any:
-        config, target = self._config, self._schema.target
+        config, task = self._config, self._schema.task
         columns = make_columns(config, self._schema)
         arguments["params"] = {
             "feature_columns": columns.dense,
             "sparse_columns": columns.sparse,
-            "num_outputs": target.num_outputs,
+            "num_outputs": task.num_outputs,
             "learning_rate": config.learning_rate,
             "batch_size": config.batch_size,
             "make_optimizer": lambda: make_optimizer(config),
@@ -126,9 +126,9 @@ class ModelFn:
             if isinstance(spec.predictions, dict)
             else spec.predictions
         )
-        if logits is None or not logits.shape.is_compatible_with([None, target.num_outputs]):
+        if logits is None or not logits.shape.is_compatible_with([None, task.num_outputs]):
             raise UserError(
-                f'--model_fn must predict "logits" of shape (batch, {target.num_outputs}).'
+                f'--model_fn must predict "logits" of shape (batch, {task.num_outputs}).'
             )
         return spec._replace(predictions={"logits": logits})
 

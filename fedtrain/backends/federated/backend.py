@@ -84,7 +84,7 @@ class FederatedBackend(Backend):
         state = local.server.initial_state()._replace(
             weights=tuple(groups["weights"]), mu=np.float32(0)
         )
-        logits = np.full((len(data.test), data.schema.target.num_outputs), np.nan, np.float32)
+        logits = np.full((len(data.test), data.schema.task.num_outputs), np.nan, np.float32)
         assert data.clients is not None
         owner = data.test_owners.set_categories(data.clients.names).codes
         plan = Planner(alone, local.clients).everyone(np.unique(owner[owner >= 0]).tolist())

@@ -141,7 +141,7 @@ class ClientUpdate:
         each = (block.clients, block.weights, block.faulty, starts, starts[1:])
         owners, y = tuple(tf.gather(values, owner) for values in each), tf.gather(block.y, rows)
         if self._config.faulty_clients and self._config.fault == "flip_labels":
-            flipped = len(self._schema.target.classes) - 1 - y if y.dtype.is_integer else -y
+            flipped = self._schema.task.flipped(y)
             y = tf.where(tf.reshape(owners[2], [-1] + [1] * (y.shape.rank - 1)), flipped, y)
         batches = Batches(x, y, tf.gather(block.sizes, steps))
         return _Chunk(batches, owners, count, block.round, block.learning_rate)
@@ -171,7 +171,7 @@ class ClientUpdate:
         schema, integers = self._schema, tf.TensorSpec([None], tf.int32)
         return Block(
             x=tf.TensorSpec([None, *schema.stored_shape], schema.dtype),
-            y=integers if schema.target.classifies else tf.TensorSpec([None, schema.target.width]),
+            y=schema.task.label_spec(),
             batches=tf.TensorSpec([None, self._batch_size], tf.int32),
             sizes=integers,
             starts=integers,

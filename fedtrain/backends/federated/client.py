@@ -98,9 +98,10 @@ class LocalTraining:
             x, y, real = x[:size], y[:size], 1.0
 
         def loss(logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            losses, slopes = self._loss.per_example(y, logits)
-            shares = self._loss.weighted(y, real / tf.cast(size, tf.float32))
-            return tf.reduce_sum(losses * real), slopes * tf.reshape(shares, [-1, 1])
+            losses, gradients = self._loss.with_gradients(
+                y, logits, real / tf.cast(size, tf.float32)
+            )
+            return tf.reduce_sum(losses * real), gradients
 
         key = (context.round, context.client, step)
         first = (*self._first, shortcut) if self._first and shortcut else None

@@ -9,8 +9,6 @@ from fedtrain.backends.federated.federation import Federation
 from fedtrain.backends.federated.plans import Round
 from fedtrain.bridge import tf
 from fedtrain.data.tables.encoding import expand
-from fedtrain.serving.predictor import batch_rows
-from fedtrain.tasks.losses import Loss
 from fedtrain.tasks.metrics import finite
 
 COMPRESSED_ABOVE = 256  # values in a tensor; smaller ones, such as biases, travel whole
@@ -56,7 +54,7 @@ class Diagnostics:
 
     def _dissimilarity(self) -> float:
         federation = self._federation
-        clients, data, size = federation.clients, federation.data, batch_rows(federation.schema)
+        clients, data, size = federation.clients, federation.data, federation.schema.batch_rows
         mean, mean_square = 0.0, 0.0
         for client, share in enumerate(clients.sizes / len(clients.rows)):
             batches = np.split(clients[client], range(size, len(clients[client]), size))
@@ -69,6 +67,6 @@ class Diagnostics:
         model = self._federation.network.model
         with tf.GradientTape() as tape:
             logits = model(expand(self._federation.schema, x), training=False)
-            losses, _ = Loss(np.zeros(0)).per_example(y, logits)
+            losses, _ = self._federation.schema.task.loss(y, logits)
         gradients = tape.gradient(losses, model.trainable_weights)
         return tf.concat([tf.reshape(g, [-1]) for g in gradients if g is not None], axis=0)

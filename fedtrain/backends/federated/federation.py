@@ -16,8 +16,8 @@ from fedtrain.backends.federated.server import Server
 from fedtrain.bridge import tf
 from fedtrain.bridge.network import Network
 from fedtrain.config import Config
+from fedtrain.data.clients import Clients
 from fedtrain.data.dataset import Dataset
-from fedtrain.data.partitions import Clients
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError, first_line
 from fedtrain.models import build_model
@@ -40,7 +40,7 @@ class Arrays(NamedTuple):
     def of(cls, data: Dataset, config: Config) -> Arrays:
         assert data.clients is not None
         rows, starts = data.clients.rows, data.clients.starts
-        return cls(data.x, data.y, rows, starts, data.validation, data.class_weights(config))
+        return cls(data.x, data.y, rows, starts, data.validation, data.class_weights)
 
 
 class Federation:
@@ -70,7 +70,7 @@ class Federation:
 
         try:
             self.client = ClientUpdate(
-                config, schema, network, Loss(data.class_weights), self.planner
+                config, schema, network, Loss(schema.task, data.class_weights), self.planner
             )
         except Exception as error:
             if isinstance(config.model, str) and ":" not in config.model:

@@ -122,7 +122,7 @@ class RoundLoop:
                 diverged, plan.number,
             )  # fmt: skip
         return {
-            "loss": finite(metrics["loss"] * self._federation.schema.target.scale**2),
+            "loss": finite(metrics["loss"] * self._federation.schema.task.loss_scale),
             "examples": int(metrics["examples"]),
             "clients": len(plan.work) - diverged,
             "stragglers": plan.stragglers,

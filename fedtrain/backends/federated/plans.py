@@ -12,7 +12,7 @@ import numpy as np
 
 from fedtrain.algorithms import schedules
 from fedtrain.config import Config
-from fedtrain.data.partitions import Clients
+from fedtrain.data.clients import Clients
 from fedtrain.system import seeds
 
 

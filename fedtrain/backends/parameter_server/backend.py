@@ -27,7 +27,7 @@ class ParameterServerBackend(Backend):
         self._cluster = spec.from_environment(config)
         self.config = config if self._cluster else config.with_defaults(num_workers=2, num_ps=1)
         self._data = data
-        self._class_weights = data.class_weights(config)
+        self._class_weights = data.class_weights
         # Sharded variables cannot be loaded without a cluster, so the export is made from this one.
         self._model = build_model(config, data.schema)
 

@@ -83,7 +83,7 @@ class _Coordinator:
         """Returns whether training is over."""
         job, link, config = self._job, self._link, self._job.config
         groups, sizes = self._sharded.read(), outputs.pop(steps.EXAMPLES)
-        loss = float(np.average(outputs["loss"], weights=sizes)) * job.schema.target.scale**2
+        loss = float(np.average(outputs["loss"], weights=sizes)) * job.schema.task.loss_scale
         if not np.isfinite(loss) or not all(np.isfinite(w).all() for w in groups["weights"]):
             raise central.diverged(previous)
         record = {

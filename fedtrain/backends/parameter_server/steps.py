@@ -15,6 +15,7 @@ from fedtrain.data.tables.encoding import expand
 from fedtrain.errors import UserError
 from fedtrain.models.streaming import StreamingMetrics
 from fedtrain.system import references
+from fedtrain.tasks import Classification
 from fedtrain.tasks.losses import Loss
 
 Outputs = dict[str, tf.Tensor]
@@ -52,7 +53,7 @@ def worker_dataset(job: Job, workers: int) -> tf.data.Dataset:
 
 def _default_step(loss: Loss, model: Any, optimizer: Any, x: tf.Tensor, y: tf.Tensor) -> Outputs:
     with tf.GradientTape() as tape:
-        losses, _ = loss.per_example(y, model(x, training=True))
+        losses = loss.per_example(y, model(x, training=True))
         objective = tf.add_n([tf.reduce_mean(loss.weighted(y, losses)), *model.losses])
     variables = model.trainable_weights
     optimizer.apply_gradients(zip(tape.gradient(objective, variables), variables, strict=True))
@@ -61,16 +62,14 @@ def _default_step(loss: Loss, model: Any, optimizer: Any, x: tf.Tensor, y: tf.Te
 
 def _step_function(job: Job, strategy: Any) -> Callable[..., Outputs]:
     if not job.config.step_fn:
-        return functools.partial(_default_step, Loss(job.arrays["class_weights"]))
-    step, target = references.load(job.config.step_fn, "--step_fn"), job.schema.target
+        return functools.partial(_default_step, Loss(job.schema.task, job.arrays["class_weights"]))
+    step, task = references.load(job.config.step_fn, "--step_fn"), job.schema.task
     if "metrics" not in inspect.signature(step).parameters:
         return step
-    if not target.classifies:
+    if not isinstance(task, Classification):
         raise UserError("--step_fn takes `metrics`, which need classes; remove that parameter.")
     with strategy.scope():
-        return functools.partial(
-            step, metrics=StreamingMetrics(target.num_outputs, target.positive)
-        )
+        return functools.partial(step, metrics=StreamingMetrics(task.num_outputs, task.positive))
 
 
 def several_steps(job: Job, strategy: Any, sharded: ShardedModel) -> Callable[..., Outputs]:

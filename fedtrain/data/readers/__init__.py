@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedtrain.config import Config
 from fedtrain.data import builtin
 from fedtrain.data.examples import Examples, Table, joined_locator, repeated
 from fedtrain.data.readers import (
@@ -29,12 +28,13 @@ from fedtrain.data.readers import (
     leaf,
     typed_tables,
 )
+from fedtrain.data.reading import Reading
 from fedtrain.errors import UserError, listing, suggestion
 
 log = logging.getLogger(__name__)
 
 # A file with any other ending is read as delimited text.
-READERS: dict[str, Callable[[Path, Config], Examples | Table]] = {
+READERS: dict[str, Callable[[Path, Reading], Examples | Table]] = {
     ".csv": delimited.read_delimited,
     ".tsv": delimited.read_delimited,
     ".data": delimited.read_delimited,
@@ -48,7 +48,7 @@ READERS: dict[str, Callable[[Path, Config], Examples | Table]] = {
     ".json": leaf.read_leaf,
 }
 
-# All that a reader may look at in a Config.
+# The settings that a reader of files may look at. The others are applied to what it returns.
 _OPTIONS = (
     "label", "client_column", "ignore_columns", "column_names", "categorical_columns",
     "text_columns", "encoding", "sheet", "input_shape",
@@ -67,18 +67,18 @@ def reading_once() -> Iterator[None]:
         _kept.reset(token)
 
 
-def read(source: Any, config: Config) -> Examples | Table:
+def read(source: Any, settings: Reading) -> Examples | Table:
     """Reads a built-in set, a file, a folder, a glob, a DataFrame or arrays."""
     if isinstance(source, os.PathLike):
         source = os.fspath(source)
     elif isinstance(source, str) and source in builtin.NAMES:
-        return builtin.load(source, config)
+        return builtin.load(source, settings.synthetic)
     if isinstance(source, str):
-        kept, key = _kept.get({}), (source, *(getattr(config, name) for name in _OPTIONS))
+        kept, key = _kept.get({}), (source, *(getattr(settings, name) for name in _OPTIONS))
         if key not in kept:
             if len(kept) == _MOST_KEPT:
                 del kept[next(iter(kept))]
-            kept[key] = _read_path(os.path.expanduser(source), config)
+            kept[key] = _read_path(os.path.expanduser(source), settings)
         return kept[key]
     if isinstance(source, pd.DataFrame):
         return frames.from_frame(source, "the DataFrame")
@@ -93,11 +93,11 @@ def read(source: Any, config: Config) -> Examples | Table:
     )
 
 
-def _read_path(name: str, config: Config) -> Examples | Table:
+def _read_path(name: str, settings: Reading) -> Examples | Table:
     path = Path(name)
     if name and path.is_dir():
         with files.reading(path):
-            return _read_folder(path, config)
+            return _read_folder(path, settings)
     matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
     paths = [Path(match) for match in matches if not os.path.isdir(match)]
     if not paths:
@@ -105,10 +105,10 @@ def _read_path(name: str, config: Config) -> Examples | Table:
             f"No file matches {name!r}; give a file, a folder, a glob or one of "
             f"{', '.join(builtin.NAMES)}.{suggestion(name, builtin.NAMES)}"
         )
-    return _read_files(paths, config)
+    return _read_files(paths, settings)
 
 
-def _read_folder(folder: Path, config: Config) -> Examples | Table:
+def _read_folder(folder: Path, settings: Reading) -> Examples | Table:
     entries = [path for path in sorted(folder.iterdir()) if not re.match("[._~]", path.name)]
     if any(idx.is_images(path) for path in entries):
         return idx.read_folder(folder)
@@ -116,17 +116,17 @@ def _read_folder(folder: Path, config: Config) -> Examples | Table:
     if parts := [folder / part for part in ("train", "test") if folder / part in folders]:
         if others := [path.name for path in folders if path not in parts]:
             log.warning("Of %s, only train and test are read, not %s.", folder, listing(others))
-        train, *test = (_read_folder(part, config) for part in parts)
+        train, *test = (_read_folder(part, settings) for part in parts)
         return dataclasses.replace(train, test=test[0]) if test else train
     paths = [path for path in entries if path.is_file() and files.suffix(path) in READERS]
     paths = paths or [path for path in entries if example_files.is_example(path)]
-    if not paths and (tree := example_files.from_class_folders(folders, config)):
+    if not paths and (tree := example_files.from_class_folders(folders, settings)):
         return tree
     if not paths:
         raise UserError(f"{folder} holds no {listing(READERS, 20)} file; name the files by a glob.")
     if others := [path.name for path in entries if path not in paths and path not in folders]:
         log.info("In %s, these are not read: %s.", folder, listing(others, 5))
-    return _read_files(paths, config)
+    return _read_files(paths, settings)
 
 
 def _are_single_examples(paths: list[Path]) -> bool:
@@ -139,10 +139,10 @@ def _are_single_examples(paths: list[Path]) -> bool:
         return len(paths) > 1 and not np.load(paths[0], mmap_mode="r").dtype.names
 
 
-def _read_files(paths: list[Path], config: Config) -> Examples | Table:
+def _read_files(paths: list[Path], settings: Reading) -> Examples | Table:
     if _are_single_examples(paths):
-        return example_files.from_files(paths, config)
-    parts = [_read_file(path, config) for path in paths]
+        return example_files.from_files(paths, settings)
+    parts = [_read_file(path, settings) for path in paths]
     if len(parts) == 1:
         [part] = parts
         return (
@@ -162,13 +162,13 @@ def _read_files(paths: list[Path], config: Config) -> Examples | Table:
     return dataclasses.replace(_joined(parts), files=origin, locate=locate)
 
 
-def _read_file(path: Path, config: Config) -> Any:
+def _read_file(path: Path, settings: Reading) -> Any:
     if idx.is_images(path):
         return idx.read_pair(path)
     if files.suffix(path) in (".pkl", ".pickle", ".xls", ".ods"):
         raise UserError(f"{path} is of a kind that is not read; save it as CSV, Parquet or .xlsx.")
     with files.reading(path):
-        return READERS.get(files.suffix(path), delimited.read_delimited)(path, config)
+        return READERS.get(files.suffix(path), delimited.read_delimited)(path, settings)
 
 
 def _form(part: Examples | Table) -> set[str]:

@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedtrain.config import Config
 from fedtrain.data import limits
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import files, frames
+from fedtrain.data.reading import Reading
 from fedtrain.data.tables.cells import Cells
 from fedtrain.errors import UserError, listing
 
 
-def read_npz(path: Path, config: Config) -> Examples | Table:
+def read_npz(path: Path, settings: Reading) -> Examples | Table:
     files.check_archive(path)
     with np.load(path, allow_pickle=False) as archive:
         return from_arrays({name: archive[name] for name in archive.files}, str(path))
 
 
-def read_npy(path: Path, config: Config) -> Examples | Table:
+def read_npy(path: Path, settings: Reading) -> Examples | Table:
     return from_arrays({"x": np.load(path, mmap_mode="r", allow_pickle=False)}, str(path))
 
 

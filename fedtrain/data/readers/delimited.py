@@ -15,10 +15,10 @@ import duckdb
 import pandas as pd
 import pyarrow as pa
 
-from fedtrain.config import Config
 from fedtrain.data import limits
 from fedtrain.data.examples import Table
 from fedtrain.data.readers import files, grid
+from fedtrain.data.reading import Reading
 from fedtrain.data.tables.cells import TEXT
 from fedtrain.errors import UserError, first_line
 
@@ -31,9 +31,9 @@ _OPTIONS = (
 )
 
 
-def read_delimited(path: Path, config: Config) -> Table:
+def read_delimited(path: Path, settings: Reading) -> Table:
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".csv") as plain:
-        with files.open_text(path, config.encoding) as source:
+        with files.open_text(path, settings.encoding) as source:
             plain.writelines(_checked_pieces(source, path))
         plain.flush()
         if not plain.tell():
@@ -46,9 +46,9 @@ def read_delimited(path: Path, config: Config) -> Table:
 
     @functools.cache
     def locate(row: int) -> str:
-        return f"{path}, line {_line_of(row, path, config, separator, quote, cells.shape[1])}"
+        return f"{path}, line {_line_of(row, path, settings, separator, quote, cells.shape[1])}"
 
-    return grid.table_in(cells, locate, config, path)
+    return grid.table_in(cells, locate, settings, path)
 
 
 def _checked_pieces(source: IO[str], path: Path) -> Iterator[str]:
@@ -108,10 +108,12 @@ def _explained(error: duckdb.Error, path: Path, copy: str) -> str:
     )
 
 
-def _line_of(row: int, path: Path, config: Config, separator: str, quote: str, width: int) -> int:
+def _line_of(
+    row: int, path: Path, settings: Reading, separator: str, quote: str, width: int
+) -> int:
     """DuckDB does not tell lines, and blank lines and quoted line breaks move them."""
     csv.field_size_limit(limits.LINE_CHARACTERS.most)
-    with files.open_text(path, config.encoding) as text:
+    with files.open_text(path, settings.encoding) as text:
         quoting = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
         reader = csv.reader(text, delimiter=separator[0], quoting=quoting)
         lines = (reader.line_num for record in reader if record or width == 1)

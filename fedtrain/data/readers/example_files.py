@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 from PIL import Image, ImageOps
 
-from fedtrain.config import Config
 from fedtrain.data import limits, spill
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import arrays, files
+from fedtrain.data.reading import Reading
 from fedtrain.data.tables.cells import Cells
 from fedtrain.errors import UserError, listing
 
@@ -30,11 +30,11 @@ def is_example(path: Path) -> bool:
     return path.suffix.lower() in _ENDINGS and not path.name.startswith(".")
 
 
-def from_files(paths: Sequence[Path], config: Config) -> Examples:
-    return Examples(_stacked(paths, config), locate=lambda row: str(paths[row]))
+def from_files(paths: Sequence[Path], settings: Reading) -> Examples:
+    return Examples(_stacked(paths, settings), locate=lambda row: str(paths[row]))
 
 
-def from_class_folders(folders: Sequence[Path], config: Config) -> Examples | None:
+def from_class_folders(folders: Sequence[Path], settings: Reading) -> Examples | None:
     """None if the folders hold no examples."""
     found = [(folder.name, path) for folder in folders for path in sorted(folder.rglob("*"))]
     found = [(name, path) for name, path in found if path.is_file() and path.name[0] != "."]
@@ -48,13 +48,13 @@ def from_class_folders(folders: Sequence[Path], config: Config) -> Examples | No
             listing(others, 3),
         )
     labels = pd.Series([name for name, path in found if is_example(path)])
-    return Examples(_stacked(paths, config), labels, locate=lambda row: str(paths[row]))
+    return Examples(_stacked(paths, settings), labels, locate=lambda row: str(paths[row]))
 
 
-def from_manifest(table: Table, config: Config) -> Examples | None:
+def from_manifest(table: Table, settings: Reading) -> Examples | None:
     """None unless a column names example files. Their paths start from the manifest's folder."""
-    roles = {config.label, config.client_column, *config.ignore_columns}
-    roles |= {*config.categorical_columns, *config.text_columns}
+    roles = {settings.label, settings.client_column, *settings.ignore_columns}
+    roles |= {*settings.categorical_columns, *settings.text_columns}
     free = [name for name in table.frame.columns if name not in roles]
     first = {name: str(table.frame[name].iloc[0]).strip() for name in free if len(table)}
     named = [name for name, cell in first.items() if cell.lower().endswith(_ENDINGS)]
@@ -72,11 +72,13 @@ def from_manifest(table: Table, config: Config) -> Examples | None:
         if not path.is_file():
             raise UserError(f"{table.locate(row)} names {path}, which does not exist; correct it.")
     clients = None
-    if config.client_column in table.frame:
-        column = table.frame[config.client_column]
-        clients = arrays.client_names(Cells.of(str(config.client_column), column, table.locate))
-    labels = table.frame.get(config.label)
-    return Examples(_stacked(paths, config), labels, clients, table.files, table.locate, table.test)
+    if settings.client_column in table.frame:
+        column = table.frame[settings.client_column]
+        clients = arrays.client_names(Cells.of(str(settings.client_column), column, table.locate))
+    labels = table.frame.get(settings.label)
+    return Examples(
+        _stacked(paths, settings), labels, clients, table.files, table.locate, table.test
+    )
 
 
 def _path(table: Table, row: int, cell: str) -> Path:
@@ -84,8 +86,8 @@ def _path(table: Table, row: int, cell: str) -> Path:
     return folder / cell.replace("\\", "/")
 
 
-def _stacked(paths: Sequence[Path], config: Config) -> np.ndarray:
-    wanted = config.input_shape
+def _stacked(paths: Sequence[Path], settings: Reading) -> np.ndarray:
+    wanted = settings.input_shape
     images = [path for path in paths if path.suffix.lower() != ".npy"]
     in_colour = wanted[-1] == 3 if wanted else any(map(_is_in_colour, images))
     first = _read(paths[0], in_colour)

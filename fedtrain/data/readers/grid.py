@@ -9,9 +9,9 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from fedtrain.config import Config
 from fedtrain.data import limits
 from fedtrain.data.examples import Locator, Table
+from fedtrain.data.reading import Reading
 from fedtrain.data.tables.cells import BLANKS
 from fedtrain.errors import UserError
 
@@ -38,13 +38,13 @@ def unique_names(cells: Iterable[object], source: object) -> list[str]:
     return list(names)
 
 
-def table_in(grid: pd.DataFrame, locate: Locator, config: Config, source: object) -> Table:
+def table_in(grid: pd.DataFrame, locate: Locator, settings: Reading, source: object) -> Table:
     """Skips blank rows and titles, names the columns and checks that every row fits them.
 
     Args:
       grid: text cells; a cell is null where its row had ended.
       locate: describes a row of the grid.
-      config: says whether the file has a header.
+      settings: says whether the file has a header.
       source: the file, for messages.
     """
     filled = np.column_stack([(grid[c].fillna("").str.strip() != "").to_numpy(bool) for c in grid])
@@ -53,10 +53,10 @@ def table_in(grid: pd.DataFrame, locate: Locator, config: Config, source: object
         raise UserError(f"{source} is empty; check --data.")
     if grid.shape[1] == 1:  # here a blank row is a missing value
         rows = np.arange(rows[0], rows[-1] + 1)
-    rows = _below_titles(grid, filled, rows, locate, config)
+    rows = _below_titles(grid, filled, rows, locate, settings)
 
     top = [cell.strip() for cell in grid.iloc[rows[0]].dropna()]
-    names = _given_names(top, config)
+    names = _given_names(top, settings)
     if names is None:
         names, rows = top, rows[1:]
     _check_widths(grid, filled, rows, len(names), locate)
@@ -93,7 +93,7 @@ def _refuse_units_and_totals(table: Table) -> None:
 
 
 def _below_titles(
-    grid: pd.DataFrame, filled: np.ndarray, rows: np.ndarray, locate: Locator, config: Config
+    grid: pd.DataFrame, filled: np.ndarray, rows: np.ndarray, locate: Locator, settings: Reading
 ) -> np.ndarray:
     """A title is a row at the top that fills no more than half as many cells as those below."""
     top = grid.iloc[rows[:_TOP_ROWS]]
@@ -101,7 +101,7 @@ def _below_titles(
     usual_count, usual_length = np.median(counts), np.median(lengths)
     # Without a header, a row of full length is data, however many of its cells are missing.
     has_header = any(
-        _is_header(list(row.dropna().str.strip()), config) for _, row in top.iterrows()
+        _is_header(list(row.dropna().str.strip()), settings) for _, row in top.iterrows()
     )
     titles = 0
     while titles < len(counts) - 1:
@@ -115,18 +115,18 @@ def _below_titles(
     return rows[titles:]
 
 
-def _is_header(row: list[str], config: Config) -> bool:
-    names = set(config.column_names)
+def _is_header(row: list[str], settings: Reading) -> bool:
+    names = set(settings.column_names)
     return not names or sum(cell in names for cell in row) > min(len(row), len(names)) / 2
 
 
-def _given_names(top: list[str], config: Config) -> list[str] | None:
+def _given_names(top: list[str], settings: Reading) -> list[str] | None:
     """The names from --column_names, or None where the top row is a header."""
-    names = list(config.column_names)
-    if _is_header(top, config):
+    names = list(settings.column_names)
+    if _is_header(top, settings):
         return None
-    if len(top) == len(names) - 1 and config.label in names:  # rows to predict have no label
-        names.remove(config.label)
+    if len(top) == len(names) - 1 and settings.label in names:  # rows to predict have no label
+        names.remove(settings.label)
     if len(top) < len(names) or any(top[len(names) :]):
         raise UserError(f"--column_names gives {len(names)} names for {len(top)} columns.")
     return names

@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from fedtrain.config import Config
 from fedtrain.data.examples import Examples, Table, repeated
 from fedtrain.data.readers import arrays, files, typed_tables
+from fedtrain.data.reading import Reading
 from fedtrain.errors import UserError
 
 
-def read_leaf(path: Path, config: Config) -> Examples | Table:
-    with files.open_text(path, config.encoding) as text:
+def read_leaf(path: Path, settings: Reading) -> Examples | Table:
+    with files.open_text(path, settings.encoding) as text:
         content = json.loads("".join(files.pieces(text, path)))
     if isinstance(content, list):  # a table, as an array of objects
         return typed_tables.from_records(content, path, lambda row: f"{path}, object {row + 1}")

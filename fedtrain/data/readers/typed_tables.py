@@ -10,15 +10,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fedtrain.config import Config
 from fedtrain.data import limits
 from fedtrain.data.examples import Locator, Table
 from fedtrain.data.readers import files, frames, grid
+from fedtrain.data.reading import Reading
 from fedtrain.data.tables.cells import TEXT
 from fedtrain.errors import UserError, listing
 
 
-def read_parquet(path: Path, config: Config) -> Table:
+def read_parquet(path: Path, settings: Reading) -> Table:
     with pq.ParquetFile(path) as file:
         about = file.metadata
         limits.COLUMNS.check(about.num_columns, path)
@@ -27,8 +27,8 @@ def read_parquet(path: Path, config: Config) -> Table:
         return frames.from_frame(file.read().to_pandas(types_mapper={pa.string(): TEXT}.get), path)
 
 
-def read_json_lines(path: Path, config: Config) -> Table:
-    with files.open_text(path, config.encoding) as text:
+def read_json_lines(path: Path, settings: Reading) -> Table:
+    with files.open_text(path, settings.encoding) as text:
         lines = "".join(files.pieces(text, path)).split("\n")
     numbers = [number for number, line in enumerate(lines, 1) if line.strip()]
     records = []
@@ -66,13 +66,13 @@ def _flattened(record: dict[str, Any], prefix: str, depth: int, path: Path) -> d
     return flat
 
 
-def read_excel(path: Path, config: Config) -> Table:
+def read_excel(path: Path, settings: Reading) -> Table:
     import openpyxl  # slow to import
 
     files.check_archive(path)
     with path.open("rb") as file:
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        sheet = _sheet(book, path, config)
+        sheet = _sheet(book, path, settings)
         rows: list[list] = []
         width = 1
         for values in sheet.values:
@@ -81,18 +81,18 @@ def read_excel(path: Path, config: Config) -> Table:
             rows.append([_spelled(value) for value in values])
     cells = pd.DataFrame(rows or [[""]], dtype=TEXT).fillna("")
     source = f"{path}, sheet {sheet.title!r}"
-    return grid.table_in(cells, lambda row: f"{source}, row {row + 1}", config, source)
+    return grid.table_in(cells, lambda row: f"{source}, row {row + 1}", settings, source)
 
 
-def _sheet(book: Any, path: Path, config: Config) -> Any:
+def _sheet(book: Any, path: Path, settings: Reading) -> Any:
     for sheet in book.worksheets:
         sheet.reset_dimensions()  # some programs state a wrong size, which would cut rows off
     filled = {
         s.title: s for s in book.worksheets if any(v is not None for r in s.values for v in r)
     }
-    if config.sheet in filled:
-        return filled[config.sheet]
-    if config.sheet is None and len(filled) <= 1:
+    if settings.sheet in filled:
+        return filled[settings.sheet]
+    if settings.sheet is None and len(filled) <= 1:
         return next(iter(filled.values()), book.worksheets[0])
     raise UserError(f"{path} has the sheets {listing(filled)}; choose one with --sheet.")
 

@@ -11,9 +11,9 @@ import logging
 import numpy as np
 import pandas as pd
 
-from fedtrain.config import Config
 from fedtrain.data import limits
 from fedtrain.data.examples import Table
+from fedtrain.data.reading import Reading
 from fedtrain.data.tables import cells
 from fedtrain.data.tables.cells import Cells, Numerals
 from fedtrain.errors import UserError, listing, suggestion
@@ -27,9 +27,9 @@ _PROSE_WORDS = 4
 class ColumnReader:
     """Types the columns of one table."""
 
-    def __init__(self, table: Table, config: Config) -> None:
+    def __init__(self, table: Table, settings: Reading) -> None:
         self._table = table
-        self._config = config
+        self._settings = settings
         self.cells = functools.cache(lambda name: Cells.of(name, table.frame[name], table.locate))
         self._numerals = functools.cache(lambda name: Numerals(self.cells(name)))
         self._plain = functools.cache(lambda name: cells.plain_numbers(table.frame[name]))
@@ -45,10 +45,10 @@ class ColumnReader:
 
     def kind(self, name: str) -> str:
         """One of number, boolean, date, text and category."""
-        if name in self._config.text_columns:
+        if name in self._settings.text_columns:
             return "text"
         is_declared = isinstance(self._table.frame[name].dtype, pd.CategoricalDtype)
-        if is_declared or name in self._config.categorical_columns:
+        if is_declared or name in self._settings.categorical_columns:
             return "category"
         if self._plain(name) is not None:
             return "number"
@@ -84,7 +84,7 @@ class ColumnReader:
             spelled = np.select([true, false], ["true", "false"], "")
             return column.categorical(pd.Series(spelled, dtype=cells.TEXT))
         if kind == "date":
-            dates = cells.read_dates(column, self._config.date_order)
+            dates = cells.read_dates(column, self._settings.date_order)
             self._report_strays(column, dates.notna().to_numpy(), "date")
             return column.categorical(dates)
         if kind in ("text", "embedding"):
@@ -96,7 +96,7 @@ class ColumnReader:
         values = self._plain(name)
         if values is None or self._may_group_thousands(name, values):
             numerals = self._numerals(name)
-            values = numerals.read(self._config.decimal, self._marks)
+            values = numerals.read(self._settings.decimal, self._marks)
             self._report_strays(numerals.cells, numerals.matches, "number")
         too_large = np.abs(values) > np.finfo(np.float32).max
         if too_large.any():
@@ -108,10 +108,10 @@ class ColumnReader:
 
     def _may_group_thousands(self, name: str, values: np.ndarray) -> bool:
         """Whether a column that reads as 3.750 might mean 3750."""
-        if self._table.frame[name].dtype != cells.TEXT or self._config.decimal == "point":
+        if self._table.frame[name].dtype != cells.TEXT or self._settings.decimal == "point":
             return False
         has_fractions = bool((np.modf(values)[0] != 0)[np.isfinite(values)].any())
-        if not has_fractions or self._config.decimal == "comma":
+        if not has_fractions or self._settings.decimal == "comma":
             return has_fractions
         return self._has_commas and self._marks == {"comma"}
 

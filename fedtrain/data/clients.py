@@ -1,0 +1,96 @@
+"""Clients and their rows."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fedtrain.data.examples import Examples
+from fedtrain.data.profile import Profile
+
+_ROWS_PER_PROFILE = 2**18
+
+
+class Batches(NamedTuple):
+    """The examples of a client's steps in one round."""
+
+    rows: np.ndarray  # the rows of the data set that are visited
+    positions: np.ndarray  # (steps, batch size) in `rows`; a short batch repeats its last position
+    sizes: np.ndarray  # (steps,) the number of real examples in each batch
+
+
+class ClientData(NamedTuple):
+    """One client's rows.
+
+    In a simulation all clients share one `examples`, and each looks at its own `rows` of it. A
+    central backend's training split is the data of a single client.
+    """
+
+    examples: Examples
+    rows: np.ndarray
+
+    def profile(self, kinds: Mapping[str, str]) -> Profile:
+        """Describes typed rows. `kinds` gives each column's kind, and is empty for arrays."""
+        features, labels = self.examples.features, self.examples.labels
+        slices = np.array_split(self.rows, 1 + len(self.rows) // _ROWS_PER_PROFILE)
+        parts = (
+            Profile.of_table(features.take(rows), kinds, labels.take(rows, axis=0))
+            if kinds
+            else Profile.of_arrays(features.shape[1:], features.dtype, labels.take(rows, axis=0))
+            for rows in slices
+        )
+        return functools.reduce(Profile.merge, parts)
+
+    def batches(self, steps: int, batch_size: int, rng: np.random.Generator | None) -> Batches:
+        """Passes over the rows for `steps` steps, in a new order each epoch if there is an `rng`.
+
+        An epoch's last batch may be short.
+        """
+        rows, per_epoch = self.rows, -(-len(self.rows) // batch_size)
+        if steps < per_epoch:  # The rows that no step visits need not be copied.
+            used, per_epoch = steps * batch_size, steps
+            rows = rng.choice(rows, used, replace=False) if rng else rows[:used]
+        count, epochs = len(rows), -(-steps // per_epoch)
+        order = np.empty((epochs, per_epoch * batch_size), np.int32)
+        order[:, :count] = np.arange(count)
+        if rng:
+            rng.permuted(order[:, :count], axis=1, out=order[:, :count])
+        order[:, count:] = order[:, count - 1 : count]
+        sizes = np.full(steps, batch_size, np.int32)
+        sizes[per_epoch - 1 :: per_epoch] = count - (per_epoch - 1) * batch_size
+        return Batches(rows, order.reshape(-1, batch_size)[:steps], sizes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Clients:
+    """The rows of every client, laid end to end, so that a million clients are three arrays."""
+
+    names: np.ndarray
+    rows: np.ndarray
+    starts: np.ndarray
+
+    @classmethod
+    def from_owners(cls, rows: np.ndarray, owners: pd.Categorical) -> Clients:
+        owners = owners.remove_unused_categories()
+        starts = np.concatenate([[0], np.cumsum(np.bincount(owners.codes))])
+        order = np.argsort(owners.codes, kind="stable")
+        return cls(owners.categories.to_numpy(), rows[order].astype(np.int32), starts)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, client: int) -> np.ndarray:
+        return self.rows[self.starts[client] : self.starts[client + 1]]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.starts)
+
+    def numbers(self, owners: pd.Categorical) -> np.ndarray:
+        """Each owner's number among the clients, or -1 for one that has no training rows."""
+        return owners.set_categories(self.names).codes.astype(np.int32)

@@ -1,0 +1,46 @@
+"""A mean and a variance that can be worked out in parts."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """Of some numbers, or of each column of a matrix.
+
+    Deviations are kept instead of a sum of squares, which would lose the variance of numbers that
+    lie far from zero.
+    """
+
+    count: int
+    mean: np.ndarray
+    squared_deviations: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> Moments:
+        values = np.asarray(values, np.float64)
+        if not len(values):
+            return cls(0, np.zeros(values.shape[1:]), np.zeros(values.shape[1:]))
+        # Rounding in the mean would give a constant column a tiny variance instead of none.
+        is_constant = values.min(axis=0) == values.max(axis=0)
+        mean = np.where(is_constant, values[0], values.mean(axis=0))
+        return cls(len(values), mean, ((values - mean) ** 2).sum(axis=0))
+
+    def merge(self, other: Moments) -> Moments:
+        """The pairwise update of Chan, Golub and LeVeque."""
+        if not self.count or not other.count:
+            return self if self.count else other
+        count, gap = self.count + other.count, other.mean - self.mean
+        between = gap**2 * self.count * other.count / count
+        return Moments(
+            count,
+            self.mean + gap * other.count / count,
+            self.squared_deviations + other.squared_deviations + between,
+        )
+
+    @property
+    def variance(self) -> np.ndarray:
+        return self.squared_deviations / max(self.count, 1)

@@ -1,0 +1,85 @@
+import functools
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fedtrain import Config, UserError
+from fedtrain.data import clients, loading, readers
+from fedtrain.data.clients import ClientData
+from fedtrain.data.dataset import prepare
+from fedtrain.data.labels import read_labels
+from fedtrain.data.profile import Profile
+from fedtrain.data.reading import Reading
+from fedtrain.data.schema import Schema
+from fedtrain.tasks import TASKS
+
+
+def drawn_table(rng, rows=120):
+    table = pd.DataFrame(
+        {
+            "far from zero": 1e6 + rng.integers(0, 50, rows),
+            "constant": 0.1,
+            "empty": np.nan,
+            "flag": rng.choice(["yes", "no", ""], rows),
+            "day": np.datetime64("2024-02-20") + rng.integers(0, 300, rows),
+            "colour": rng.choice(["red", "grün", "blue", "", "rare"], rows, p=[0.245] * 4 + [0.02]),
+            "note": [" ".join(["word"] * n) for n in rng.integers(0, 9, rows)],
+            "y": rng.choice(["a", "b", "c"], rows) if rng.random() < 0.5 else rng.normal(size=rows),
+        }
+    )
+    table.loc[rng.random(rows) < 0.3, ["far from zero", "day"]] = None
+    return table
+
+
+def typed(table):
+    settings = Config(label="y", text_columns=("note",)).select(Reading)
+    examples, kinds = loading.for_training(readers.read(table, settings), settings)
+    return *read_labels(examples, settings), kinds
+
+
+def assert_same_schema(ours, whole):
+    ours, whole = ours.to_dict(), whole.to_dict()
+    for have, want in zip([ours["target"], *ours["columns"]], [whole["target"], *whole["columns"]]):
+        for key, value in want.items():
+            assert have[key] == (pytest.approx(value, 1e-9) if key in ("mean", "scale") else value)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_merge_of_the_clients_profiles_is_that_of_the_pooled_rows(seed):
+    rng = np.random.default_rng(seed)
+    table = drawn_table(rng)
+    examples, task, kinds = typed(table)
+    parts = np.split(rng.permutation(120), np.sort(rng.integers(0, 121, 1 + seed)))
+    profiles = [ClientData(examples, rows).profile(kinds) for rows in parts]
+    merged, whole = (
+        Schema.fit(profile, TASKS[task].fit(profile.labels, None, True), None)
+        for profile in (
+            functools.reduce(Profile.merge, profiles),
+            ClientData(examples, np.arange(120)).profile(kinds),
+        )
+    )
+    assert_same_schema(merged, whole)
+    far, constant, empty, _, _, colour, note = merged.columns
+    numbers = table["far from zero"]
+    expected = (numbers.mean(), numbers.std(ddof=0), numbers.isna().mean())
+    assert (far.mean, far.scale, far.missing) == pytest.approx(expected, rel=1e-9)
+    assert (constant.scale, empty.scale, empty.missing, note.words) == (1, 1, 1, 32)
+    assert colour.vocabulary == tuple(sorted({*table.colour} - {""}))
+
+
+def test_a_run_profiles_a_long_table_in_slices(monkeypatch):
+    config = Config(data=drawn_table(np.random.default_rng(0)), label="y")
+    whole = prepare(config)[0].schema
+    monkeypatch.setattr(clients, "_ROWS_PER_PROFILE", 7)
+    assert_same_schema(prepare(config)[0].schema, whole)
+
+
+def test_profiles_of_different_forms_do_not_merge():
+    table = drawn_table(np.random.default_rng(0))
+    first, second = (
+        ClientData(examples, np.arange(120)).profile(kinds)
+        for examples, _, kinds in map(typed, (table, table.assign(constant="ten")))
+    )
+    with pytest.raises(UserError, match="category column 'constant', number column 'constant'"):
+        first.merge(second)
