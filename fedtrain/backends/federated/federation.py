@@ -66,7 +66,8 @@ class Federation:
         self.server = Server(config, network, self.privacy)
         self.scorer = Scorer(network.model, schema)
         trainable = network.get_weights()[: network.num_trainable]
-        self.scaffold = Scaffold(trainable, population) if config.scaffold else None
+        sizes = self.clients.sizes if config.weighting == "examples" else np.ones(population)
+        self.scaffold = Scaffold(trainable, sizes) if config.scaffold else None
 
         try:
             self.client = ClientUpdate(

@@ -142,10 +142,17 @@ def test_scaffold(resumed):
             deltas.append([new - old for new, old in zip(trained, model)])
             own[k] = [-fix - d / (0.1 * len(batches)) for fix, d in zip(correction, deltas[-1])]
         model = [w + d for w, d in zip(model, reference.mean(deltas, SIZES[cohort]))]
-        c = reference.mean(own)
+        c = reference.mean(own, SIZES)
     result = resumed(rounds=6, scaffold=True, clients_per_round=3, engine="auto")
     assert_close(weights(result), model)
     assert result.history[0]["train"]["bytes_up"] == 3 * 2 * 18 * 4
+
+
+def test_scaffold_reaches_the_optimum_that_fedavg_weighs(train):
+    owner = np.repeat([0, 1], [90, 10])
+    data = (np.zeros((100, 1), np.float32), owner.astype(np.float32), owner)
+    options = {**BASE, "batch_size": 0, "local_epochs": 5, "task": "regression"}
+    assert weights(train(data=data, scaffold=True, **options))[1] == pytest.approx(0.1, abs=1e-5)
 
 
 def krum(deltas):
