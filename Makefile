@@ -1,6 +1,7 @@
 # `make install` builds .venv, TensorFlow Federated included. It uses uv if that is on the PATH.
 PYTHON ?= python3.11
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 TFF := tensorflow-federated==0.87.0
 
 ifneq ($(shell command -v uv),)
@@ -12,7 +13,7 @@ NEW_VENV := $(PYTHON) -m venv .venv
 PIP_INSTALL := $(BIN)/python -m pip install --quiet
 endif
 
-.PHONY: install run test lint lock clean
+.PHONY: install run test test-all lint lock clean
 
 install: .venv/installed
 
@@ -28,7 +29,11 @@ run: install
 	$(BIN)/python -m fedtrain.main --backend=fedprox $(FLAGS)
 
 test: install
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(FLAGS)
+	$(PYTEST) -m 'not slow' $(FLAGS)
+
+# Adds the tests that start clusters, kill processes, and run the manual and the experiments.
+test-all: install
+	$(PYTEST) $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fedtrain.version import __version__
 
 if TYPE_CHECKING:
+    from fedtrain.algorithms.base import Algorithm, Report
     from fedtrain.api import learning_process, load_model, sweep, train
     from fedtrain.backends import create_trainer
     from fedtrain.config import Config
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from fedtrain.trainer import Trainer
 
 _HOMES = {
+    "Algorithm": "algorithms.base",
+    "Report": "algorithms.base",
     "Callback": "runs.callbacks",
     "Comparison": "reports.comparison",
     "Config": "config",

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from fedtrain.backends import create_trainer
 from fedtrain.backends.cluster import spec
-from fedtrain.backends.federated import compatibility
 from fedtrain.config import Config
 from fedtrain.data import readers
 from fedtrain.errors import RunError, UserError, first_line
@@ -59,12 +58,18 @@ def learning_process(**options: Any) -> Iterator[TffEngine]:
     if options.setdefault("engine", "tff") != "tff":
         raise UserError("A LearningProcess runs on engine='tff'; remove engine.")
     data, config = load_data(Config.from_options(**options))
-    config = compatibility.with_engine(config)
-    from fedtrain.backends.federated.engines.tff_engine import TffEngine, build_learning_process
-    from fedtrain.backends.federated.federation import Arrays, Federation
+    from fedtrain.backends.federated.engines.tff_engine import Computations, TffEngine, TffSettings
+    from fedtrain.backends.federated.federation import FederatedData, Federation
 
-    federation = Federation(config, data.schema, Arrays.of(data, config))
-    with contextlib.closing(TffEngine(federation, build_learning_process(federation))) as engine:
+    federation = Federation(config, data.schema, FederatedData.of(data))
+    federation.check()
+    if federation.blocks.has_outcomes:
+        raise UserError(
+            "A LearningProcess has no place for clients' states or for a NumPy --aggregator; use "
+            "fedtrain.train with engine='tff' for this --algorithm, --local_layers or --aggregator."
+        )
+    computations = Computations(federation, config.select(TffSettings))
+    with contextlib.closing(TffEngine(federation, computations)) as engine:
         yield engine
 
 

@@ -11,24 +11,23 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from fedtrain.config import Config
 from fedtrain.data.dataset import Dataset, prepare
 from fedtrain.errors import Interrupted, RunError, UserError, first_line
 from fedtrain.reports.run_page import write_report
 from fedtrain.reports.summary import summarise
 from fedtrain.runs import identity, storage
-from fedtrain.runs.callbacks import Callback, RunInfo
-from fedtrain.runs.checkpoints import Checkpoints
+from fedtrain.runs.callbacks import Callback, Record, RunInfo
+from fedtrain.runs.checkpoints import Checkpoint, Checkpoints
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.early_stopping import BestModel
 from fedtrain.runs.recorder import Recorder, read_history
 from fedtrain.runs.result import Result
 from fedtrain.serving import exported
-from fedtrain.serving.testing import Testing
+from fedtrain.serving.testing import ClientOutputs, Testing
 from fedtrain.system import kernels, references
 from fedtrain.system.signals import StopSignals
+from fedtrain.tasks.scoring import Scoring, ScoringSettings
 
 if TYPE_CHECKING:
     from fedtrain.serving.export import Servable
@@ -54,12 +53,12 @@ class Backend(abc.ABC):
         """
 
     @abc.abstractmethod
-    def servable(self, groups: dict[str, Any]) -> Servable:
+    def servable(self, checkpoint: Checkpoint) -> Servable:
         """The model that a checkpoint holds."""
 
-    def finetuned_logits(self, groups: dict[str, Any]) -> np.ndarray | None:
-        """For each test row, the output of its client's fine-tuned model, if that was asked for."""
-        return None
+    def client_outputs(self, checkpoint: Checkpoint) -> ClientOutputs:
+        """The test outputs of the clients' own models, where they have any."""
+        return ClientOutputs()
 
 
 def load_data(config: Config) -> tuple[Dataset, Config]:
@@ -108,35 +107,33 @@ class Trainer:
                 return Result(run.path, summary, read_history(run.metrics))
 
         backend = self._load_backend()(config, data)
+        scoring = Scoring(data.schema.task, config.select(ScoringSettings))
+        for labels in (data.y[data.validation], data.test_y):
+            scoring.try_out(labels)
         run = run or RunDirectory.new(config.backend)
         with (
             StopSignals() as signals,
             run.claimed(this_run),
             _explaining_failures(run, self.config),
         ):
-            result = self._run(backend, data, run, signals, started)
+            history = self._train(backend, data, run, signals)
+            summary = self._conclude(backend, data, run, history, scoring, started)
+        result = Result(run.path, summary, history)
         for callback in self._callbacks:
             callback.on_end(result)
         return result
 
-    def _run(
-        self,
-        backend: Backend,
-        data: Dataset,
-        run: RunDirectory,
-        signals: StopSignals,
-        started: float,
-    ) -> Result:
-        from fedtrain.serving.export import write_export
-
-        config, checkpoints = backend.config, Checkpoints(run.checkpoints)
-        start, _ = checkpoints.latest()
+    def _train(
+        self, backend: Backend, data: Dataset, run: RunDirectory, signals: StopSignals
+    ) -> list[Record]:
+        """Goes on from the latest checkpoint, and returns all the run's records."""
+        config, start = backend.config, Checkpoints(run.checkpoints).latest().step
         if start > config.target_step:
             raise UserError(
                 f"{run.path} is already at {config.step_name} {start}; ask for at least as many."
             )
         storage.write_text(run.flags, identity.flagfile(config))
-        run.summary.unlink(missing_ok=True)  # it would describe another model than the next export
+        run.summary.unlink(missing_ok=True)  # It would describe another model than the next export.
         recorder = Recorder(run, start, self._callbacks, config.early_stopping)
         with contextlib.closing(recorder):
             for callback in self._callbacks:
@@ -144,16 +141,31 @@ class Trainer:
             if start < config.target_step and not recorder.stop_requested:
                 backend.train(run, start, recorder, signals)
             recorder.announce_pending()
+        return recorder.history
 
-        step, last = checkpoints.latest()
-        chosen, best_step = BestModel(run.checkpoints, config.early_stopping).chosen(last)
-        write_export(run.export, backend.servable(chosen), data.schema)
-        tested = Testing(run, data, backend.finetuned_logits(chosen))
-        summary = summarise(config, data, recorder.history, step, best_step or step, tested)
+    def _conclude(
+        self,
+        backend: Backend,
+        data: Dataset,
+        run: RunDirectory,
+        history: list[Record],
+        scoring: Scoring,
+        started: float,
+    ) -> dict[str, Any]:
+        """Exports, tests and reports. The summary comes last, and marks the run as finished."""
+        from fedtrain.serving.export import write_export
+
+        config, last = backend.config, Checkpoints(run.checkpoints).latest()
+        chosen = BestModel(run.checkpoints, config.early_stopping).read() or last
+        servable = backend.servable(chosen)
+        write_export(run.export, servable, data.schema)
+        tested = Testing(run, data, scoring, backend.client_outputs(chosen))
+        summary = summarise(config, data, history, last.step, chosen.step, tested)
+        summary["local_layers"] = servable.describe()
         summary["timings"]["last_attempt_seconds"] = time.perf_counter() - started
-        write_report(run, summary, recorder.history, data, tested)
+        write_report(run, summary, history, data, tested)
         storage.write_json(run.summary, summary)
-        return Result(run.path, storage.read_json(run.summary), recorder.history)
+        return storage.read_json(run.summary)
 
 
 @contextlib.contextmanager

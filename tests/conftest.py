@@ -1,4 +1,6 @@
+import gc
 import itertools
+import time
 
 import numpy as np
 import pandas as pd
@@ -6,6 +8,13 @@ import pytest
 
 import fedtrain
 from fedtrain.reports import charts
+from fedtrain.system import clock
+from tests import training
+
+
+def pytest_collection_finish():
+    """TensorFlow's million objects never die, so the collector need not look at them again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -13,24 +22,43 @@ def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture
-def train(tmp_path, monkeypatch, request):
-    """fedtrain.train in a new run directory, on the compiled engine unless told otherwise.
-
-    Drawing takes a third of a tiny run, so the report's charts are left to the tests of the report,
-    the contract, the docs and the experiments.
-    """
-    if request.path.name != "test_report.py":
+@pytest.fixture(autouse=True)
+def _without_charts(request, monkeypatch):
+    """Drawing takes a third of a small run, so it is left to the tests marked `charts`."""
+    if not request.node.get_closest_marker("charts"):
         monkeypatch.setattr(charts, "of_run", lambda *_: {})
-    numbers = itertools.count()
 
+
+def in_new_folders(function, folders):
     def run(**options):
         if options.get("backend", "fedavg").startswith("fed"):
             options.setdefault("engine", "compiled")
-        options.setdefault("run_dir", tmp_path / f"run-{next(numbers)}")
-        return fedtrain.train(**options)
+        return function(**{"run_dir": next(folders), **options})
 
     return run
+
+
+@pytest.fixture
+def train(tmp_path):
+    """fedtrain.train in a new run directory, on the compiled engine unless told otherwise."""
+    return in_new_folders(fedtrain.train, (tmp_path / f"run-{n}" for n in itertools.count()))
+
+
+@pytest.fixture
+def fit(tmp_path):
+    """Like `train`, but it stops after training: for tests of weights and records."""
+    return in_new_folders(training.fit, (tmp_path / f"fit-{n}" for n in itertools.count()))
+
+
+@pytest.fixture
+def hurry(monkeypatch):
+    """`hurry(10)` lets this process's deadlines pass ten times as fast from then on."""
+
+    def speed_up(factor):
+        start = time.monotonic()
+        monkeypatch.setattr(clock, "now", lambda: start + factor * (time.monotonic() - start))
+
+    return speed_up
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 
 ROOT = Path(__file__).parent.parent
 MODELS = ROOT / "tests" / "user_models.py"
@@ -88,3 +89,8 @@ def clients(sizes=(7, 23, 12, 1), features=5, classes=3, seed=0):
     if classes:
         y[:classes] = np.arange(classes)
     return [(x[owner == k], y[owner == k]) for k in range(len(sizes))], (x, y, owner)
+
+
+def slow(*values):
+    """A case of a parametrised test that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)

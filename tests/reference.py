@@ -7,13 +7,31 @@ def zeros(inputs, outputs):
     return [np.zeros((inputs, outputs)), np.zeros(outputs)]
 
 
-def loss_and_gradients(weights, x, y, class_weights=None):
-    """The mean loss of dense layers with ReLU between them; weights alternate kernel and bias."""
-    activations = [x.astype(np.float64)]
+def activations(weights, x):
+    """Of dense layers with ReLU between them, from the input to the outputs."""
+    layers = [x.astype(np.float64)]
     for i in range(0, len(weights), 2):
-        z = activations[-1] @ weights[i] + weights[i + 1]
-        activations.append(z if i == len(weights) - 2 else np.maximum(z, 0))
-    out = activations.pop()
+        z = layers[-1] @ weights[i] + weights[i + 1]
+        layers.append(z if i == len(weights) - 2 else np.maximum(z, 0))
+    return layers
+
+
+def outputs(weights, x):
+    return activations(weights, x)[-1]
+
+
+def backward(weights, x, back):
+    """The weights' gradients, given the gradient by the outputs."""
+    gradients = []
+    for kernel, below in zip(weights[-2::-2], activations(weights, x)[-2::-1]):
+        gradients = [below.T @ back, back.sum(axis=0), *gradients]
+        back = (back @ kernel.T) * (below > 0)
+    return gradients
+
+
+def loss_and_gradients(weights, x, y, class_weights=None):
+    """The mean loss of such layers, whose weights alternate kernel and bias."""
+    out = outputs(weights, x)
     if y.dtype.kind == "f":
         loss, back = np.mean((out - y) ** 2), 2 * (out - y) / y.size
     else:
@@ -21,11 +39,11 @@ def loss_and_gradients(weights, x, y, class_weights=None):
         loss, back = -np.log(p[np.arange(len(y)), y]).mean(), (p - np.eye(p.shape[1])[y]) / len(y)
         if class_weights is not None:
             back *= np.asarray(class_weights)[y, None]
-    gradients = []
-    for kernel, below in zip(weights[-2::-2], activations[::-1]):
-        gradients = [below.T @ back, back.sum(axis=0), *gradients]
-        back = (back @ kernel.T) * (below > 0)
-    return loss, gradients
+    return loss, backward(weights, x, back)
+
+
+def plus(first, second, factor=1):
+    return [a + factor * b for a, b in zip(first, second, strict=True)]
 
 
 def in_order(count, batch, epochs=1):
@@ -45,6 +63,8 @@ def local(start, x, y, batches, rate, mu=0, clip=0, decay=0, optimizer="sgd", **
     for t, rows in enumerate(batches, 1):
         loss, gradients = loss_and_gradients(weights, x[rows], y[rows], extras.get("class_weights"))
         total += loss * len(rows)
+        if "penalty" in extras:
+            gradients = plus(gradients, extras["penalty"](weights, x[rows]))
         shrink = min(1, clip / norm(gradients)) if clip else 1
         for i, w in enumerate(weights):
             g = shrink * gradients[i] + decay * w + mu * (w - start[i])
@@ -110,3 +130,49 @@ def federated(weights, clients, rounds, batch, epochs, rate, uniform=False, serv
         )
         losses.append(loss)
     return weights, losses
+
+
+def scaffold(weights, clients, cohorts, batch, rate):
+    """Algorithm 1 of Karimireddy et al., option II. c is the mean of all the clients' variates."""
+    sizes = np.array([len(x) for x, _ in clients])
+    own = [[0 * w for w in weights] for _ in clients]
+    for cohort in cohorts:
+        c, trained = mean(own, sizes), []
+        for k in cohort:
+            batches, correction = in_order(sizes[k], batch), plus(c, own[k], -1)
+            trained.append(local(weights, *clients[k], batches, rate, correction=correction)[0])
+            own[k] = plus(
+                plus(own[k], c, -1), plus(weights, trained[-1], -1), 1 / (len(batches) * rate)
+            )
+        weights = mean(trained, sizes[cohort])
+    return weights
+
+
+def feddyn(weights, clients, cohorts, batch, rate, alpha):
+    """Algorithm 1 of Acar et al., with every mean weighted by the clients' sizes."""
+    sizes = np.array([len(x) for x, _ in clients])
+    h, own = [0 * w for w in weights], [[0 * w for w in weights] for _ in clients]
+    for cohort in cohorts:
+        trained = []
+        for k in cohort:
+            linear = [-g for g in own[k]]
+            batches = in_order(sizes[k], batch)
+            trained.append(local(weights, *clients[k], batches, rate, alpha, correction=linear)[0])
+            moved = plus(trained[-1], weights, -1)
+            own[k], h = plus(own[k], moved, -alpha), plus(h, moved, -alpha * sizes[k] / sizes.sum())
+        weights = plus(mean(trained, sizes[cohort]), h, -1 / alpha)
+    return weights
+
+
+def q_fedavg(weights, clients, cohorts, batch, rate, q):
+    """Algorithm 2 of Li et al., with every sum weighted by the clients' sizes."""
+    for cohort in cohorts:
+        deltas, h = [0 * w for w in weights], 0
+        for x, y in (clients[k] for k in cohort):
+            loss, _ = loss_and_gradients(weights, x, y)
+            trained, _ = local(weights, x, y, in_order(len(x), batch), rate)
+            delta_w = [(w - t) / rate for w, t in zip(weights, trained)]
+            deltas = plus(deltas, delta_w, len(x) * loss**q)
+            h += len(x) * (q * loss ** (q - 1) * norm(delta_w) ** 2 + loss**q / rate)
+        weights = plus(weights, deltas, -1 / h)
+    return weights

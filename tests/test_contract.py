@@ -22,7 +22,9 @@ BACKENDS = {
 }
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(
+    params=["fedavg", helpers.slow("fedprox"), "estimator", helpers.slow("parameter_server")]
+)
 def backend(request):
     """Options for a run of some length, counted in tens of rounds or hundreds of steps."""
     options = BACKENDS[request.param]
@@ -45,6 +47,7 @@ print(json.dumps([out["probabilities"].numpy().tolist() for out in (raw, parsed)
 """
 
 
+@pytest.mark.charts
 def test_classification_from_a_file_to_a_served_model(backend, frame, tmp_path):
     frame[:200].to_csv("train.csv", index=False)
     frame[200:].to_csv("test.csv", index=False)
@@ -95,6 +98,7 @@ def test_classification_from_a_file_to_a_served_model(backend, frame, tmp_path):
         fedtrain.train(run_dir="moved", learning_rate=0.3, **options, **backend(5))
 
 
+@pytest.mark.charts
 def test_regression_reports_the_labels_own_units(backend, frame):
     frame["y"] = 1000 + 30 * frame["size (cm)"] + 200 * (frame["colour"] == "red") + 0.5
     result = fedtrain.train(

@@ -21,7 +21,9 @@ SHORTER = {"data.md": ["--rounds=1", "--engine=compiled"], "algorithms.md": ["--
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )
-def test_examples(page, capsys):
+@pytest.mark.slow
+def test_examples(page, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
     runpy.run_path(str(ROOT / "docs/sample_data.py"))
     for language, file, code in BLOCK.findall(page.read_text()):
         if file:

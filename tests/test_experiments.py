@@ -45,6 +45,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_quick_mode(name, monkeypatch, capsys):
     make_data, arguments, expected, figures = CASES[name]

@@ -16,6 +16,8 @@ import pytest
 import fedtrain
 from tests import helpers, kills
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["fedprox, compiled", "estimator"])
 def test_sigkill_then_the_same_command(name, tmp_path):
@@ -108,8 +110,8 @@ def test_losing_every_worker_ends_the_run_and_it_resumes(train):
     helpers.assert_close(helpers.weights(resumed), helpers.weights(unbroken))
 
 
-def test_a_frozen_worker_is_given_up(train, caplog):
-    fault = At(3, lambda: helpers.task("worker", 1).suspend())
+def test_a_frozen_worker_is_given_up(train, hurry, caplog):
+    fault = At(3, lambda: (helpers.task("worker", 1).suspend(), hurry(5)))
     result = train(data="iris", num_workers=2, rounds=40, cluster_timeout=45, callbacks=[fault])
     assert "worker-1 has been silent for 45 s" in caplog.text
     assert result.step == 40 and not psutil.Process().children()

@@ -4,12 +4,14 @@ import json
 
 import pytest
 
-from tests import pinned
+from tests import helpers, pinned
 
 EXPECTED = json.loads(pinned.FILE.read_text())
 
 
-@pytest.mark.parametrize("name", pinned.RUNS)
+@pytest.mark.parametrize(
+    "name", [helpers.slow(name) if name == "parameter_server" else name for name in pinned.RUNS]
+)
 def test_the_numbers_hold(train, name):
     found = pinned.numbers(train(**pinned.RUNS[name]))
     for key, values in EXPECTED[name].items():

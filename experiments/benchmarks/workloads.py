@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fedtrain import Config
-from fedtrain.backends.federated.plans import Planner
+from fedtrain.backends.federated.plans import Planner, PlanSettings
 from fedtrain.data.dataset import prepare
 
 
@@ -55,7 +55,8 @@ def write(workload: Workload, fashion_mnist: str, folder: Path) -> None:
             **source,
         )
     )
-    planner, rows, test = Planner(config, data.clients), data.clients.rows, data.test_examples
+    planner = Planner(config.select(PlanSettings), data.clients, data.examples)
+    rows, test = data.clients.rows, data.test_examples
     cohorts = [
         [work.client for work in planner.plan(number).work]
         for number in range(1, workload.rounds + 1)

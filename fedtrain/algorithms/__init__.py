@@ -1,1 +1,1 @@
-"""Small pieces that change a round. Each has its formula and source in its docstring."""
+"""The mathematics of a round. Each piece has its formula and its source in its docstring."""

@@ -1,10 +1,22 @@
-"""Aggregators that withstand faulty clients. Each takes (clients, weights) and how many may be."""
+"""Aggregators that see each client's update: the robust ones, and a user's own."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 
 import numpy as np
+
+from fedtrain.system import mistakes, references
+
+# From a matrix with a flat update in each row, and the rows' weights, to one row.
+Aggregator = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class AggregatorSettings:
+    aggregator: str | Aggregator
+    assumed_faulty: float
 
 
 def median(updates: np.ndarray, faulty: int) -> np.ndarray:
@@ -28,17 +40,41 @@ def krum(updates: np.ndarray, faulty: int) -> np.ndarray:
     return updates[nearest.sum(axis=1).argmin()]
 
 
-AGGREGATORS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
+# Each takes the updates and how many of them may be faulty, and counts the clients alike.
+ROBUST: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
     "median": median,
     "trimmed_mean": trimmed_mean,
     "krum": krum,
 }
 
 
-def aggregate(
-    name: str, updates: list[tuple[np.ndarray, ...]], share: float
-) -> tuple[np.ndarray, ...]:
-    rows = np.stack([np.concatenate([part.ravel() for part in update]) for update in updates])
-    result = AGGREGATORS[name](rows, int(share * len(rows) + 1e-9))
-    parts = np.split(result, np.cumsum([part.size for part in updates[0]])[:-1])
-    return tuple(part.reshape(like.shape) for part, like in zip(parts, updates[0], strict=True))
+def create(settings: AggregatorSettings) -> Aggregator | None:
+    """None stands for the weighted mean, which needs only the sum of the updates."""
+    name = settings.aggregator
+    if name == "mean":
+        return None
+    if isinstance(name, str) and name in ROBUST:
+        share = settings.assumed_faulty
+        return lambda updates, _: ROBUST[name](updates, int(share * len(updates) + 1e-9))
+    return _checked(references.load(name, "--aggregator"))
+
+
+def try_out(aggregator: Aggregator, count: int, size: int) -> None:
+    """Calls it on made-up updates, so that a mistake in it shows before any training."""
+    updates = np.random.default_rng(0).standard_normal((count, size), np.float32)
+    aggregator(updates, np.ones(count, np.float32))
+
+
+def _checked(function: Aggregator) -> Aggregator:
+    def aggregate(updates: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        with mistakes.blaming(function, "--aggregator"):
+            result = function(updates, weights)
+            row = np.asarray(result, np.float32)
+        if row.shape not in ((updates.shape[1],), (1, updates.shape[1])):
+            found = "nothing" if result is None else f"an array of shape {row.shape}"
+            raise mistakes.wrong_result(
+                function, "--aggregator", f"returned {found}, not one row of {updates.shape[1]}"
+            )
+        return row.reshape(-1)
+
+    return aggregate

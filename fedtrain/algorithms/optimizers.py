@@ -8,13 +8,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from fedtrain.bridge import tf
-from fedtrain.config import Config
+from fedtrain.bridge import Weights, tf
 
 Slots = tuple[tf.Tensor, ...]
-Tensors = tuple[tf.Tensor, ...]
-# weight, gradient, slots, learning rate, the step's number from 1
-Rule = Callable[[tf.Tensor, tf.Tensor, Slots, tf.Tensor, tf.Tensor], tuple[tf.Tensor, Slots]]
+Stepped = tuple[tf.Tensor, Slots]
+# A rule takes a weight, its gradient and slots, the learning rate, and the step's number from 1.
+Rule = Callable[[tf.Tensor, tf.Tensor, Slots, tf.Tensor, tf.Tensor], Stepped]
 
 MOMENTUM = 0.9
 _EPSILON = 1e-7
@@ -25,13 +24,13 @@ class Optimizer:
     rule: Rule
     initial_slots: tuple[float, ...] = ()
 
-    def init(self, weights: Sequence[tf.Tensor]) -> Tensors:
+    def init(self, weights: Sequence[tf.Tensor]) -> Weights:
         """All the weights' slots, in one flat tuple."""
         return tuple(tf.fill(w.shape, value) for w in weights for value in self.initial_slots)
 
     def apply(
-        self, weights: Tensors, gradients: Tensors, slots: Tensors, rate: tf.Tensor, step: tf.Tensor
-    ) -> tuple[Tensors, Tensors]:
+        self, weights: Weights, gradients: Weights, slots: Weights, rate: tf.Tensor, step: tf.Tensor
+    ) -> tuple[Weights, Weights]:
         n = len(self.initial_slots)
         results = [
             self.rule(w, g, slots[i * n : (i + 1) * n], rate, step)
@@ -40,34 +39,34 @@ class Optimizer:
         return tuple(w for w, _ in results), tuple(slot for _, own in results for slot in own)
 
 
-def _sgd(w: tf.Tensor, g: tf.Tensor, slots: Slots, rate: tf.Tensor, step: tf.Tensor) -> tuple:
+def _sgd(w: tf.Tensor, g: tf.Tensor, slots: Slots, rate: tf.Tensor, step: tf.Tensor) -> Stepped:
     return w - rate * g, ()
 
 
 def momentum(beta: float) -> Optimizer:
     """m = beta m + g;  w -= rate m.  On the server this is FedAvgM (Hsu et al., 2019)."""
 
-    def rule(w: tf.Tensor, g: tf.Tensor, slots: Slots, rate: tf.Tensor, step: tf.Tensor) -> tuple:
+    def rule(w: tf.Tensor, g: tf.Tensor, slots: Slots, rate: tf.Tensor, step: tf.Tensor) -> Stepped:
         m = beta * slots[0] + g
         return w - rate * m, (m,)
 
     return Optimizer(rule, (0.0,))
 
 
-def _adagrad(w: tf.Tensor, g: tf.Tensor, slots: Slots, rate: tf.Tensor, step: tf.Tensor) -> tuple:
+def _adagrad(w: tf.Tensor, g: tf.Tensor, slots: Slots, rate: tf.Tensor, step: tf.Tensor) -> Stepped:
     """v += g^2;  w -= rate g / (sqrt(v) + epsilon)  (Duchi et al., 2011)."""
     v = slots[0] + g * g
     return w - rate * g / (tf.sqrt(v) + _EPSILON), (v,)
 
 
-def _adam(w: tf.Tensor, g: tf.Tensor, slots: Slots, rate: tf.Tensor, step: tf.Tensor) -> tuple:
+def _adam(w: tf.Tensor, g: tf.Tensor, slots: Slots, rate: tf.Tensor, step: tf.Tensor) -> Stepped:
     """Kingma and Ba (2015), with the bias correction folded into the rate."""
     m, v, t = 0.9 * slots[0] + 0.1 * g, 0.999 * slots[1] + 0.001 * g * g, tf.cast(step, tf.float64)
     correction = tf.cast(tf.sqrt(1 - 0.999**t) / (1 - 0.9**t), tf.float32)
     return w - rate * correction * m / (tf.sqrt(v) + _EPSILON), (m, v)
 
 
-def _ftrl(w: tf.Tensor, g: tf.Tensor, slots: Slots, rate: tf.Tensor, step: tf.Tensor) -> tuple:
+def _ftrl(w: tf.Tensor, g: tf.Tensor, slots: Slots, rate: tf.Tensor, step: tf.Tensor) -> Stepped:
     """FTRL-Proximal (McMahan et al., 2013) without penalties, centred on its first weights.
 
     With z centred on zero, as in Keras, the first step would erase the global model.
@@ -100,17 +99,25 @@ def adaptive(name: str, beta: float, tau: float) -> Optimizer:
     w -= rate m / (sqrt(v) + tau).
     """
 
-    def rule(w: tf.Tensor, g: tf.Tensor, slots: Slots, rate: tf.Tensor, step: tf.Tensor) -> tuple:
+    def rule(w: tf.Tensor, g: tf.Tensor, slots: Slots, rate: tf.Tensor, step: tf.Tensor) -> Stepped:
         m, v = beta * slots[0] + (1 - beta) * g, _SECOND_MOMENTS[name](slots[1], g * g)
         return w - rate * m / (tf.sqrt(v) + tau), (m, v)
 
     return Optimizer(rule, (0.0, tau**2))
 
 
-def server_optimizer(config: Config) -> Optimizer:
+@dataclasses.dataclass(frozen=True)
+class ServerOptimizerSettings:
+    server_optimizer: str
+    server_learning_rate: float
+    server_momentum: float
+    server_adaptivity: float
+
+
+def server_optimizer(settings: ServerOptimizerSettings) -> Optimizer:
     """Its gradient is the negative of the clients' mean update."""
-    name = config.server_optimizer
+    name = settings.server_optimizer
     if name in _SECOND_MOMENTS:
-        beta = 0.0 if name == "adagrad" else config.server_momentum
-        return adaptive(name, beta, config.server_adaptivity)
-    return momentum(config.server_momentum) if name == "momentum" else CLIENT_OPTIMIZERS["sgd"]
+        beta = 0.0 if name == "adagrad" else settings.server_momentum
+        return adaptive(name, beta, settings.server_adaptivity)
+    return momentum(settings.server_momentum) if name == "momentum" else CLIENT_OPTIMIZERS["sgd"]

@@ -9,6 +9,7 @@ the accountant is told of.
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -16,45 +17,56 @@ from typing import Any
 import numpy as np
 
 from fedtrain.bridge import tf
-from fedtrain.config import Config
 from fedtrain.errors import UserError
 from fedtrain.tasks.metrics import finite
 
 log = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass(frozen=True)
+class PrivacySettings:
+    noise_multiplier: float | None
+    target_epsilon: float | None
+    delta: float
+    update_clip_norm: float
+    clients_per_round: int
+    rounds: int
+    horizon: int
+    seed: int
+
+
 class Privacy:
-    def __init__(self, config: Config, population: int) -> None:
+    def __init__(self, settings: PrivacySettings, population: int) -> None:
         import dp_accounting  # slow to import
 
-        self._config = config
+        self._settings = settings
         self._rdp = dp_accounting.rdp
         self._event = lambda z, rounds: dp_accounting.SelfComposedDpEvent(
             dp_accounting.PoissonSampledDpEvent(
-                config.clients_per_round / population, dp_accounting.GaussianDpEvent(z)
+                settings.clients_per_round / population, dp_accounting.GaussianDpEvent(z)
             ),
             rounds,
         )
-        self.noise_multiplier = config.noise_multiplier or self._calibrated(dp_accounting)
+        self.noise_multiplier = settings.noise_multiplier or self._calibrated(dp_accounting)
         # Renyi divergences add up over rounds, so one round's are all that is ever needed.
         self._one_round = self._rdp.RdpAccountant().compose(self._event(self.noise_multiplier, 1))
-        spent = self.epsilon(config.rounds)
-        if config.target_epsilon and spent > config.target_epsilon * (1 + 1e-9):
+        spent = self.epsilon(settings.rounds)
+        if settings.target_epsilon and spent > settings.target_epsilon * (1 + 1e-9):
             raise UserError(
-                f"{config.rounds} rounds would spend epsilon {spent:.4g}, past --target_epsilon="
-                f"{config.target_epsilon:g}; lower --rounds, or start a new run with more noise."
+                f"{settings.rounds} rounds would spend epsilon {spent:.4g}, past --target_epsilon="
+                f"{settings.target_epsilon:g}; lower --rounds, or start a new run with more noise."
             )
-        if config.delta * population >= 1:
+        if settings.delta * population >= 1:
             log.warning("--delta is not below 1 / %d clients, so it promises little.", population)
 
     def _calibrated(self, dp_accounting: Any) -> float:
-        config = self._config
+        settings = self._settings
         try:
             return dp_accounting.calibrate_dp_mechanism(
                 self._rdp.RdpAccountant,
-                lambda z: self._event(z, config.horizon),
-                config.target_epsilon,
-                config.delta,
+                lambda z: self._event(z, settings.horizon),
+                settings.target_epsilon,
+                settings.delta,
                 dp_accounting.ExplicitBracketInterval(0.05, 1e4),
                 tol=1e-4,
             )
@@ -65,21 +77,23 @@ class Privacy:
 
     def epsilon(self, rounds: int) -> float:
         orders, divergences = self._one_round._orders, self._one_round._rdp
-        return float(self._rdp.compute_epsilon(orders, rounds * divergences, self._config.delta)[0])
+        return float(
+            self._rdp.compute_epsilon(orders, rounds * divergences, self._settings.delta)[0]
+        )
 
     def record(self, rounds: int) -> dict[str, float | None]:
         return {
             "epsilon": finite(self.epsilon(rounds)),
-            "delta": self._config.delta,
+            "delta": self._settings.delta,
             "noise_multiplier": self.noise_multiplier,
         }
 
     def noised_mean(self, sums: Sequence[tf.Tensor], round_number: tf.Tensor) -> list[tf.Tensor]:
-        config = self._config
-        deviation = np.float32(self.noise_multiplier * config.update_clip_norm)
-        keys = tf.random.experimental.stateless_split([config.seed, round_number], len(sums))
+        settings = self._settings
+        deviation = np.float32(self.noise_multiplier * settings.update_clip_norm)
+        keys = tf.random.experimental.stateless_split([settings.seed, round_number], len(sums))
         return [
             (total + tf.random.stateless_normal(total.shape, keys[i], 0.0, deviation))
-            / config.clients_per_round
+            / settings.clients_per_round
             for i, total in enumerate(sums)
         ]

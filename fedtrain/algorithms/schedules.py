@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from typing import Any
+import types
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedtrain.config import Config
+if TYPE_CHECKING:
+    from fedtrain.bridge import tf
 
 # From the progress t (0 to 1) and the final share f, to the share of --learning_rate.
 _SHARES = {
@@ -17,9 +20,16 @@ _SHARES = {
 }
 
 
-def learning_rate(config: Config, done: Any, ops: Any = np) -> Any:
-    """The rate after `done` rounds or steps. Past the horizon it stays at its final value."""
-    if config.schedule == "constant":
-        return config.learning_rate
-    progress = ops.minimum(done / config.horizon, 1.0)
-    return config.learning_rate * _SHARES[config.schedule](progress, config.final_rate_share, ops)
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    learning_rate: float
+    schedule: str
+    horizon: int
+    final_rate_share: float
+
+    def rate(self, done: int | tf.Tensor, ops: types.ModuleType = np) -> float | tf.Tensor:
+        """The rate after `done` rounds or steps. Past the horizon it stays at its final value."""
+        if self.schedule == "constant":
+            return self.learning_rate
+        progress = ops.minimum(done / self.horizon, 1.0)
+        return self.learning_rate * _SHARES[self.schedule](progress, self.final_rate_share, ops)

@@ -2,47 +2,56 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from typing import Any
 
-from fedtrain.algorithms import schedules
-from fedtrain.backends.cluster.job import Job
+from fedtrain.algorithms.optimizers import MOMENTUM
+from fedtrain.algorithms.schedules import Schedule
 from fedtrain.bridge import tf
-from fedtrain.config import Config
 from fedtrain.errors import RunError
 
-_legacy = tf.keras.optimizers.legacy  # the newer ones do not run in Estimator's graphs
+_legacy = tf.keras.optimizers.legacy  # The newer ones do not run in Estimator's graphs.
 _OPTIMIZERS = {
     "sgd": _legacy.SGD,
-    "momentum": functools.partial(_legacy.SGD, momentum=0.9),
+    "momentum": functools.partial(_legacy.SGD, momentum=MOMENTUM),
     "adagrad": _legacy.Adagrad,
     "adam": _legacy.Adam,
     "ftrl": _legacy.Ftrl,
 }
+Pairs = list[tuple[tf.Tensor, tf.Variable]]
 
 
-class _Schedule(tf.keras.optimizers.schedules.LearningRateSchedule):
-    def __init__(self, config: Config) -> None:
-        self._config = config
+@dataclasses.dataclass(frozen=True)
+class OptimizerSettings:
+    optimizer: str
+    clip_norm: float | None
+    weight_decay: float
+    schedule: Schedule
+
+
+class _KerasSchedule(tf.keras.optimizers.schedules.LearningRateSchedule):
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
 
     def __call__(self, step: tf.Tensor) -> tf.Tensor:
-        return schedules.learning_rate(self._config, tf.cast(step, tf.float32), tf)
+        return self._schedule.rate(tf.cast(step, tf.float32), tf)
 
 
-def make_optimizer(config: Config) -> Any:
-    """Clips and decays as a federated client does, after replicas' gradients are summed."""
+def make_optimizer(settings: OptimizerSettings) -> tf.keras.optimizers.legacy.Optimizer:
+    """Clips and decays as a federated client does, after the replicas' gradients are summed."""
 
-    def adjust(pairs: list[tuple[Any, tf.Variable]]) -> list[tuple[Any, tf.Variable]]:
+    def adjust(pairs: Pairs) -> Pairs:
         gradients, variables = zip(*pairs, strict=True)
-        if config.clip_norm:
-            gradients, _ = tf.clip_by_global_norm(gradients, config.clip_norm)
-        if config.weight_decay:
+        if settings.clip_norm:
+            gradients, _ = tf.clip_by_global_norm(gradients, settings.clip_norm)
+        if settings.weight_decay:
             dense = map(tf.convert_to_tensor, gradients)
-            gradients = tuple(g + config.weight_decay * v for g, v in zip(dense, variables))
+            gradients = tuple(g + settings.weight_decay * v for g, v in zip(dense, variables))
         return list(zip(gradients, variables, strict=True))
 
-    rate = config.learning_rate if config.schedule == "constant" else _Schedule(config)
-    return _OPTIMIZERS[config.optimizer](rate, gradient_transformers=[adjust])
+    schedule = settings.schedule
+    rate = schedule.learning_rate if schedule.schedule == "constant" else _KerasSchedule(schedule)
+    return _OPTIMIZERS[settings.optimizer](rate, gradient_transformers=[adjust])
 
 
 def diverged(step: int) -> RunError:
@@ -50,10 +59,3 @@ def diverged(step: int) -> RunError:
         f"Training diverged after step {step}. Lower --learning_rate, set --clip_norm, or scale "
         "the features. The last good checkpoint is kept."
     )
-
-
-def next_pause(job: Job, step: int) -> int:
-    """The next step at which to record, validate or save."""
-    config = job.config
-    intervals = [every for every in (config.eval_every, config.checkpoint_every) if every]
-    return min([config.steps, *((step // every + 1) * every for every in intervals)])

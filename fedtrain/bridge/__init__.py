@@ -1,8 +1,14 @@
-"""The package's only import of TensorFlow, which takes seconds and so happens late."""
+"""The only package that imports TensorFlow, or knows its version or its private parts.
+
+Importing it takes seconds, so the modules that answer help and bad input import it late.
+"""
 
 import logging
 import os
 import sys
+from typing import TypeAlias
+
+import numpy as np
 
 from fedtrain.system.quiet import quiet_import
 
@@ -16,7 +22,6 @@ _hides_jax = sys.modules.setdefault("jax", None) is None  # type: ignore[arg-typ
 try:
     with quiet_import():
         import tensorflow as tf
-        from tensorflow.core.protobuf import config_pb2
 finally:
     if _hides_jax:
         del sys.modules["jax"]
@@ -25,4 +30,8 @@ if _ours:  # A program that imported TensorFlow itself keeps its own logging.
     tf.get_logger().setLevel(logging.ERROR)
     logging.getLogger("absl").setLevel(logging.ERROR)
 
-__all__ = ["config_pb2", "tf"]
+# Each has an entry for each variable. Gradients and updates have the same form as weights.
+Weights: TypeAlias = tuple[tf.Tensor, ...]
+Arrays: TypeAlias = tuple[np.ndarray, ...]
+
+__all__ = ["Arrays", "Weights", "tf"]

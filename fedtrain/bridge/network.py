@@ -1,38 +1,39 @@
-"""A Keras model as a pure function of its weights, safe to run on many threads and in TFF."""
+"""A Keras model as a pure, seeded function of its weights, safe on many threads and in TFF."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import logging
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from fedtrain.bridge import tf
-from fedtrain.bridge.randomness import keyed_randomness
+from fedtrain.bridge import Arrays, Weights, graphs, tf
+from fedtrain.bridge.randomness import RandomKey, keyed_randomness
 from fedtrain.bridge.rebinding import call_on
 from fedtrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
-Tensors = tuple[tf.Tensor, ...]
-
-# A variable with this name is new each time the operation runs, and freed with its handle.
+# A variable with this name is new each time the operation runs, and is freed with its handle.
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 _STATEFUL_RANDOM = re.compile("Random|TruncatedNormal|Multinomial|RngReadAndSkip")
 
-# Layers in which no row of a batch affects another, and which XLA compiles well for a CPU.
-_ROW_WISE = (
-    "InputLayer", "Dense", "Flatten", "Reshape", "Activation", "ReLU", "LeakyReLU", "ELU",
-    "Dropout", "Add", "Concatenate", "Rescaling", "Normalization", "Sequential", "Functional",
-)  # fmt: skip
+_Result = TypeVar("_Result")
+
+
+class TrainingPass(NamedTuple):
+    losses: tf.Tensor  # one for each example
+    gradients: Weights  # of the trainable weights
+    statistics: Weights  # the other weights after the pass, such as BatchNorm's moving averages
 
 
 class Network:
-    """The model's floating-point weights are one tuple, the trainable ones first."""
+    """The model's floating-point weights are one tuple, the trainable ones first.
+
+    The methods that take `weights` are to be traced within `pure`.
+    """
 
     def __init__(self, model: tf.keras.Model, seed: int) -> None:
         self.model = model
@@ -43,133 +44,102 @@ class Network:
         others = [weight for weight in model.non_trainable_weights if weight.dtype == tf.float32]
         self.variables = (*model.trainable_weights, *others)
 
-    def get_weights(self) -> Tensors:
-        return tuple(variable.read_value() for variable in self.variables)
+    def get_weights(self) -> Arrays:
+        return tuple(np.asarray(variable.numpy()) for variable in self.variables)
 
-    def set_weights(self, weights: Tensors) -> None:
+    def set_weights(self, weights: Weights) -> None:
         for variable, value in zip(self.variables, weights, strict=True):
             variable.assign(value, read_value=False)
 
-    @property
-    def layers(self) -> list[tf.keras.layers.Layer]:
-        modules = (self.model, *self.model.submodules)
-        return [module for module in modules if isinstance(module, tf.keras.layers.Layer)]
+    def outputs(self, weights: Weights, x: tf.Tensor) -> tf.Tensor:
+        """As in prediction: without dropout, and with BatchNorm's moving averages."""
+        self.set_weights(weights)
+        return self.model(x, training=False)
 
-    @property
-    def tolerates_padding(self) -> bool:
-        """Whether rows added to a batch, and masked in the loss, leave the gradient unchanged."""
-        return all(
-            type(layer).__name__ in _ROW_WISE
-            and type(layer).__module__.startswith("keras.")
-            and layer.activity_regularizer is None
-            and getattr(getattr(layer, "activation", tf.keras.activations.relu), "__module__", "")
-            .startswith(("keras.", "tensorflow."))
-            for layer in self.layers
-        )  # fmt: skip
-
-    def first_dense(self, input_shape: tuple[int, ...]) -> tuple[Any, int] | None:
-        """The largest plain Dense layer that gets just the flat input, and its kernel's place.
-
-        Found by running the model, so it does not matter how that was put together.
-        """
-        x = 1000 * np.random.default_rng(0).normal(size=(2, *input_shape)).astype(np.float32)
-        dense = [layer for layer in self.layers if type(layer) is tf.keras.layers.Dense]
-        seen: dict[int, list[bool]] = {id(layer): [] for layer in dense}
-
-        def watch(layer: Any, inputs: tf.Tensor) -> tf.Tensor:
-            seen[id(layer)].append(np.array_equal(inputs, x.reshape(2, -1)))
-            return type(layer).call(layer, inputs)
-
-        with contextlib.ExitStack() as stack:
-            for layer in dense:
-                stack.enter_context(_calling(layer, functools.partial(watch, layer)))
-            self.model(x, training=True)
-        places = {id(v): place for place, v in enumerate(self.variables[: self.num_trainable])}
-        kernels = [id(layer.kernel) for layer in dense if seen[id(layer)]]
-        found = [
-            (layer, places[id(layer.kernel)])
-            for layer in dense
-            if seen[id(layer)] == [True]
-            and id(layer.kernel) in places
-            and kernels.count(id(layer.kernel)) == 1
-            and not (layer.kernel_regularizer or layer.kernel_constraint)
-            and layer.compute_dtype == "float32"
-        ]
-        return max(found, key=lambda pair: pair[0].kernel.shape.num_elements()) if found else None
-
-    def gradients(
+    def training_pass(
         self,
-        weights: Tensors,
+        weights: Weights,
         x: tf.Tensor,
+        key: RandomKey,
         loss: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]],
-        key: tuple[tf.Tensor, tf.Tensor, tf.Tensor],
-        shortcut: tuple[Any, int, Any] | None = None,
-    ) -> tuple[tf.Tensor, Tensors, Tensors]:
-        """One training pass, to be traced within `pure`.
+        penalty: Callable[[tf.Tensor, Weights], tf.Tensor] | None = None,
+        stand_ins: Mapping[int, tf.Tensor] | None = None,
+    ) -> TrainingPass:
+        """The gradient of the loss, of the model's regularisers and of `penalty`.
 
         Args:
           weights: all of them.
           x: a batch.
-          loss: from the logits to the figure to report and the objective's derivative by them.
-          key: (round, client, step), for the random layers.
-          shortcut: what `first_dense` found, and what multiplies by its kernel instead of Keras.
-            That weight and its gradient are in the shortcut's own form.
-
-        Returns:
-          The figure, the trainable weights' gradients, and the other weights after the pass.
+          key: seeds the random layers.
+          loss: from the outputs to each example's loss, and the objective's gradient by the
+            outputs.
+          penalty: from the outputs and the trainable weights to a scalar.
+          stand_ins: by a weight's index, a tensor that the caller has made the model use instead.
+            The gradient at that index is then the tensor's.
         """
-        layer: Any
-        layer, place, way = shortcut or (None, -1, None)
+        stand_ins = stand_ins or {}
         for index, (variable, value) in enumerate(zip(self.variables, weights, strict=True)):
-            if index != place:
+            if index not in stand_ins:
                 variable.assign(value, read_value=False)
-        sources = list(self.variables[: self.num_trainable])
-        if way:
-            rows = tf.reshape(x, [x.shape[0], -1])
-            sources[place] = product = way.product(weights[place], rows)
-
-        def from_product(inputs: tf.Tensor) -> tf.Tensor:
-            return layer.activation(product + layer.bias if layer.use_bias else product)
-
-        with (
-            tf.GradientTape() as tape,
-            keyed_randomness(self.model, self._seed, key),
-            _calling(layer, from_product) if way else contextlib.nullcontext(),
-        ):
+        trainable = self.variables[: self.num_trainable]
+        sources = [stand_ins.get(index, variable) for index, variable in enumerate(trainable)]
+        with tf.GradientTape() as tape:
             tape.watch(sources)
-            logits = self.model(x, training=True)
+            with keyed_randomness(self.model, self._seed, key):
+                outputs = self.model(x, training=True)
             penalties = list(self.model.losses)
-        figure, slope = loss(logits)
+            if penalty:
+                penalties.append(penalty(outputs, tuple(v.read_value() for v in trainable)))
+        losses, output_gradients = loss(outputs)
         gradients = tape.gradient(
-            [logits, *penalties], sources, [slope, *map(tf.ones_like, penalties)]
+            [outputs, *penalties], sources, [output_gradients, *map(tf.ones_like, penalties)]
         )
-        dense = [
-            tf.zeros(s.shape) if g is None else tf.ensure_shape(tf.convert_to_tensor(g), s.shape)
-            for s, g in zip(sources, gradients, strict=True)
-        ]
-        if way:
-            dense[place] = way.gradient(rows, dense[place])
-        others = self.variables[self.num_trainable :]
-        return figure, tuple(dense), tuple(variable.read_value() for variable in others)
+        statistics = tuple(v.read_value() for v in self.variables[self.num_trainable :])
+        return TrainingPass(losses, _dense(gradients, sources), statistics)
 
-    def constrained(self, trainable: Tensors) -> Tensors:
-        pairs = zip(self.variables, trainable, strict=False)
-        return tuple(v.constraint(w) if v.constraint else w for v, w in pairs)
+    def training_outputs(self, weights: Weights, x: tf.Tensor, key: RandomKey) -> tf.Tensor:
+        """A further pass within `training_pass`, under other weights, that changes no variable."""
+        before = tuple(variable.read_value() for variable in self.variables)
+        trainable = self.variables[: self.num_trainable]
+        self.set_weights(weights)
+        with (
+            tf.GradientTape(persistent=True) as tape,
+            keyed_randomness(self.model, self._seed, key),
+        ):
+            outputs = self.model(x, training=True)
+        self.set_weights(before)
 
-    def pure(self, function: Callable[..., Any], *specs: Any) -> Callable[..., Any]:
+        # No gradient flows through an assignment, so this leads it on to the given weights.
+        @tf.custom_gradient
+        def of_weights(*_: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], Weights]]:
+            return tf.stop_gradient(outputs), lambda upstream: _dense(
+                tape.gradient(outputs, trainable, upstream), trainable
+            )
+
+        return of_weights(*weights[: self.num_trainable])
+
+    def constrained(self, weights: Weights) -> Weights:
+        """Applies the variables' Keras constraints to the leading weights that are given."""
+        pairs = enumerate(zip(self.variables, weights, strict=False))
+        return tuple(
+            variable.constraint(w) if variable.constraint and index < self.num_trainable else w
+            for index, (variable, w) in pairs
+        )
+
+    def pure(self, function: Callable[..., _Result], *specs: object) -> Callable[..., _Result]:
         """Traces `function` once. The result runs it on variables that last for one call.
 
         So one trace serves every thread, TFF and remote workers, and the model's own variables are
         never touched.
         """
-        concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
+        concrete = graphs.trace(function, *specs)
         _warn_of_stateful_randomness(concrete)
         assigned_before_use = {variable.ref() for variable in self.variables}
         others = [v for v in concrete.variables if v.ref() not in assigned_before_use]
         variables = [*self.variables, *others]
         values = [None] * len(self.variables) + [variable.numpy() for variable in others]
 
-        def call(*arguments: Any) -> Any:
+        def call(*arguments: object) -> _Result:
             handles, assignments = [], []
             for variable, value in zip(variables, values, strict=True):
                 handle = tf.raw_ops.VarHandleOp(
@@ -184,24 +154,18 @@ class Network:
         return call
 
 
-@contextlib.contextmanager
-def _calling(layer: Any, call: Callable[[tf.Tensor], tf.Tensor]) -> Iterator[None]:
-    vars(layer)["call"] = tf.autograph.experimental.do_not_convert(lambda inputs: call(inputs))
-    try:
-        yield
-    finally:
-        del vars(layer)["call"]
+def _dense(gradients: Sequence[tf.Tensor | None], sources: Sequence[tf.Tensor]) -> Weights:
+    """An embedding's gradient comes as slices, and that of an unused weight as None."""
+    return tuple(
+        tf.zeros(s.shape) if g is None else tf.ensure_shape(tf.convert_to_tensor(g), s.shape)
+        for s, g in zip(sources, gradients, strict=True)
+    )
 
 
-def _warn_of_stateful_randomness(concrete: Any) -> None:
-    graph = concrete.graph.as_graph_def()
-    nodes = [
-        *graph.node,
-        *(node for function in graph.library.function for node in function.node_def),
-    ]
-    if found := {node.op for node in nodes if _STATEFUL_RANDOM.match(node.op)}:
+def _warn_of_stateful_randomness(concrete: graphs.ConcreteFunction) -> None:
+    if found := sorted(filter(_STATEFUL_RANDOM.match, graphs.operation_types(concrete))):
         log.warning(
-            "The model draws random numbers that follow no seed (%s), so runs will not repeat "
-            "exactly; use Keras' random layers.",
-            ", ".join(sorted(found)),
+            "The model or the algorithm draws random numbers that follow no seed (%s), so runs "
+            "will not repeat exactly; use Keras' random layers, or tf.random.stateless_*.",
+            ", ".join(found),
         )

@@ -9,21 +9,24 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 from fedtrain.bridge import tf
+
+RandomKey = tuple[tf.Tensor, tf.Tensor, tf.Tensor]  # the round, the client and the step
+Shape: TypeAlias = "Sequence[int] | tf.Tensor"
 
 
 class _KeyedGenerator:
     """Stands in for the private `_random_generator` of Keras' random layers."""
 
-    def __init__(self, seed: int, key: tuple[tf.Tensor, tf.Tensor, tf.Tensor]) -> None:
+    def __init__(self, seed: int, key: RandomKey) -> None:
         self._seed = seed
         self._key = key
         self._draws = itertools.count()  # so that each layer, and each call of one, differs
 
-    def _uniform(self, shape: Any) -> tf.Tensor:
+    def _uniform(self, shape: Shape) -> tf.Tensor:
         round_number, client, step = (tf.cast(part, tf.int64) for part in self._key)
         key = self._seed * 2**32 + round_number
         # Philox counts up from the low 40 bits, which no mask is large enough to leave.
@@ -37,7 +40,7 @@ class _KeyedGenerator:
         )
         return (tf.cast(tf.bitwise.right_shift(bits, 9), tf.float32) + 0.5) / 2**23
 
-    def dropout(self, inputs: tf.Tensor, rate: float, noise_shape: Any = None) -> tf.Tensor:
+    def dropout(self, inputs: tf.Tensor, rate: float, noise_shape: Shape = None) -> tf.Tensor:
         shape = tf.shape(inputs) if noise_shape is None else noise_shape
         return tf.where(
             self._uniform(shape) >= rate, inputs / (1 - rate), tf.zeros((), inputs.dtype)
@@ -45,11 +48,11 @@ class _KeyedGenerator:
 
     def random_uniform(
         self,
-        shape: Any,
+        shape: Shape,
         minval: float = 0.0,
         maxval: float | None = None,
-        dtype: Any = None,
-        **_: Any,
+        dtype: tf.DType = None,
+        **_: object,
     ) -> tf.Tensor:
         low, high = (
             tf.cast(minval, tf.float32),
@@ -60,7 +63,12 @@ class _KeyedGenerator:
         return tf.cast(tf.floor(values) if dtype.is_integer else values, dtype)
 
     def random_normal(
-        self, shape: Any, mean: float = 0.0, stddev: float = 1.0, dtype: Any = None, **_: Any
+        self,
+        shape: Shape,
+        mean: float = 0.0,
+        stddev: float = 1.0,
+        dtype: tf.DType = None,
+        **_: object,
     ) -> tf.Tensor:
         return tf.cast(mean + stddev * tf.math.ndtri(self._uniform(shape)), dtype or tf.float32)
 
@@ -72,9 +80,7 @@ class _KeyedGenerator:
 
 
 @contextlib.contextmanager
-def keyed_randomness(
-    model: tf.keras.Model, seed: int, key: tuple[tf.Tensor, tf.Tensor, tf.Tensor]
-) -> Iterator[None]:
+def keyed_randomness(model: tf.keras.Model, seed: int, key: RandomKey) -> Iterator[None]:
     """While tracing in this block, the model draws from `seed` and (round, client, step)."""
     generator = _KeyedGenerator(seed, key)
     layers = [layer for layer in (model, *model.submodules) if "_random_generator" in vars(layer)]

@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedtrain.bridge import tf
+from fedtrain.bridge.graphs import ConcreteFunction
 
 
 def call_on(
-    concrete: Any, arguments: Any, variables: Sequence[tf.Variable], handles: Sequence[tf.Tensor]
+    concrete: ConcreteFunction,
+    arguments: object,
+    variables: Sequence[tf.Variable],
+    handles: Sequence[tf.Tensor],
 ) -> Any:
     """Calls a concrete function, in any graph, with `handles` in place of `variables`.
 

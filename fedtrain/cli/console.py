@@ -11,21 +11,10 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from fedtrain.reports.names import by_model
 from fedtrain.runs.result import Result
 from fedtrain.tasks.metrics import figure
 
-_HEADLINE = (
-    "num_examples",
-    "loss",
-    "accuracy",
-    "precision",
-    "recall",
-    "f1",
-    "auc",
-    "rmse",
-    "mae",
-    "r2",
-)
 _MOST_CLASSES_SHOWN = 12
 
 
@@ -69,7 +58,8 @@ def print_metrics(metrics: dict[str, Any]) -> None:
     if not metrics["num_examples"]:
         print("No test set.")
         return
-    rows = [(name, metrics[name]) for name in _HEADLINE if name in metrics]
+    figures = {name: value for name, value in metrics.items() if not isinstance(value, dict | list)}
+    rows = [(name, value) for name, value in figures.items() if name != "positive_class"]
     if metrics.get("positive_class") is not None:
         rows.append(("positive_class", str(metrics["positive_class"])))
     print(f"Test metrics\n{table(rows)}")
@@ -85,10 +75,11 @@ def print_result(result: Result) -> None:
     summary = result.summary
     if spread := summary["per_client"]:
         rows = [("", *spread["global"])]
-        rows += [
-            (name, *spread[name].values()) for name in ("global", "finetuned") if name in spread
-        ]
+        rows += [(name, *figures.values()) for name, figures in by_model(spread).items()]
         print(f"Test {spread['metric']} per client\n{table(rows)}")
+    if local := summary.get("local_layers"):
+        names = printable(", ".join(local["names"]))
+        print(f"Local layers: {names}. The export holds {local['export_holds']}.")
     if privacy := summary["privacy"]:
         print(f"Privacy\n{table(privacy.items())}")
     entries = {

@@ -41,7 +41,7 @@ COMMANDS = {
     "train": Command("Train a model, or resume a run. The default.", (*OPTIONS, "json")),
     "evaluate": Command(
         "Score a run's model on labelled data.",
-        ("run_dir", "data", "label", "label_map", *_READING, "json"),
+        ("run_dir", "data", "label", "label_map", "loss", "metrics", *_READING, "json"),
         required=("run_dir", "data"),
     ),
     "predict": Command(

@@ -21,7 +21,7 @@ from fedtrain.config.federated import (
     PrivacySettings,
 )
 from fedtrain.config.options import Option, Scope
-from fedtrain.config.scopes import FEDERATED_BACKENDS, LEARNING_RATES, MODELS
+from fedtrain.config.scopes import AGGREGATORS, FEDERATED_BACKENDS, LEARNING_RATES, MODELS
 from fedtrain.errors import UserError, suggestion
 
 _Settings = typing.TypeVar("_Settings")
@@ -91,6 +91,10 @@ class Config(
         return bool(self.noise_multiplier or self.target_epsilon)
 
     @property
+    def proximal(self) -> bool:
+        return self.backend == "fedprox"
+
+    @property
     def target_step(self) -> int:
         """The round or step at which the run is finished."""
         return self.rounds if self.federated else self.steps
@@ -154,6 +158,12 @@ class Config(
             raise UserError(
                 f"Unknown --model {model!r}: use {', '.join(MODELS)} or FILE.py:FUNCTION."
                 + suggestion(str(model), MODELS)
+            )
+        aggregator = self.aggregator
+        if not (callable(aggregator) or aggregator in AGGREGATORS or ":" in str(aggregator)):
+            raise UserError(
+                f"--aggregator must be one of {', '.join(AGGREGATORS)} or FILE.py:FUNCTION, not "
+                f"{aggregator!r}.{suggestion(str(aggregator), AGGREGATORS)}"
             )
         if self.validation_fraction + (self.test_fraction or 0) >= 1:
             raise UserError(

@@ -158,6 +158,17 @@ class ModelSettings:
         None, text, "A finished run whose weights, encoding and classes to start from.",
         scopes=(unless("model_fn"),),
     )  # fmt: skip
+    loss: str | Callable[..., object] | None = option(
+        None, text_or_object,
+        "FILE.py:FUNCTION, where FUNCTION(labels, outputs) gives each example's loss in "
+        "TensorFlow. Default: cross-entropy, or the squared error.",
+        scopes=(unless("model_fn"), unless("step_fn")),
+    )  # fmt: skip
+    metrics: str | Callable[..., object] | None = option(
+        None, text_or_object,
+        "FILE.py:FUNCTION, where FUNCTION(labels, predictions) gives a dict of further metrics in "
+        "NumPy.",
+    )  # fmt: skip
     hidden_units: tuple[int, ...] = option(
         None, integers, "Widths of the hidden dense layers. Default: 200,200, or 512 for cnn.",
         within=POSITIVE, scopes=(when("model", "mlp", "wide_deep", "cnn"),),

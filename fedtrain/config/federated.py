@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
 
 from fedtrain.config.options import (
     FRACTION,
@@ -14,12 +14,15 @@ from fedtrain.config.options import (
     Scope,
     boolean,
     integer,
+    names,
     number,
     option,
+    pairs,
     text,
     text_or_object,
 )
 from fedtrain.config.scopes import (
+    AGGREGATORS,
     FEDERATED,
     FEDPROX,
     SYNTHETIC,
@@ -35,9 +38,14 @@ class FederatedSettings:
 
     engine: str = option(
         "auto", text,
-        "What runs a round. auto takes tff where it is installed and can run the request; "
-        "compiled is faster and opens no port.",
+        "What runs a round. auto takes tff where it is installed and the round needs only the sum "
+        "of the clients' updates; compiled is faster and opens no port.",
         choices=("auto", "tff", "compiled"), scopes=(FEDERATED,), may_change=True,
+    )  # fmt: skip
+    fast_paths: bool = option(
+        True, boolean,
+        "Use the faster ways to take the clients' steps. They change a result only by rounding.",
+        scopes=(FEDERATED,), may_change=True,
     )  # fmt: skip
     rounds: int = option(
         100, integer, "The round to train up to.",
@@ -122,34 +130,49 @@ class ClientSettings:
 class AlgorithmSettings:
     """Federated algorithms"""
 
+    algorithm: object = option(
+        None, text_or_object,
+        "scaffold, fednova, feddyn, qffl, or FILE.py:CLASS of a fedtrain.Algorithm. It adds to "
+        "either federated backend. Default: fedavg, which adds nothing.",
+        scopes=(FEDERATED,),
+    )  # fmt: skip
+    algorithm_args: tuple[str, ...] = option(
+        (), pairs,
+        "Arguments of the algorithm's constructor, as NAME:VALUE,NAME:VALUE. feddyn takes alpha "
+        "(0.01), and qffl takes q (1).",
+        scopes=(FEDERATED, given("algorithm")),
+    )  # fmt: skip
+    local_layers: tuple[str, ...] = option(
+        (), names,
+        "Layers that stay with each client: their names, head (FedPer) or batchnorm (FedBN).",
+        scopes=(FEDERATED,),
+    )  # fmt: skip
     adaptive_mu: bool = option(
         False, boolean,
         "Raise mu by 0.1 when the training loss rises, and lower it after five falls in a row.",
         scopes=(FEDPROX,),
     )  # fmt: skip
-    fednova: bool = option(
-        False,
-        boolean,
-        "Normalise each update by its client's number of steps.",
-        scopes=(FEDERATED,),
-    )
+    fednova: bool = option(False, boolean, "The same as --algorithm=fednova.", scopes=(FEDERATED,))
     scaffold: bool = option(
-        False, boolean, "Correct the clients' drift with control variates.", scopes=(FEDERATED,)
+        False, boolean, "The same as --algorithm=scaffold.", scopes=(FEDERATED,)
     )
     update_clip_norm: float = option(
         0.0, number, "Largest norm of a client's update; 0 does not clip.",
         within=NOT_NEGATIVE, scopes=(FEDERATED,),
     )  # fmt: skip
-    aggregator: str = option(
-        "mean", text, "How updates are combined. All but the mean count clients alike.",
-        choices=("mean", "median", "trimmed_mean", "krum"), scopes=(FEDERATED,),
+    aggregator: str | Callable[..., object] = option(
+        "mean", text_or_object,
+        f"How updates are combined: {', '.join(AGGREGATORS)}, or FILE.py:FUNCTION, where "
+        "FUNCTION(updates, weights) turns a NumPy matrix with an update in each row into one row. "
+        "The robust ones count clients alike.",
+        scopes=(FEDERATED,),
     )  # fmt: skip
     assumed_faulty: float = option(
         0.2, number, "Share of a round's updates to trim at each end, or for Krum to withstand.",
         within=Range("at least 0 and below 0.5", lambda share: 0 <= share < 0.5),
         scopes=(FEDERATED, when("aggregator", "trimmed_mean", "krum")),
     )  # fmt: skip
-    tff_aggregator: Any = option(
+    tff_aggregator: object = option(
         None, text_or_object,
         "compression, secure_sum, or FILE.py:FUNCTION that returns a TFF aggregation factory.",
         scopes=(FEDERATED, when("aggregator", "mean")),

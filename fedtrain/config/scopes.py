@@ -12,6 +12,7 @@ FEDERATED_BACKENDS = ("fedavg", "fedprox")
 CENTRAL_BACKENDS = ("estimator", "parameter_server")
 BACKENDS = FEDERATED_BACKENDS + CENTRAL_BACKENDS
 MODELS = ("linear", "mlp", "wide_deep", "cnn")
+AGGREGATORS = ("mean", "median", "trimmed_mean", "krum")
 LEARNING_RATES = {"sgd": 0.05, "momentum": 0.01, "adagrad": 0.1, "adam": 0.001, "ftrl": 0.1}
 
 

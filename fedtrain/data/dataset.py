@@ -42,6 +42,7 @@ class Dataset:
     clients: Clients | None  # under a federated backend
     fingerprint: str
     test_owners: pd.Categorical | None  # the client of each row of `test`
+    validation_owners: pd.Categorical | None
     class_weights: np.ndarray  # empty where the classes count alike
 
     @functools.cached_property
@@ -53,12 +54,23 @@ class Dataset:
     def test_x(self) -> np.ndarray:
         return self.x if self.test_examples is self.examples else self._stored(self.test_examples)
 
+    @property
+    def test_y(self) -> np.ndarray:
+        """The encoded labels of `test`."""
+        return self.schema.task.encode(self.test_examples.labels)[self.test]
+
     def _stored(self, examples: Examples) -> np.ndarray:
         if not self.schema.is_table:
             return examples.features
         from fedtrain.data.tables.encoding import Encoder
 
         return Encoder(self.schema).store(loading.raw_inputs(examples.features, self.schema))
+
+    def client_numbers(self, owners: pd.Categorical | None, count: int) -> np.ndarray:
+        """The number of the client of each of `count` held-out rows, or -1 where there is none."""
+        if owners is None or self.clients is None:
+            return np.full(count, -1, np.int32)
+        return self.clients.numbers(owners)
 
     def describe(self) -> dict[str, Any]:
         """What was understood of the data, as plain values."""
@@ -128,12 +140,16 @@ def prepare(config: Config, schema: Schema | None = None) -> tuple[Dataset, Conf
     clients = None
     if config.federated:
         clients, config = _clients(examples, y, split.train, config)
-    if clients is not None and config.partition in partitions.PARTITIONS:
-        held_out = schema.task.encode(test_examples.labels)[test]
-        owners = partitions.deal_held_out(held_out, y, clients, config.data_seed)
-    else:
-        owners = test_examples.files if config.partition == "files" else test_examples.clients
-        owners = None if owners is None else owners[test]
+
+    def owners(source: Examples, rows: np.ndarray) -> pd.Categorical | None:
+        """The clients of held-out rows."""
+        if clients is not None and config.partition in partitions.PARTITIONS:
+            held_out = schema.task.encode(source.labels)[rows]
+            return partitions.deal_held_out(held_out, y, clients, config.data_seed)
+        named = source.files if config.partition == "files" else source.clients
+        return None if named is None else named[rows]
+
+    test_owners, validation_owners = owners(test_examples, test), owners(examples, split.validation)
     dataset = Dataset(
         schema,
         examples,
@@ -144,7 +160,8 @@ def prepare(config: Config, schema: Schema | None = None) -> tuple[Dataset, Conf
         test_examples,
         clients,
         fingerprint,
-        owners,
+        test_owners,
+        validation_owners,
         schema.task.class_weights(config.class_weights, y[split.train]),
     )
     return dataset, config

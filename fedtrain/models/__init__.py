@@ -3,44 +3,84 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from fedtrain.bridge import tf
-from fedtrain.config import Config
+from fedtrain.bridge import layers, tf
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError, first_line
-from fedtrain.models.builtin import BUILDERS
+from fedtrain.models.builtin import BUILDERS, LayerSettings
 from fedtrain.runs.checkpoints import check_shapes
 from fedtrain.serving import exported
 from fedtrain.system import references
 
 
+@dataclasses.dataclass(frozen=True)
+class ModelSettings:
+    model: str | Callable[..., object]
+    warm_start: str | None
+    seed: int
+    layers: LayerSettings
+
+
 def build_model(
-    config: Config, schema: Schema, input_shape: tuple[int, ...] | None = None
+    settings: ModelSettings, schema: Schema, input_shape: tuple[int, ...] | None = None
 ) -> tf.keras.Model:
-    """A built model whose weights come from `config.warm_start`, or else from `config.seed`."""
-    model = new_model(config, schema, input_shape)
-    if config.warm_start:
-        weights = exported.read_weights(config.warm_start).get("weights", [])
-        check_shapes(weights, model.weights, config.warm_start)
+    """A built model whose weights come from --warm_start, or else from --seed."""
+    model = new_model(settings, schema, input_shape)
+    if settings.warm_start:
+        weights = exported.read_weights(settings.warm_start).get("weights", [])
+        check_shapes(weights, model.weights, settings.warm_start)
         model.set_weights(weights)
     return model
 
 
-def new_model(
-    config: Config, schema: Schema, input_shape: tuple[int, ...] | None = None
-) -> tf.keras.Model:
-    shape, outputs = input_shape or schema.input_shape, schema.task.num_outputs
-    if isinstance(config.model, str) and config.model in BUILDERS:
-        with _seeded(config.seed):
-            return BUILDERS[config.model](shape, outputs, config)
+def head_layers(
+    model: tf.keras.Model,
+    settings: ModelSettings,
+    schema: Schema,
+    input_shape: tuple[int, ...] | None = None,
+) -> list[tf.keras.layers.Layer]:
+    """The layers whose weights depend on the number of outputs, found by asking for one more.
 
-    function = references.load(config.model, "--model")
+    If the model's function cannot give one more, the head is the last layer that has weights.
+    """
+
+    def leaves(model: tf.keras.Model) -> list[tf.keras.layers.Layer]:
+        weighted = [layer for layer in layers.all_layers(model) if layer.weights]
+        return [x for x in weighted if not any(y.weights for y in layers.all_layers(x)[1:])]
+
+    def shapes(layer: tf.keras.layers.Layer) -> list[tf.TensorShape]:
+        return [weight.shape for weight in layer.weights]
+
     try:
-        with _seeded(config.seed):
+        wider = _built(settings, schema, input_shape, schema.task.num_outputs + 1)
+    except UserError:
+        return leaves(model)[-1:]
+    head = [ours for ours, its in zip(leaves(model), leaves(wider)) if shapes(ours) != shapes(its)]
+    return head or leaves(model)[-1:]
+
+
+def new_model(
+    settings: ModelSettings, schema: Schema, input_shape: tuple[int, ...] | None = None
+) -> tf.keras.Model:
+    return _built(settings, schema, input_shape, schema.task.num_outputs)
+
+
+def _built(
+    settings: ModelSettings, schema: Schema, input_shape: tuple[int, ...] | None, outputs: int
+) -> tf.keras.Model:
+    shape = input_shape or schema.input_shape
+    if isinstance(settings.model, str) and settings.model in BUILDERS:
+        with _seeded(settings.seed):
+            return BUILDERS[settings.model](shape, outputs, settings.layers)
+
+    function = references.load(settings.model, "--model")
+    try:
+        with _seeded(settings.seed):
             model = function(shape, outputs)
             is_model = isinstance(model, tf.keras.Model)
             logits = model(tf.zeros([2, *shape]), training=False) if is_model else None
@@ -54,7 +94,7 @@ def new_model(
     if not tf.is_tensor(logits) or logits.shape != (2, outputs):
         found = tuple(logits.shape[1:]) if tf.is_tensor(logits) else "several tensors"
         raise UserError(f"--model must give {outputs} outputs per example, not {found}.")
-    if schema.task.classes and hasattr(logits, "_keras_logits"):
+    if schema.task.classes and layers.ends_in_softmax(logits):
         raise UserError("--model must give logits; remove the last layer's softmax or sigmoid.")
     if not model.trainable_weights:
         raise UserError("--model has no trainable weights; unfreeze a layer.")

@@ -1,12 +1,15 @@
-"""The built-in models. Each takes (input_shape, num_outputs, config) and gives logits."""
+"""The built-in models. Each takes (input_shape, num_outputs, settings) and gives logits.
+
+The layers that have weights are named, so that --local_layers can refer to them.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 
 from fedtrain.bridge import tf
-from fedtrain.config import Config
 from fedtrain.errors import UserError
 
 layers = tf.keras.layers
@@ -14,36 +17,44 @@ layers = tf.keras.layers
 _MOST_POSITIONS = 256  # that cnn hands to its dense layer
 
 
-def _hidden(x: tf.Tensor, config: Config) -> tf.Tensor:
-    for units in config.hidden_units:
-        x = layers.Dense(units, activation="relu")(x)
-        if config.dropout:
-            x = layers.Dropout(config.dropout)(x)
+@dataclasses.dataclass(frozen=True)
+class LayerSettings:
+    hidden_units: tuple[int, ...]
+    dropout: float
+
+
+def _hidden(x: tf.Tensor, settings: LayerSettings) -> tf.Tensor:
+    for number, units in enumerate(settings.hidden_units, 1):
+        x = layers.Dense(units, activation="relu", name=f"hidden_{number}")(x)
+        if settings.dropout:
+            x = layers.Dropout(settings.dropout)(x)
     return x
 
 
-def linear(shape: tuple[int, ...], outputs: int, config: Config) -> tf.keras.Model:
+def linear(shape: tuple[int, ...], outputs: int, settings: LayerSettings) -> tf.keras.Model:
     """Softmax or least-squares regression. The loss is convex, so it starts from zero."""
     inputs = tf.keras.Input(shape)
-    dense = layers.Dense(outputs, kernel_initializer="zeros")
+    dense = layers.Dense(outputs, kernel_initializer="zeros", name="output")
     return tf.keras.Model(inputs, dense(layers.Flatten()(inputs)))
 
 
-def mlp(shape: tuple[int, ...], outputs: int, config: Config) -> tf.keras.Model:
+def mlp(shape: tuple[int, ...], outputs: int, settings: LayerSettings) -> tf.keras.Model:
     inputs = tf.keras.Input(shape)
-    return tf.keras.Model(inputs, layers.Dense(outputs)(_hidden(layers.Flatten()(inputs), config)))
+    return tf.keras.Model(
+        inputs, layers.Dense(outputs, name="output")(_hidden(layers.Flatten()(inputs), settings))
+    )
 
 
-def wide_deep(shape: tuple[int, ...], outputs: int, config: Config) -> tf.keras.Model:
+def wide_deep(shape: tuple[int, ...], outputs: int, settings: LayerSettings) -> tf.keras.Model:
     """The sum of `linear` and `mlp` (Cheng et al., "Wide & Deep Learning")."""
     inputs = tf.keras.Input(shape)
     flat = layers.Flatten()(inputs)
-    wide = layers.Dense(outputs, kernel_initializer="zeros", use_bias=False)(flat)
-    deep = layers.Dense(outputs)(_hidden(flat, config))
+    wide = layers.Dense(outputs, kernel_initializer="zeros", use_bias=False, name="wide")(flat)
+    deep = layers.Dense(outputs, name="output")(_hidden(flat, settings))
     return tf.keras.Model(inputs, layers.Add()([wide, deep]))
 
 
-def cnn(shape: tuple[int, ...], outputs: int, config: Config) -> tf.keras.Model:
+def cnn(shape: tuple[int, ...], outputs: int, settings: LayerSettings) -> tf.keras.Model:
     """The FedAvg paper's network: twice a 5-wide convolution and pooling, then dense layers."""
     if len(shape) > 4:
         raise UserError(f"cnn takes at most 3 axes and channels, not {shape}; set --input_shape.")
@@ -52,16 +63,18 @@ def cnn(shape: tuple[int, ...], outputs: int, config: Config) -> tf.keras.Model:
         x = layers.Reshape((*shape, 1))(x)
     rank = len(x.shape) - 2
     convolution, pooling = (getattr(layers, f"{kind}{rank}D") for kind in ("Conv", "MaxPooling"))
-    for filters in (32, 64):
-        x = convolution(filters, 5, padding="same")(x)
+    for number, filters in enumerate((32, 64), 1):
+        x = convolution(filters, 5, padding="same", name=f"convolution_{number}")(x)
         # ReLU commutes with the maximum, and after pooling it has less to do.
         x = layers.ReLU()(pooling(2, padding="same")(x))
     while math.prod(x.shape[1:-1]) > _MOST_POSITIONS:
         x = pooling(2, padding="same")(x)
-    return tf.keras.Model(inputs, layers.Dense(outputs)(_hidden(layers.Flatten()(x), config)))
+    return tf.keras.Model(
+        inputs, layers.Dense(outputs, name="output")(_hidden(layers.Flatten()(x), settings))
+    )
 
 
-BUILDERS: dict[str, Callable[[tuple[int, ...], int, Config], tf.keras.Model]] = {
+BUILDERS: dict[str, Callable[[tuple[int, ...], int, LayerSettings], tf.keras.Model]] = {
     "linear": linear,
     "mlp": mlp,
     "wide_deep": wide_deep,

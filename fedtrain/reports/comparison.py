@@ -19,7 +19,7 @@ from fedtrain.runs import spreadsheet, storage
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.recorder import read_history
 from fedtrain.runs.result import Result
-from fedtrain.tasks.metrics import figure
+from fedtrain.tasks.metrics import BUILT_IN, figure
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ def _finished_runs(path: str | os.PathLike[str]) -> list[RunDirectory]:
 
 def _settings(run: RunDirectory, result: Result) -> dict[str, str]:
     """The options in effect, as text. A Python object goes by a digest of its content."""
-    options, manifest = result.summary["options"], storage.read_json(run.manifest)
+    options, manifest = result.summary["options"], run.stored_identity()
     for name in (name for name, value in options.items() if value is None):
         digest = manifest["settings"].get(name, manifest["data"])
         options = {**options, name: f"object {digest.removeprefix('sha256:')[:8]}"}
@@ -128,7 +128,11 @@ def _scores(results: list[Result]) -> dict[str, Any]:
     def figures(summary: dict[str, Any]) -> dict[str, Any]:
         splits = ((split, summary[split] or {}) for split in ("validation", "test"))
         return {
-            **{f"{split}_{name}": found.get(name) for split, found in splits for name in _METRICS},
+            **{
+                f"{split}_{name}": found.get(name)
+                for split, found in splits
+                for name in (*_METRICS, *(name for name in found if name not in BUILT_IN))
+            },
             "epsilon": (summary["privacy"] or {}).get("epsilon"),
             "train_seconds": summary["timings"]["train_seconds"],
         }

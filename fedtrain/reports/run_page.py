@@ -7,6 +7,7 @@ from typing import Any
 
 from fedtrain.config.options import flag_text
 from fedtrain.data.dataset import Dataset
+from fedtrain.reports.names import by_model
 from fedtrain.runs import storage
 from fedtrain.runs.callbacks import Record
 from fedtrain.runs.directory import RunDirectory
@@ -31,6 +32,7 @@ def write_report(
         "run.html",
         title=f"{summary['backend']}: {run.path.absolute().name}",
         summary=summary,
+        spreads=by_model(summary["per_client"] or {}),
         clients=_worst_clients(tested),
         charts=charts.of_run(summary, history, data, tested),
         options={k: "a Python object" if v is None else flag_text(v) for k, v in options.items()},

@@ -48,7 +48,7 @@ class RunDirectory:
     def check_same_run(self, current: dict[str, Any]) -> None:
         """Passes for a new or empty folder, and for one that the same settings and data made."""
         if self.manifest.exists():
-            if changes := identity.differences(self._identity(), current):
+            if changes := identity.differences(self.stored_identity(), current):
                 raise UserError(
                     f"{self.path} holds another run: {'; '.join(changes)}. Undo that to resume, "
                     "or choose a new --run_dir."
@@ -64,10 +64,10 @@ class RunDirectory:
                 )
 
     def stored_setting(self, name: str) -> Any:
-        return self._identity()["settings"].get(name) if self.manifest.exists() else None
+        return self.stored_identity()["settings"].get(name) if self.manifest.exists() else None
 
-    def _identity(self) -> dict[str, Any]:
-        stored = storage.read_json(self.manifest)
+    def stored_identity(self) -> dict[str, Any]:
+        stored = storage.read_json(self.manifest, storage.TRAINING_FORMAT)
         if not {"settings", "data"} <= set(stored):
             raise UserError(f"{self.path} is no run directory; choose a new or empty --run_dir.")
         return stored
@@ -96,7 +96,7 @@ class RunDirectory:
             self.check_same_run(current)
             with _writing_to(self.path):
                 if not self.manifest.exists():
-                    storage.write_json(self.manifest, current)
+                    storage.write_json(self.manifest, current, storage.TRAINING_FORMAT)
                 self.checkpoints.mkdir(exist_ok=True)
             yield
         finally:

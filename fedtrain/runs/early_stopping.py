@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import Any
 
 from fedtrain.runs import checkpoints
-from fedtrain.tasks.metrics import Metrics
+from fedtrain.runs.callbacks import Record
+from fedtrain.runs.checkpoints import Checkpoint, Snapshot
+from fedtrain.tasks.metrics import Metrics, objective
 
 
 def _loss(validation: Metrics) -> float:
-    return math.inf if validation["loss"] is None else validation["loss"]
+    loss = objective(validation)
+    return math.inf if loss is None else loss
 
 
-def patience_ran_out(history: list[dict[str, Any]], patience: int) -> bool:
+def patience_ran_out(history: list[Record], patience: int) -> bool:
     if not patience:
         return False
     losses = [_loss(record["validation"]) for record in history if "validation" in record]
@@ -27,19 +29,14 @@ class BestModel:
     def __init__(self, folder: Path, patience: int) -> None:
         self._path = folder / "best.npz" if patience else None
 
-    def offer(self, step: int, validation: Metrics, groups: dict[str, Any]) -> None:
+    def offer(self, step: int, validation: Metrics, model: Snapshot) -> None:
         best = self.read()
-        if self._path and _loss(validation) < (float(best["loss"][0]) if best else math.inf):
-            checkpoints.write_arrays(
-                self._path, {**groups, "step": [step], "loss": [_loss(validation)]}
-            )
+        if self._path and _loss(validation) < (float(best.groups["loss"][0]) if best else math.inf):
+            groups = {**model.groups, "step": [step], "loss": [_loss(validation)]}
+            model._replace(groups=groups).write(self._path)
 
-    def read(self) -> checkpoints.Groups | None:
+    def read(self) -> Checkpoint | None:
         if not self._path or not self._path.exists():
             return None
-        return checkpoints.read_or_set_aside(self._path)
-
-    def chosen(self, last: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
-        """What to export: the best groups and their step, or else `last`."""
-        best = self.read()
-        return (best, int(best["step"][0])) if best else (last, None)
+        groups = checkpoints.read_or_set_aside(self._path)
+        return Checkpoint(int(groups["step"][0]), groups, self._path) if groups else None

@@ -14,7 +14,10 @@ from fedtrain.system import references
 
 _DATA = ("data", "test_data")
 _FOLDERS = ("warm_start", "text_encoder")
-CODE_OPTIONS = ("model", "model_fn", "feature_columns", "step_fn", "tff_aggregator")
+CODE_OPTIONS = (
+    "model", "model_fn", "feature_columns", "step_fn", "tff_aggregator", "algorithm", "aggregator",
+    "loss", "metrics",
+)  # fmt: skip
 
 
 def _is_code(name: str, value: Any) -> bool:
@@ -23,12 +26,14 @@ def _is_code(name: str, value: Any) -> bool:
 
 def identity(config: Config, data_fingerprint: str) -> dict[str, Any]:
     """Data and code count by their content, so they may move."""
-    fixed = {}
+    fixed: dict[str, Any] = {}
     for name, value in config.applicable().items():
         if _is_code(name, value):
             fixed[name] = "sha256:" + references.fingerprint(value, f"--{name}")
         elif name not in (*_DATA, *_FOLDERS) and not OPTIONS[name].may_change:
             fixed[name] = value
+    if fixed.get("algorithm") in ("scaffold", "fednova"):  # Their own flags mean the same.
+        fixed[fixed.pop("algorithm")] = True
     return json.loads(json.dumps({"settings": fixed, "data": data_fingerprint}))
 
 

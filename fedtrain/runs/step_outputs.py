@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from fedtrain.runs.checkpoints import read_arrays, write_arrays
+from fedtrain.runs.archives import read_arrays, write_arrays
 
 _FOLDER = "step_outputs"
 
 
 def write(run_dir: Path, step: int, outputs: dict[str, np.ndarray]) -> None:
     (run_dir / _FOLDER).mkdir(exist_ok=True)
-    groups = {"names": list(outputs), "values": outputs.values()}
+    groups = {"names": list(map(np.array, outputs)), "values": list(outputs.values())}
     write_arrays(run_dir / _FOLDER / f"step-{step:08d}.npz", groups)
 
 

@@ -12,14 +12,16 @@ from typing import IO, Any
 
 from fedtrain.errors import UserError, first_line
 
-FORMAT_VERSION = 1
+# A file's version rises only if an earlier release would misread it.
+RESULT_FORMAT = 1  # summary.json, the export and step outputs
+TRAINING_FORMAT = 2  # run.json and checkpoints
 
 
-def check_version(version: Any, path: Path) -> None:
-    if not isinstance(version, int) or version > FORMAT_VERSION:
+def check_version(version: object, newest: int, path: Path) -> None:
+    if not isinstance(version, int) or version > newest:
         raise UserError(
-            f"{path} has format version {version}, and this fedtrain reads up to "
-            f"{FORMAT_VERSION}; upgrade fedtrain."
+            f"{path} has format version {version}, and this fedtrain reads up to {newest}; upgrade "
+            "fedtrain."
         )
 
 
@@ -67,16 +69,16 @@ def write_text(path: Path, text: str, durable: bool = True) -> None:
         file.write(text.encode(errors="backslashreplace"))
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    versioned = {"format_version": FORMAT_VERSION, **content}
+def write_json(path: Path, content: dict[str, Any], version: int = RESULT_FORMAT) -> None:
+    versioned = {"format_version": version, **content}
     write_text(path, json.dumps(versioned, indent=1, allow_nan=False) + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, newest: int = RESULT_FORMAT) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
         version = content["format_version"]
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UserError(f"{path} is damaged ({first_line(error)}); restore it.") from None
-    check_version(version, path)
+    check_version(version, newest, path)
     return content

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from fedtrain.data.schema import Schema
 from fedtrain.data.tables.encoding import Encoder, raw_specs, stripped
 from fedtrain.data.tables.sentences import SavedModelEncoder
 from fedtrain.runs import storage
-from fedtrain.runs.checkpoints import write_arrays
+from fedtrain.runs.archives import GivenGroups, write_arrays
 from fedtrain.serving.exported import SCHEMA_FILE, WEIGHTS_FILE
 
 Tensors = dict[str, tf.Tensor]
@@ -25,8 +24,16 @@ class Servable:
     """A trained model: from the tensors of `raw_specs` to logits, and what to save with it."""
 
     logits: Callable[[Tensors], tf.Tensor]
-    resources: list[Any]
-    weights: dict[str, Any]  # for --warm_start
+    resources: list[object]
+    weights: GivenGroups  # for --warm_start
+    local_layers: tuple[str, ...] = ()  # the names of those that hold a mean over the clients
+
+    def describe(self) -> dict[str, object] | None:
+        """`local_layers` in the export and the summary."""
+        holds = "the weighted mean of the clients' own layers"
+        return (
+            {"names": list(self.local_layers), "export_holds": holds} if self.local_layers else None
+        )
 
     @classmethod
     def of_keras(cls, model: tf.keras.Model, schema: Schema) -> Servable:
@@ -71,7 +78,9 @@ def write_export(folder: Path, servable: Servable, schema: Schema) -> None:
         tf.saved_model.save(root, str(partial), signatures, options)
         (partial / SCHEMA_FILE).parent.mkdir()
         write_arrays(partial / WEIGHTS_FILE, servable.weights)
-        storage.write_json(partial / SCHEMA_FILE, {"schema": schema.to_dict()})
+        storage.write_json(
+            partial / SCHEMA_FILE, {"schema": schema.to_dict(), "local_layers": servable.describe()}
+        )
 
 
 def _names(schema: Schema) -> dict[str, str]:

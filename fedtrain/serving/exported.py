@@ -9,7 +9,7 @@ from fedtrain.data.readers.files import reading
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
 from fedtrain.runs import storage
-from fedtrain.runs.checkpoints import Groups, read_arrays
+from fedtrain.runs.archives import Groups, read_arrays
 
 SCHEMA_FILE = "assets.extra/fedtrain.json"
 WEIGHTS_FILE = "assets.extra/weights.npz"
@@ -26,6 +26,11 @@ def find(run_dir: str | Path) -> Path:
 
 def read_schema(folder: Path) -> Schema:
     return Schema.from_dict(storage.read_json(folder / SCHEMA_FILE)["schema"])
+
+
+def local_layers(folder: Path) -> list[str]:
+    """The names of the layers that each client kept for itself, and whose mean the export holds."""
+    return (storage.read_json(folder / SCHEMA_FILE).get("local_layers") or {}).get("names", [])
 
 
 def read_weights(run_dir: str | Path) -> Groups:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from fedtrain.config import Config
 from fedtrain.data import loading
@@ -16,13 +18,16 @@ from fedtrain.data.examples import Examples
 from fedtrain.data.labels import read_labels
 from fedtrain.data.reading import Reading
 from fedtrain.data.schema import Schema
-from fedtrain.errors import UserError, first_line
+from fedtrain.errors import UserError, first_line, listing
 from fedtrain.serving import exported
 from fedtrain.tasks import metrics
+from fedtrain.tasks.scoring import Scoring, ScoringSettings
+
+log = logging.getLogger(__name__)
 
 
 def in_batches(
-    function: Callable[[np.ndarray], Any], rows: np.ndarray, schema: Schema
+    function: Callable[[np.ndarray], ArrayLike], rows: np.ndarray, schema: Schema
 ) -> np.ndarray:
     """Joins the model outputs that `function` gives for slices of `rows` of a bounded size."""
     size = schema.batch_rows
@@ -53,19 +58,29 @@ class Predictor:
           **reading: options for reading a file, such as `encoding` or `column_names`.
         """
         settings = self._config(reading).select(Reading)
+        self._note_local_layers()
         examples = loading.for_model(data, self._schema, settings, labelled=False)
         outputs = self.logits(examples, np.arange(len(examples)))
         columns = self._schema.task.prediction_columns(outputs)
         return pd.DataFrame(columns, index=data.index if isinstance(data, pd.DataFrame) else None)
 
     def evaluate(self, data: Any, **reading: Any) -> metrics.Metrics:
-        """The metrics of `summary.json`, on labelled `data`."""
-        settings, task = self._config(reading).select(Reading), self._schema.task
+        """The metrics of `summary.json`, on labelled `data`.
+
+        It takes the options of `predict`, and also `label`, `loss` and `metrics`.
+        """
+        config, task = self._config(reading), self._schema.task
+        settings, scoring = config.select(Reading), Scoring(task, config.select(ScoringSettings))
+        self._note_local_layers()
         examples = loading.for_model(data, self._schema, settings, labelled=True)
         examples, _ = read_labels(examples, settings)
         task.report_unseen(examples.labels, "the data")
         outputs = self.logits(examples, np.arange(len(examples)))
-        return task.score(task.encode(examples.labels), outputs)
+        return scoring.score(task.encode(examples.labels), outputs)
+
+    def _note_local_layers(self) -> None:
+        if names := exported.local_layers(self._folder):
+            log.info("The export holds the clients' mean of the local layers %s.", listing(names))
 
     def _config(self, options: dict[str, object]) -> Config:
         """New data is read with the run's own options, unless `options` overrides them."""
@@ -79,7 +94,7 @@ class Predictor:
 
         serve = self._saved_model.signatures["serving_default"]
 
-        def run(batch: np.ndarray) -> Any:
+        def run(batch: np.ndarray) -> ArrayLike:
             raw = loading.raw_inputs(
                 examples.features.take(batch, axis=0), self._schema, for_export=True
             )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,31 +12,55 @@ from fedtrain.data.dataset import Dataset
 from fedtrain.runs import spreadsheet
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.serving.predictor import Predictor
-from fedtrain.tasks.metrics import finite
+from fedtrain.tasks.metrics import Metrics, finite
+from fedtrain.tasks.scoring import Scoring
 
 log = logging.getLogger(__name__)
 
 
-class Testing:
-    """The export itself is run, so the figures are those that its users will get."""
+class ClientOutputs(NamedTuple):
+    """For each test row, the outputs of models that belong to its client."""
 
-    def __init__(self, run: RunDirectory, data: Dataset, finetuned: np.ndarray | None) -> None:
+    own_layers: np.ndarray | None = None  # with --local_layers
+    finetuned: np.ndarray | None = None  # with --finetune_epochs
+
+
+class Testing:
+    """The export itself is run, so the figures are those that its users will get.
+
+    With local layers there is no one model. The figures are then those of the clients' own models,
+    and the export's stand beside them for each client.
+    """
+
+    def __init__(
+        self, run: RunDirectory, data: Dataset, scoring: Scoring, by_client: ClientOutputs
+    ) -> None:
         self._data, self._task = data, data.schema.task
-        self.labels = self._task.encode(data.test_examples.labels)[data.test]
-        self.logits = Predictor(run.path).logits(data.test_examples, data.test)
-        self.metrics = self._task.score(self.labels, self.logits)
+        self.labels = data.test_y
+        exported = Predictor(run.path).logits(data.test_examples, data.test)
+        self.logits = exported if by_client.own_layers is None else by_client.own_layers
+        self.metrics = scoring.score(self.labels, self.logits)
         self._compare_with_a_constant()
 
         self.clients: pd.DataFrame | None = None
         self.spread: dict[str, Any] | None = None
-        if data.test_owners is not None and len(data.test):
-            metric = self._task.headline
-            self.clients = table = self._by_client(self.logits, metric)
-            self.spread = {"metric": metric, "global": _spread(table[metric], metric)}
-            if finetuned is not None:
-                table[f"finetuned_{metric}"] = column = self._by_client(finetuned, metric)[metric]
-                self.spread["finetuned"] = _spread(column, metric)
-            spreadsheet.write_csv(run.clients, table)
+        if data.test_owners is None or not len(data.test):
+            return
+        owners, metric = data.test_owners, self._task.headline
+        models = {
+            "global": self.logits,
+            "exported": None if by_client.own_layers is None else exported,
+            "finetuned": by_client.finetuned,
+        }
+        columns = {"test_examples": pd.Series(owners).groupby(owners, observed=True).size()}
+        self.spread = {"metric": metric}
+        for name, outputs in models.items():
+            if outputs is not None:
+                scores = self._task.headline_by_group(self.labels, outputs, owners)
+                columns[metric if name == "global" else f"{name}_{metric}"] = scores
+                self.spread[name] = _spread(scores, self._task.higher_is_better)
+        self.clients = pd.DataFrame(columns).rename_axis("client").reset_index()
+        spreadsheet.write_csv(run.clients, self.clients)
 
     def _compare_with_a_constant(self) -> None:
         task, test = self._task, self.metrics
@@ -55,17 +79,10 @@ class Testing:
                 name, ours, baseline[name], test["loss"] or np.nan, baseline["loss"],
             )  # fmt: skip
 
-    def _by_client(self, logits: np.ndarray, metric: str) -> pd.DataFrame:
-        owners = self._data.test_owners
-        counts = pd.Series(owners).groupby(owners, observed=True).size()
-        scores = self._task.headline_by_group(self.labels, logits, owners)
-        table = pd.DataFrame({"test_examples": counts, metric: scores})
-        return table.rename_axis("client").reset_index()
 
-
-def _spread(scores: pd.Series, metric: str) -> dict[str, Any]:
+def _spread(scores: pd.Series, higher_is_better: bool) -> Metrics:
     """Over the clients that have test rows, each counting once."""
-    worst_first = scores.dropna().sort_values(ascending=metric == "accuracy")
+    worst_first = scores.dropna().sort_values(ascending=higher_is_better)
     figures = {
         "mean": worst_first.mean(),
         "std": worst_first.std(ddof=0),

@@ -9,6 +9,7 @@ import inspect
 import marshal
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -27,25 +28,29 @@ def refuse_while_loading() -> None:
         raise UserError('it trains when imported; put that under `if __name__ == "__main__":`.')
 
 
-def load(reference: str | Function, flag: str) -> Function:
-    """Runs the file that `reference` names and returns its function."""
+def load(reference: str | Function, flag: str, kind: str = "FUNCTION") -> Function:
+    """Runs the file that `reference` names and returns its function or class."""
     if callable(reference):
         return reference
     place, _, name = reference.rpartition(":")
     if not place:
-        raise UserError(f"{flag} must be FILE.py:FUNCTION, not {reference!r}.")
+        raise UserError(f"{flag} must be FILE.py:{kind}, not {reference!r}.")
     path = _file(reference, flag)
     with quiet_import():  # the file is about to import it
         importlib.import_module("fedtrain.bridge")
     try:
         module = _run_file(path) if path else importlib.import_module(place)
     except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}," for frame in frames if frame.filename == str(path)]
         raise UserError(
-            f"{flag}: loading {place} raised {type(error).__name__}: {first_line(error)}"
+            f"{flag}: loading {place}{''.join(lines[-1:])} raised {type(error).__name__}: "
+            f"{first_line(error)}"
         ) from error
     function = getattr(module, name, None)
     if not callable(function):
-        raise UserError(f"{flag}: {place} has no function {name!r}.{suggestion(name, dir(module))}")
+        hint = suggestion(name, dir(module))
+        raise UserError(f"{flag}: {place} has no {kind.lower()} {name!r}.{hint}")
     return function
 
 

@@ -84,6 +84,10 @@ class Task(abc.ABC):
     def encode(self, labels: Labels) -> np.ndarray:
         """The labels as the loss takes them."""
 
+    def is_known(self, y: np.ndarray) -> np.ndarray:
+        """For each example, whether its label is one that the model can predict."""
+        return np.ones(len(y), bool)
+
     def report_unseen(self, labels: Labels, subject: str) -> None:  # noqa: B027
         """Warns of labels that the model cannot predict, or refuses them if they are the rule."""
 
@@ -122,6 +126,12 @@ class Task(abc.ABC):
         self, y: np.ndarray, outputs: np.ndarray, groups: pd.Categorical
     ) -> pd.Series:
         """The headline metric of each group of rows; NaN for a group whose outputs are NaN."""
+
+    @abc.abstractmethod
+    def labels_and_predictions(
+        self, y: np.ndarray, outputs: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The arguments of --metrics."""
 
     @abc.abstractmethod
     def constant_output(self, y: np.ndarray) -> np.ndarray:

@@ -71,8 +71,11 @@ class Classification(Task):
         keys = [class_keys([text])[0] if is_typed else text for text in spellings]
         return np.array([indices.setdefault(key, len(indices)) for key in keys], np.int32)
 
+    def is_known(self, y: np.ndarray) -> np.ndarray:
+        return y < len(self.classes)
+
     def report_unseen(self, labels: pd.Series, subject: str) -> None:
-        unseen = self.encode(labels) >= len(self.classes)
+        unseen = ~self.is_known(self.encode(labels))
         if not unseen.any():
             return
         message = (
@@ -135,6 +138,11 @@ class Classification(Task):
     ) -> pd.Series:
         is_right = np.where(np.isnan(outputs[:, 0]), np.nan, outputs.argmax(axis=1) == y)
         return pd.Series(is_right).groupby(groups, observed=True).mean()
+
+    def labels_and_predictions(
+        self, y: np.ndarray, outputs: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return y.copy(), probabilities(outputs)
 
     def constant_output(self, y: np.ndarray) -> np.ndarray:
         return np.log(np.bincount(y, minlength=len(self.classes)).clip(1e-9))

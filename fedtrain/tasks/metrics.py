@@ -8,6 +8,18 @@ import numpy as np
 
 Metrics = dict[str, Any]  # JSON: figures, and tables of them such as the confusion matrix
 
+# What the tasks report. Any other metric comes from a user's function.
+BUILT_IN = (
+    "num_examples", "loss", "accuracy", "precision", "recall", "f1", "auc", "positive_class",
+    "per_class", "confusion_matrix", "rmse", "mae", "r2", "model_fn",
+)  # fmt: skip
+CUSTOM_LOSS = "custom_loss"  # The mean of --loss. `loss` stays the task's, so that runs compare.
+
+
+def objective(metrics: Metrics) -> float | None:
+    """The loss that the run is trained on."""
+    return metrics.get(CUSTOM_LOSS, metrics["loss"])
+
 
 def finite(value: SupportsFloat) -> float | None:
     """Strict JSON has neither NaN nor infinity."""

@@ -86,6 +86,12 @@ class Regression(Task):
         squared_errors = ((self.unscaled(outputs) - self.unscaled(y)) ** 2).mean(axis=1)
         return np.sqrt(pd.Series(squared_errors).groupby(groups, observed=True).mean())
 
+    def labels_and_predictions(
+        self, y: np.ndarray, outputs: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        shape = (len(y),) if self.width == 1 else y.shape
+        return self.unscaled(y).reshape(shape), self.unscaled(outputs).reshape(shape)
+
     def constant_output(self, y: np.ndarray) -> np.ndarray:
         return y.mean(axis=0)
 

@@ -12,15 +12,15 @@ from tests.helpers import NO_SPLIT, assert_close, clients, weights
 PS = {"backend": "parameter_server"}
 
 
-def test_one_worker_equals_numpy_while_the_servers_change(train):
+def test_one_worker_equals_numpy_while_the_servers_change(fit):
     x, y, _ = clients()[1]
     options = {
         "data": (x, y), "optimizer": "adam", "learning_rate": 0.05, "batch_size": 10,
         "shuffle": False,
         "clip_norm": 0.8, "num_workers": 1, "steps_per_call": 3, "run_dir": "run", **PS, **NO_SPLIT,
     }  # fmt: skip
-    train(steps=10, num_ps=2, **options)
-    result = train(steps=17, num_ps=1, **options)
+    fit(steps=10, num_ps=2, **options)
+    result = fit(steps=17, num_ps=1, **options)
     batches = reference.in_order(43, 10, 4)[:17]
     expected, _ = reference.local(
         reference.zeros(5, 3), x, y, batches, 0.05, clip=0.8, optimizer="adam"
@@ -28,6 +28,7 @@ def test_one_worker_equals_numpy_while_the_servers_change(train):
     assert_close(weights(result), expected)
 
 
+@pytest.mark.slow
 def test_three_workers_two_servers_and_a_step_of_ones_own(train):
     x = np.random.default_rng(0).normal(size=(200, 4)).astype(np.float32)
     y = (x[:, 0] > 0).astype(int)
@@ -54,6 +55,7 @@ def test_three_workers_two_servers_and_a_step_of_ones_own(train):
     assert len({batch.tobytes() for batch in outputs["x"].reshape(300, -1)}) == 300
 
 
+@pytest.mark.slow
 def test_a_task_that_dies_is_named_with_the_end_of_its_log(train):
     with pytest.raises(fedtrain.RunError, match="(?s)chief-0 exited with status 1.*my own mistake"):
         train(

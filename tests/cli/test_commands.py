@@ -73,6 +73,7 @@ def test_help_flag_errors_and_the_package_need_no_tensorflow():
     )
 
 
+@pytest.mark.slow
 def test_the_main_job_learns_on_tff_and_prints_only_json():
     done = helpers.cli("--backend=fedprox", "--json")
     summary = json.loads(done.stdout)
@@ -103,6 +104,7 @@ def test_train_again_evaluate_and_predict(capsys, frame):
     assert main(["predict", "--run_dir=run", "--data=t.csv", "--output=t.csv"]) == 2
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar():
     ours, theirs = pty.openpty()
     command = helpers.command("--engine=compiled", "--rounds=20")

@@ -55,6 +55,7 @@ def write_oversized():
     }
 
 
+@pytest.mark.slow
 def test_each_limit_refuses_under_a_cap_on_memory():
     causes = write_oversized()
     code = (

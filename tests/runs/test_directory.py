@@ -52,6 +52,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, damage, caplog
     assert [record["step"] for record in helpers.records("run")] == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.slow
 def test_a_second_run_on_the_same_directory_is_refused(train):
     others = []
 

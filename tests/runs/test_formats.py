@@ -10,7 +10,7 @@ import pytest
 
 import fedtrain
 from fedtrain.cli import flags
-from tests.helpers import ROOT, records
+from tests.helpers import ROOT, records, slow
 
 STORED = ROOT / "tests/runs/format-1"
 
@@ -25,7 +25,7 @@ def resume(name, **changes):
     return fedtrain.train(run_dir=name, **{**options, **changes})
 
 
-@pytest.mark.parametrize("name", ["fedavg", "fedprox", "estimator", "parameter_server"])
+@pytest.mark.parametrize("name", ["fedavg", "fedprox", "estimator", slow("parameter_server")])
 def test_a_stored_run_opens_predicts_and_continues(name):
     stored, history = json.loads(Path(name, "summary.json").read_text()), records(name)
     assert resume(name).summary == stored
@@ -54,10 +54,10 @@ def test_a_stored_run_opens_predicts_and_continues(name):
 def test_a_newer_format_is_refused_and_left_as_it_is(file, use):
     path = Path("fedavg", file)
     if path.suffix == ".json":
-        path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 2}))
+        path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 3}))
     else:
-        np.savez(path, **{**np.load(path), "format_version": 2})
+        np.savez(path, **{**np.load(path), "format_version": 3})
     before = path.read_bytes()
-    with pytest.raises(fedtrain.UserError, match=f"{path.name} has format version 2.*upgrade"):
+    with pytest.raises(fedtrain.UserError, match=f"{path.name} has format version 3.*upgrade"):
         use()
     assert path.read_bytes() == before and Path("fedavg/summary.json").exists()

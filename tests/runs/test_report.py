@@ -12,6 +12,7 @@ import fedtrain
 from tests import helpers
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+pytestmark = pytest.mark.charts
 MARKUP = "<img src=x onerror=document.title=1>"
 COLUMN = "</table><script>document.title=2</script> $\\frac$"
 
@@ -66,6 +67,7 @@ def test_a_classifiers_report_shows_markup_as_text(train, frame, tmp_path):
     assert "\n'=1+1," in (result.run_dir / "clients.csv").read_text()
 
 
+@pytest.mark.slow
 def test_a_regressions_report_has_residuals_and_a_command_that_repeats_it(train, frame, tmp_path):
     frame.to_csv("it's $HOME; a.csv", index=False)
     result = train(data="it's $HOME; a.csv", label="size (cm)", rounds=3)

@@ -8,7 +8,7 @@ import pytest
 import fedtrain
 from fedtrain.runs import spreadsheet
 from fedtrain.serving.exported import read_weights
-from tests.helpers import assert_close
+from tests.helpers import assert_close, slow
 
 
 def test_predict_takes_what_it_is_given(train, frame):
@@ -62,7 +62,7 @@ def test_warm_start_takes_the_weights_and_the_encoding(train, frame, second):
     [
         ({"eval_every": 2}, "rounds"),
         ({"backend": "estimator", "eval_every": 5}, "steps"),
-        ({"backend": "parameter_server", "num_workers": 1, "eval_every": 5}, "steps"),
+        slow({"backend": "parameter_server", "num_workers": 1, "eval_every": 5}, "steps"),
     ],
 )
 def test_early_stopping_exports_the_best_model(train, options, target):

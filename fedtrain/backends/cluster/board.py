@@ -19,6 +19,7 @@ from fedtrain.errors import RunError
 from fedtrain.runs import storage
 from fedtrain.runs.callbacks import Record
 from fedtrain.runs.directory import RunDirectory
+from fedtrain.system import clock
 from fedtrain.tasks.metrics import Metrics
 
 POLL_SECONDS = 0.02
@@ -60,12 +61,12 @@ class Pulse:
 
     def __init__(self) -> None:
         self._value: Any = None
-        self._since = time.monotonic()
+        self._since = clock.now()
 
     def silence(self, value: Any) -> float:
         if value != self._value:
-            self._value, self._since = value, time.monotonic()
-        return time.monotonic() - self._since
+            self._value, self._since = value, clock.now()
+        return clock.now() - self._since
 
 
 class Link:
@@ -81,7 +82,7 @@ class Link:
 
     @property
     def stop_requested(self) -> bool:
-        if time.monotonic() - self._state_read > POLL_SECONDS:
+        if clock.now() - self._state_read > POLL_SECONDS:
             self._read_state()
         return bool(self._state.get("stop"))
 
@@ -105,12 +106,12 @@ class Link:
             self.wait(lambda task=task: self.board.marked(task, "up"), str(task))  # type: ignore[misc]
 
     def wait(self, condition: Callable[[], object], what: str) -> None:
-        deadline = time.monotonic() + 2 * self._timeout
+        deadline = clock.now() + 2 * self._timeout
         while not condition():
-            if time.monotonic() > deadline:
+            if clock.now() > deadline:
                 raise RunError(f"{self.cluster.task} waited {2 * self._timeout:g} s for {what}.")
             time.sleep(POLL_SECONDS / 2)
 
     def _read_state(self) -> dict[str, Any]:
-        self._state, self._state_read = read_state(self.board.run), time.monotonic()
+        self._state, self._state_read = read_state(self.board.run), clock.now()
         return self._state

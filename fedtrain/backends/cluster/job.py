@@ -87,5 +87,5 @@ def refuse_closures(config: Config) -> None:
             code = getattr(config, name)
             raise UserError(
                 f"--{name} is {getattr(code, '__qualname__', 'an object')}, which other processes "
-                "cannot load; give a function at the top level of a .py file."
+                "cannot load; give a function or class at the top level of a .py file."
             )

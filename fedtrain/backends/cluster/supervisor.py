@@ -15,6 +15,7 @@ from fedtrain.backends.cluster.job import Job
 from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR, Cluster, Task
 from fedtrain.errors import RunError
 from fedtrain.runs.recorder import Recorder
+from fedtrain.system import clock
 from fedtrain.system.processes import Child
 from fedtrain.system.signals import StopSignals
 
@@ -67,7 +68,7 @@ class _Supervisor:
         self._recorder = recorder
         self._signals = signals
         self._timeout = job.config.cluster_timeout
-        self._started = time.monotonic()
+        self._started = clock.now()
         self._others = [*cluster.servers, EVALUATOR]
         self._pulses = {task: Pulse() for task in (CHIEF, *self._others)}
         self._lost: dict[Task, str] = {}
@@ -108,9 +109,9 @@ class _Supervisor:
             "stop": self._recorder.stop_requested or self._signals.pending,
             "taken": self._taken,
         }
-        if repr(state) != self._published[0] or time.monotonic() > self._published[1] + 0.5:
+        if repr(state) != self._published[0] or clock.now() > self._published[1] + 0.5:
             self._board.write_state(**state)
-            self._published = (repr(state), time.monotonic())
+            self._published = (repr(state), clock.now())
 
     def _take_events(self, task: Task) -> list[list]:
         try:
@@ -147,7 +148,7 @@ class _Supervisor:
             if child:  # only a closed connection makes TensorFlow give a worker's share to another
                 child.stop()
             return silence
-        is_late = time.monotonic() - self._started > self._timeout
+        is_late = clock.now() - self._started > self._timeout
         if is_late and task != EVALUATOR and not board.marked(task, "up"):
             return f"{task} did not start within {self._timeout:g} s (--cluster_timeout)."
         return None
@@ -192,9 +193,9 @@ class _Supervisor:
         if EVALUATOR not in self._children and not self._board.marked(EVALUATOR, "pulse"):
             log.warning("No evaluator task came, so the run has no validation figures.")
             return
-        deadline = time.monotonic() + self._timeout
+        deadline = clock.now() + self._timeout
         while "validation" not in self._recorder.history[-1] and not self._signals.pending:
-            late = time.monotonic() > deadline and f"{EVALUATOR} is late (--cluster_timeout)."
+            late = clock.now() > deadline and f"{EVALUATOR} is late (--cluster_timeout)."
             if trouble := self._trouble(EVALUATOR) or late:
                 log.warning("%s\nThe last step has no validation figures.", trouble)
                 return

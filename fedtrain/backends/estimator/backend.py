@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import shutil
-from typing import Any
 
 import pandas as pd
 
 from fedtrain.backends.cluster import spec
 from fedtrain.backends.cluster.job import Job, refuse_closures
 from fedtrain.backends.cluster.supervisor import run_tasks
-from fedtrain.backends.estimator.model import ModelFn
+from fedtrain.backends.estimator.model import ModelFn, ModelFnSettings
 from fedtrain.backends.estimator.serving import PredictionGraph
 from fedtrain.backends.estimator.training import Training
 from fedtrain.backends.estimator.variables import from_groups
@@ -20,6 +19,7 @@ from fedtrain.data.dataset import Dataset
 from fedtrain.data.loading import raw_inputs
 from fedtrain.data.tables.encoding import raw_specs
 from fedtrain.errors import UserError, first_line
+from fedtrain.runs.checkpoints import Checkpoint
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.recorder import Recorder
 from fedtrain.serving import exported
@@ -39,9 +39,10 @@ class EstimatorBackend(Backend):
         if not data.schema.is_table and config.crosses:
             raise UserError("--crosses would be ignored: the data is not a table. Remove it.")
         self.config, self._data = config, data
-        self._class_weights = data.class_weights
         try:
-            self._model_fn = ModelFn(config, data.schema, self._class_weights)
+            self._model_fn = ModelFn(
+                config.select(ModelFnSettings), data.schema, data.class_weights
+            )
             self._graph = PredictionGraph(self._model_fn, data.schema)
             if config.model_fn:
                 self._try_training_graph()
@@ -96,7 +97,7 @@ class EstimatorBackend(Backend):
     def _job(self, run: RunDirectory, start: int) -> Job:
         data = self._data
         arrays = {"y": data.y, "train": data.train, "validation": data.validation}
-        arrays["class_weights"] = self._class_weights
+        arrays["class_weights"] = data.class_weights
         texts = {}
         for key, values in raw_inputs(data.examples.features, data.schema).items():
             if isinstance(values, pd.Categorical):
@@ -106,6 +107,6 @@ class EstimatorBackend(Backend):
             f"{__package__}.training:run_task", self.config, data.schema, run, start, arrays, texts
         )
 
-    def servable(self, groups: dict[str, Any]) -> Servable:
-        self._graph.load(from_groups(groups))
+    def servable(self, checkpoint: Checkpoint) -> Servable:
+        self._graph.load(from_groups(checkpoint.groups))
         return self._graph.servable()

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from fedtrain.bridge import tf
-from fedtrain.config import Config
 from fedtrain.data.schema import ARRAY_KEY, Column, Schema
 from fedtrain.data.tables import encoding
 from fedtrain.errors import UserError, listing, suggestion
@@ -48,6 +47,16 @@ def _gap_key(column: Column) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
+class ColumnSettings:
+    model: object
+    feature_columns: object
+    num_buckets: int
+    crosses: tuple[str, ...]
+    cross_buckets: int
+    embedding_width: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Columns:
     dense: list[Any]  # side by side, the Keras model's input
     sparse: list[Any]  # a linear model whose logits are added
@@ -57,10 +66,10 @@ class Columns:
         return sum(column.variable_shape.num_elements() for column in self.dense)
 
 
-def make_columns(config: Config, schema: Schema) -> Columns:
+def make_columns(settings: ColumnSettings, schema: Schema) -> Columns:
     """Call this inside model_fn: a strategy would rebuild columns in `params` as plain tuples."""
-    if config.feature_columns is not None:
-        return _own_columns(config.feature_columns)
+    if settings.feature_columns is not None:
+        return _own_columns(settings.feature_columns)
     if not schema.is_table:
         return Columns([fc.numeric_column(ARRAY_KEY, schema.shape)], [])
     dense, sparse = [], []
@@ -69,16 +78,18 @@ def make_columns(config: Config, schema: Schema) -> Columns:
             standardise = lambda x, c=column: (x - c.mean) / c.scale  # noqa: E731
             dense.append(fc.numeric_column(column.key, normalizer_fn=standardise))
             dense += [fc.numeric_column(_gap_key(column))] * bool(column.missing)
-            if config.num_buckets > 1 and column.kind != "boolean":
-                sparse.append(_bucketized(column, config.num_buckets))
+            if settings.num_buckets > 1 and column.kind != "boolean":
+                sparse.append(_bucketized(column, settings.num_buckets))
         elif column.kind in ("text", "embedding"):
             dense.append(fc.numeric_column(column.key, column.size))
-        elif config.embedding_width:
-            dense.append(fc.embedding_column(_categorical(column), config.embedding_width))
-            sparse += [_categorical(column)] * (config.model == "wide_deep")
+        elif settings.embedding_width:
+            dense.append(fc.embedding_column(_categorical(column), settings.embedding_width))
+            sparse += [_categorical(column)] * (settings.model == "wide_deep")
         else:
             dense.append(fc.indicator_column(_categorical(column)))
-    return Columns(dense, sparse + [_crossed(cross, config, schema) for cross in config.crosses])
+    return Columns(
+        dense, sparse + [_crossed(cross, settings, schema) for cross in settings.crosses]
+    )
 
 
 def _categorical(column: Column) -> Any:
@@ -97,7 +108,7 @@ def _bucketized(column: Column, buckets: int) -> Any:
     return fc.bucketized_column(fc.numeric_column(column.key), np.unique(cuts).tolist())
 
 
-def _crossed(cross: str, config: Config, schema: Schema) -> Any:
+def _crossed(cross: str, settings: ColumnSettings, schema: Schema) -> Any:
     usable = [column for column in schema.columns if column.kind not in ("text", "embedding")]
     known = {name: column for column in usable for name in (column.key, column.name)}
     keys = []
@@ -105,9 +116,9 @@ def _crossed(cross: str, config: Config, schema: Schema) -> Any:
         if name not in known:
             hint = suggestion(name, known) or f" There are {listing(c.name for c in usable)}."
             raise UserError(f"--crosses names {name!r}, which is no number or category.{hint}")
-        column, buckets = known[name], config.num_buckets or _CROSSING_BUCKETS
+        column, buckets = known[name], settings.num_buckets or _CROSSING_BUCKETS
         keys.append(_bucketized(column, max(buckets, 2)) if column.is_scalar else column.key)
-    return fc.crossed_column(keys, config.cross_buckets)
+    return fc.crossed_column(keys, settings.cross_buckets)
 
 
 def _own_columns(given: Any) -> Columns:

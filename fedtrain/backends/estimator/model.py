@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from fedtrain.backends.central import make_optimizer
-from fedtrain.backends.estimator.columns import features_of, make_columns
+from fedtrain.backends.central import OptimizerSettings, make_optimizer
+from fedtrain.backends.estimator.columns import ColumnSettings, features_of, make_columns
 from fedtrain.bridge import tf
 from fedtrain.bridge.rebinding import call_on
-from fedtrain.config import Config
 from fedtrain.data.schema import ARRAY_KEY, Schema
 from fedtrain.errors import UserError
-from fedtrain.models import build_model
+from fedtrain.models import ModelSettings, build_model
 from fedtrain.system import references
 from fedtrain.tasks.losses import Loss
 
@@ -27,20 +28,32 @@ BATCH_SUMS = "fedtrain_batch_sums"
 KERAS_SCOPE, COLUMNS_SCOPE = "keras", "columns"
 
 
+@dataclasses.dataclass(frozen=True)
+class ModelFnSettings:
+    model_fn: str | Callable[..., object] | None
+    loss: str | Callable[..., object] | None
+    batch_size: int
+    model: ModelSettings
+    columns: ColumnSettings
+    optimizer: OptimizerSettings
+
+
 class ModelFn:
     """Make it outside any graph. Estimator then calls `spec` in each graph that it builds."""
 
-    def __init__(self, config: Config, schema: Schema, class_weights: np.ndarray) -> None:
-        self._config = config
+    def __init__(
+        self, settings: ModelFnSettings, schema: Schema, class_weights: np.ndarray
+    ) -> None:
+        self._settings = settings
         self._schema = schema
-        self._loss = Loss(schema.task, class_weights)
-        self._own = references.load(config.model_fn, "--model_fn") if config.model_fn else None
-        self._takes_columns = schema.is_table or config.feature_columns is not None
-        width = make_columns(config, schema).width
+        self.loss = Loss(schema.task, class_weights, settings.loss)
+        self._own = references.load(settings.model_fn, "--model_fn") if settings.model_fn else None
+        self._takes_columns = schema.is_table or settings.columns.feature_columns is not None
+        width = make_columns(settings.columns, schema).width
         self.initial_weights: dict[str, np.ndarray] = {}
         if self._own is None:
             shape = (width,) if self._takes_columns else schema.shape
-            self._keras = build_model(config, schema, shape)
+            self._keras = build_model(settings.model, schema, shape)
             self._passes = {training: self._trace(shape, training) for training in (False, True)}
             self.initial_weights = {
                 f"{KERAS_SCOPE}/{index:04d}": value
@@ -65,16 +78,16 @@ class ModelFn:
         logits, penalty = self._logits(features, training=mode == Modes.TRAIN)
         if mode == Modes.PREDICT:
             return tf.estimator.EstimatorSpec(mode, {"logits": logits})
-        losses = self._loss.per_example(labels, logits)
+        losses = self.loss.per_example(labels, logits)
         loss, train_op = tf.reduce_mean(losses), None
         if mode == Modes.TRAIN:
             _note_batch(loss, labels)
-            objective = tf.reduce_mean(self._loss.weighted(labels, losses)) + penalty
+            objective = tf.reduce_mean(self.loss.weighted(labels, losses)) + penalty
             train_op = self._train_op(objective / tf.distribute.get_strategy().num_replicas_in_sync)
         return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
 
     def _logits(self, features: dict[str, tf.Tensor], training: bool) -> tuple[Any, Any]:
-        columns = make_columns(self._config, self._schema)
+        columns = make_columns(self._settings.columns, self._schema)
         with v1.variable_scope(COLUMNS_SCOPE, use_resource=True):
             # One call for all would sort them by name; this keeps the other backends' order.
             parts = [v1.feature_column.input_layer(features, [c]) for c in columns.dense]
@@ -98,20 +111,20 @@ class ModelFn:
         return logits + wide, penalty
 
     def _train_op(self, objective: tf.Tensor) -> Any:
-        optimizer, variables = make_optimizer(self._config), v1.trainable_variables()
+        optimizer, variables = make_optimizer(self._settings.optimizer), v1.trainable_variables()
         optimizer.iterations = v1.train.get_global_step()
         return optimizer.apply_gradients(zip(tf.gradients(objective, variables), variables))
 
     def _own_spec(self, function: Any, **arguments: Any) -> Any:
-        config, task = self._config, self._schema.task
-        columns = make_columns(config, self._schema)
+        settings, task = self._settings, self._schema.task
+        columns = make_columns(settings.columns, self._schema)
         arguments["params"] = {
             "feature_columns": columns.dense,
             "sparse_columns": columns.sparse,
             "num_outputs": task.num_outputs,
-            "learning_rate": config.learning_rate,
-            "batch_size": config.batch_size,
-            "make_optimizer": lambda: make_optimizer(config),
+            "learning_rate": settings.optimizer.schedule.learning_rate,
+            "batch_size": settings.batch_size,
+            "make_optimizer": lambda: make_optimizer(settings.optimizer),
         }
         accepted = inspect.signature(function).parameters
         spec = function(**{name: value for name, value in arguments.items() if name in accepted})

@@ -6,7 +6,6 @@ import functools
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,11 +16,12 @@ from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR
 from fedtrain.backends.cluster.task import serve
 from fedtrain.backends.estimator import hooks
 from fedtrain.backends.estimator.inputs import Inputs
-from fedtrain.backends.estimator.model import ModelFn
+from fedtrain.backends.estimator.model import ModelFn, ModelFnSettings
 from fedtrain.backends.estimator.serving import PredictionGraph
 from fedtrain.backends.estimator.variables import from_groups
 from fedtrain.bridge import tf
 from fedtrain.runs.checkpoints import Checkpoints
+from fedtrain.runs.monitor import Intervals, Monitor
 from fedtrain.runs.recorder import Reporter
 from fedtrain.serving import exported
 
@@ -34,7 +34,7 @@ def run_task(job: Job, link: Link) -> None:
     task, board = link.cluster.task, link.board
     if task.type == "ps":  # all that train_and_evaluate would do, too
         return serve(link)
-    model_fn = ModelFn(job.config, job.schema, job.arrays["class_weights"])
+    model_fn = ModelFn(job.config.select(ModelFnSettings), job.schema, job.arrays["class_weights"])
     training = Training(
         job, link, model_fn, board.folder / "estimator", lambda: link.stop_requested
     )
@@ -61,19 +61,21 @@ class Training:
         scratch: Path,
         should_stop: Callable[[], bool],
     ) -> None:
-        self._job, self._reporter, self._model_fn, self._scratch = job, reporter, model_fn, scratch
+        self._job, self._model_fn, self._scratch = job, model_fn, scratch
+        self._monitor = Monitor(job.config.select(Intervals), job.run, job.start, reporter)
         self._inputs = Inputs(job)
-        start = (
-            from_groups(Checkpoints(job.run.checkpoints).read(job.start)) or self._first_values()
+        stored = from_groups(Checkpoints(job.run.checkpoints).read(job.start).groups)
+        start, loss_scale = stored or self._first_values(), model_fn.loss.scale
+        self.chief = hooks.ChiefHook(
+            job, self._monitor, str(scratch), start, loss_scale, should_stop
         )
-        self.chief = hooks.ChiefHook(job, reporter, str(scratch), start, should_stop)
 
     def _first_values(self) -> dict[str, np.ndarray]:
         warm_start = self._job.config.warm_start
         columns = from_groups(exported.read_weights(warm_start)) if warm_start else {}
         return {**self._model_fn.initial_weights, **columns}
 
-    def run(self, *extra_hooks: Any) -> None:
+    def run(self, *extra_hooks: tf.estimator.SessionRunHook) -> None:
         job, run_config = self._job, self._run_config()
         strategy = run_config.train_distribute
         stream = run_config.global_id_in_cluster or 0
@@ -84,7 +86,7 @@ class Training:
         exporters = []
         if validates and len(job.arrays["validation"]):
             graph = PredictionGraph(self._model_fn, job.schema)
-            exporters.append(hooks.Validation(job, self._reporter, self._inputs, graph))
+            exporters.append(hooks.Validation(job, self._monitor, self._inputs, graph))
         train_hooks = [*extra_hooks, *[self.chief] * run_config.is_chief]
         try:
             tf.estimator.train_and_evaluate(
@@ -99,11 +101,11 @@ class Training:
                 ),
             )
         except tf.estimator.NanLossDuringTrainingError:
-            raise central.diverged(self.chief.step) from None
+            raise central.diverged(self._monitor.step) from None
         finally:
             v1.summary.FileWriterCache.clear()
 
-    def _run_config(self) -> Any:
+    def _run_config(self) -> tf.estimator.RunConfig:
         config, role = self._job.config, tf.estimator.RunConfig()
         session = v1.ConfigProto(allow_soft_placement=True)
         session.gpu_options.allow_growth = True

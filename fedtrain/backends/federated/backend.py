@@ -4,98 +4,128 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
+from fedtrain.algorithms import catalog
+from fedtrain.algorithms.base import Algorithm
 from fedtrain.backends.cluster import spec
 from fedtrain.backends.cluster.job import Job, refuse_closures
 from fedtrain.backends.cluster.supervisor import run_tasks
-from fedtrain.backends.federated import compatibility
+from fedtrain.backends.federated import personal
+from fedtrain.backends.federated.engines.base import Engine
 from fedtrain.backends.federated.engines.compiled import CompiledEngine
-from fedtrain.backends.federated.federation import Arrays, Federation
-from fedtrain.backends.federated.loop import Engine, RoundLoop
-from fedtrain.backends.federated.plans import Planner
+from fedtrain.backends.federated.exchange import Exchange
+from fedtrain.backends.federated.federation import FederatedData, Federation
+from fedtrain.backends.federated.loop import LoopSettings, RoundLoop
 from fedtrain.config import Config
 from fedtrain.data.dataset import Dataset
+from fedtrain.runs.checkpoints import Checkpoint
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.recorder import Recorder
 from fedtrain.serving.export import Servable
+from fedtrain.serving.testing import ClientOutputs
 from fedtrain.system.signals import StopSignals
 from fedtrain.trainer import Backend
+
+# What fine-tuning takes over from its run. It has no algorithm, proximal term, fault or noise.
+_FINETUNING = (
+    "seed", "model", "hidden_units", "dropout", "loss", "optimizer", "learning_rate", "batch_size",
+    "shuffle", "clip_norm", "weight_decay", "fast_paths",
+)  # fmt: skip
 
 
 class FederatedBackend(Backend):
     def __init__(self, config: Config, data: Dataset) -> None:
         self._cluster = spec.from_environment(config)
-        on_cluster = bool(self._cluster or config.num_workers)
-        self.config = config = compatibility.with_engine(config, on_cluster)
-        if on_cluster:
-            refuse_closures(config)
+        self._on_cluster = bool(self._cluster or config.num_workers)
+        if self._on_cluster:
+            refuse_closures(_portable(config))
         self._data = data
-        self._federation = Federation(config, data.schema, Arrays.of(data, config))
-        self._process = None
-        if config.engine == "tff":
-            from fedtrain.backends.federated.engines.tff_engine import build_learning_process
+        self.federation = Federation(config, data.schema, FederatedData.of(data), self._on_cluster)
+        self.federation.check()
+        self.config = dataclasses.replace(config, engine=self.federation.engine)
+        if self.config.engine == "tff":
+            from fedtrain.backends.federated.engines.tff_engine import Computations, TffSettings
 
-            self._process = build_learning_process(self._federation)
+            self._computations = Computations(self.federation, config.select(TffSettings))
 
     def train(
         self, run: RunDirectory, start: int, recorder: Recorder, signals: StopSignals
     ) -> None:
-        config, federation = self.config, self._federation
-        if self._cluster or config.num_workers:
-            arrays = federation.data._asdict()
-            job = Job(
-                f"{__package__}.engines.distributed:run_task",
-                config,
-                federation.schema,
-                run,
-                start,
-                arrays,
-            )
-            cluster = self._cluster or spec.on_this_machine(config)
-            return run_tasks(job, cluster, recorder, signals)
-        with contextlib.closing(self._engine()) as engine:
-            RoundLoop(federation, engine, run, start, recorder).run(signals.held)
+        config, federation = self.config, self.federation
+        if self._on_cluster:
+            entry, arrays = f"{__package__}.engines.cluster:run_task", federation.data._asdict()
+            job = Job(entry, _portable(config), federation.schema, run, start, arrays)
+            return run_tasks(job, self._cluster or spec.on_this_machine(config), recorder, signals)
+        with contextlib.closing(self.engine()) as engine:
+            settings = config.select(LoopSettings)
+            RoundLoop(federation, engine, settings, run, start, recorder).run(signals.held)
 
-    def _engine(self) -> Engine:
-        if self._process is None:
-            return CompiledEngine(self._federation)
+    def engine(self) -> Engine:
+        if self.config.engine == "compiled":
+            return CompiledEngine(self.federation)
         from fedtrain.backends.federated.engines.tff_engine import TffEngine
 
-        return TffEngine(self._federation, self._process)
+        return TffEngine(self.federation, self._computations)
 
-    def servable(self, groups: dict[str, Any]) -> Servable:
-        self._federation.network.set_weights(groups["weights"])
-        return Servable.of_keras(self._federation.network.model, self._data.schema)
+    def servable(self, checkpoint: Checkpoint) -> Servable:
+        federation = self.federation
+        with self._models(checkpoint) as models:
+            federation.network.set_weights(models.averaged)
+        servable = Servable.of_keras(federation.network.model, federation.schema)
+        names = tuple(layer.name for layer in federation.local_layers)
+        return dataclasses.replace(servable, local_layers=names)
 
-    def finetuned_logits(self, groups: dict[str, Any]) -> np.ndarray | None:
-        """Each client trains the final model alone: no proximal term, correction or fault."""
-        config, data, federation = self.config, self._data, self._federation
-        if not config.finetune_epochs or data.test_owners is None:
-            return None
-        alone = dataclasses.replace(
-            config, local_steps=None, local_epochs=config.finetune_epochs, faulty_clients=0.0,
-            engine="compiled", tff_aggregator=None, update_clip_norm=0.0, noise_multiplier=None,
-            target_epsilon=None, delta=Config.delta, fednova=False, scaffold=False, warm_start=None,
-        )  # fmt: skip
-        local = Federation(alone, federation.schema, federation.data)
-        state = local.server.initial_state()._replace(
-            weights=tuple(groups["weights"]), mu=np.float32(0)
+    def client_outputs(self, checkpoint: Checkpoint) -> ClientOutputs:
+        data, own_layers, finetuned = self._data, None, None
+        clients = data.client_numbers(data.test_owners, len(data.test))
+        with self._models(checkpoint) as models:
+            if self.federation.local_layers:
+                own_layers = models.outputs(data.test_x, data.test, clients)
+            if self.config.finetune_epochs and data.test_owners is not None:
+                finetuned = self._finetuned_outputs(models, clients)
+        return ClientOutputs(own_layers, finetuned)
+
+    @contextlib.contextmanager
+    def _models(self, checkpoint: Checkpoint) -> Iterator[personal.Models]:
+        federation = self.federation
+        with contextlib.closing(federation.client_states(checkpoint.path.parent)) as states:
+            if federation.local_layers:
+                checkpoint.load_client_states(states)
+            yield federation.personal_models(tuple(checkpoint.groups["weights"]), states)
+
+    def _finetuned_outputs(self, models: personal.Models, clients: np.ndarray) -> np.ndarray:
+        """Each client trains the final model alone. A row without such a model gets NaN."""
+        config, data, federation = self.config, self._data, self.federation
+        options = {
+            name: value for name, value in config.applicable().items() if name in _FINETUNING
+        }
+        alone = Config.from_options(
+            engine="compiled", clients_per_round=1, local_epochs=config.finetune_epochs, **options
         )
-        logits = np.full((len(data.test), data.schema.task.num_outputs), np.nan, np.float32)
-        assert data.clients is not None
-        owner = data.test_owners.set_categories(data.clients.names).codes
-        plan = Planner(alone, local.clients).everyone(np.unique(owner[owner >= 0]).tolist())
-        with contextlib.closing(CompiledEngine(local)) as engine:
-            for work in plan.work:
-                totals, rows = (
-                    engine.train_alone(state, plan, work),
-                    np.flatnonzero(owner == work.client),
-                )
+        local = Federation(alone.resolved(), federation.schema, federation.data)
+        broadcast = local.server.broadcast(local.server.initial_state)
+        outputs = np.full((len(data.test), data.schema.task.num_outputs), np.nan, np.float32)
+        engine, states = CompiledEngine(local), local.client_states()
+        with contextlib.closing(engine), contextlib.closing(states):
+            for client, positions in personal.by_client(clients).items():
+                if client < 0:
+                    continue
+                plan, weights = local.planner.everyone([client]), models.of(client)
+                block = Exchange(local, plan, states).block(plan.work)
+                totals = engine.train_block(broadcast._replace(weights=weights), block).totals
                 if totals.weight:
-                    moved = zip(state.weights, totals.update, strict=True)
+                    moved = zip(weights, totals.update, strict=True)
                     local.network.set_weights(tuple(w + u / totals.weight for w, u in moved))
-                    logits[rows] = local.scorer.logits(data.test_x, data.test[rows])
-        return logits
+                    outputs[positions] = local.forward.outputs(data.test_x, data.test[positions])
+        return outputs
+
+
+def _portable(config: Config) -> Config:
+    """Other processes can make an instance of an algorithm again only from flags."""
+    flags = catalog.as_flags(config.algorithm) if isinstance(config.algorithm, Algorithm) else None
+    if flags is None or config.algorithm_args:
+        return config
+    return dataclasses.replace(config, algorithm=flags[0], algorithm_args=flags[1])

@@ -1,183 +1,149 @@
-"""Trains a block of clients one after another, and sums their updates."""
+"""Trains a block of clients one after another, and sums their reports."""
 
 from __future__ import annotations
 
-import math
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
 
-from fedtrain.algorithms import fednova
-from fedtrain.backends.federated.client import (
-    Batches,
-    Broadcast,
-    Context,
-    Local,
-    LocalTraining,
-    loop,
-)
-from fedtrain.backends.federated.plans import Block, Planner
-from fedtrain.bridge import tf
-from fedtrain.bridge.network import Network
-from fedtrain.config import Config
-from fedtrain.data.schema import Schema
+from fedtrain.algorithms.properties import specs_of
+from fedtrain.backends.federated.client import Assignment, Batch, LocalModel, LocalTraining
+from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast, Outcome, Totals
+from fedtrain.bridge import Weights, tf
+from fedtrain.bridge.graphs import loop
 from fedtrain.data.tables.encoding import expand
-from fedtrain.tasks.losses import Loss
-
-_VALUES_PER_CHUNK = 2**20
-_MOST_STEPS_PER_CHUNK = 256
 
 
-class Totals(NamedTuple):
-    """Sums over clients. A client that diverged is in none of them but `diverged`."""
+class BlockTraining:
+    """The plain way: a loop over the clients around a loop over each one's steps."""
 
-    update: Any  # of weight * (local weights - global weights)
-    weight: Any
-    loss: Any  # over the examples processed
-    examples: Any
-    diverged: Any
-    effort: Any  # of weight * FedNova's effort
+    fast_paths: frozenset[str] = frozenset()  # The subclasses in fast/ name theirs.
 
+    def __init__(self, client: LocalTraining, batch_size: int | None, each_update: bool) -> None:
+        """`each_update` asks for the clients' own updates beside their sum."""
+        self.client = client
+        self.setup = setup = client.setup
+        self._batch_size = batch_size
+        self._each_update = each_update
+        self._weights = weights = specs_of(setup.network.variables)
+        self._sent = (*setup.variables.shared.of(weights), *setup.variables.statistics.of(weights))
+        self._kept = (*setup.properties.state, *setup.variables.local.of(weights))
+        self.has_outcomes = each_update or bool(self._kept)
+        self.needs_all_rows = "client.initial_loss" in setup.properties.used
+        self.needs_sizes = setup.properties.changes_clients
 
-class _Done(NamedTuple):
-    local: Local  # the client in training
-    totals: Totals  # those before it
+    @functools.cached_property
+    def train(self) -> Callable[[Broadcast, Block], BlockResult]:
+        """A pure TensorFlow function, which is traced when it is first asked for."""
+        return self.setup.network.pure(self._train, self.broadcast_spec, self.block_spec)
 
+    def _train(self, broadcast: Broadcast, block: Block) -> BlockResult:
+        def one_client(
+            index: tf.Tensor, so_far: tuple[Totals, list[tf.TensorArray]]
+        ) -> tuple[Totals, list[tf.TensorArray]]:
+            totals, stacks = so_far
+            assignment = self._assignment(broadcast, block, index)
+            local = self._local_steps(assignment, block, block.first_steps[index])
+            totals, outcome = self.client.finish(totals, local, assignment)
+            outcome = outcome if self._each_update else outcome._replace(update=())
+            return totals, [a.write(index, v) for a, v in zip(stacks, tf.nest.flatten(outcome))]
 
-class _Chunk(NamedTuple):
-    """Consecutive steps of a block, whose examples are gathered at once.
+        count, outcome = tf.size(block.clients), self.outcome_spec
+        stacks = [
+            tf.TensorArray(spec.dtype, count, element_shape=spec.shape)
+            for spec in tf.nest.flatten(outcome)
+        ]
+        totals, stacks = loop(0, count, one_client, (self._no_totals(broadcast), stacks))
+        return BlockResult(totals, tf.nest.pack_sequence_as(outcome, [a.stack() for a in stacks]))
 
-    Under XLA its shape is fixed, so there is one compilation whatever the clients' sizes.
-    """
+    def _local_steps(self, assignment: Assignment, block: Block, first: tf.Tensor) -> LocalModel:
+        """Takes all the steps of the client whose batches start at `first`."""
 
-    batches: Batches
-    owners: Any  # per step: its client, and that client's weight, fault, first step and end
-    steps: Any  # how many are real
-    round: Any
-    learning_rate: Any
+        def one_step(step: tf.Tensor, local: LocalModel) -> LocalModel:
+            size = block.batch_sizes[first + step]
+            batch = Batch.of(*self._examples(block, block.batches[first + step, :size]), size)
+            return self.client.step(local, batch, assignment, step)
 
+        start = self.client.start(assignment.broadcast, assignment.local_layers)
+        return loop(0, assignment.steps, one_step, start)
 
-class ClientUpdate:
-    """`train_block(broadcast, block) -> Totals`, a pure TensorFlow function."""
+    def _examples(self, block: Block, positions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        x = expand(self.setup.schema, tf.gather(block.x, positions))
+        return x, tf.gather(block.y, positions)
 
-    def __init__(
-        self, config: Config, schema: Schema, network: Network, loss: Loss, planner: Planner
-    ) -> None:
-        self._config = config
-        self._schema = schema
-        self._network = network
-        self._local = LocalTraining(config, schema, network, loss, planner)
-        self._batch_size = batch_size = planner.batch_size
-        self.xla = xla = self._local.xla
-        shape = schema.stored_shape if xla else schema.input_shape
-        fitting = _VALUES_PER_CHUNK // (math.prod(shape) * (batch_size or 2**31))
-        self._chunk_steps = max(1, min(fitting, _MOST_STEPS_PER_CHUNK))
-        self.specs = (self._broadcast_spec(), self._block_spec())
-        self.totals_spec = Totals(self.specs[0].weights, *[tf.TensorSpec([])] * 5)
-        self.train_block = network.pure(self._train_block, *self.specs)
-
-    def _with_client(
-        self, totals: Totals, local: Local, context: Context, weight: Any, faulty: Any, steps: Any
-    ) -> Totals:
-        """Adds a client that has done all its steps."""
-        config, broadcast, n = self._config, context.broadcast, self._network.num_trainable
-        update = tuple(w - start for w, start in zip(local.weights, broadcast.weights))
-        norm, share = self._local.norm(update), weight
-        if config.faulty_clients and config.fault == "scale_update":
-            scale = tf.where(faulty, config.fault_scale, 1.0)
-            norm, share = norm * tf.abs(scale), share * scale
-        if config.update_clip_norm:
-            share *= config.update_clip_norm / tf.maximum(norm, config.update_clip_norm)
-        effort = fednova.effort(config, steps, context.learning_rate, broadcast.mu)
-        shares = [share / effort] * n + [share] * (len(update) - n)
-        return tf.cond(
-            tf.math.is_finite(norm + local.loss),
-            lambda: Totals(
-                tuple(total + s * u for total, s, u in zip(totals.update, shares, update)),
-                totals.weight + weight,
-                totals.loss + local.loss,
-                totals.examples + tf.cast(local.examples, tf.float32),
-                totals.diverged,
-                totals.effort + weight * effort,
-            ),
-            lambda: totals._replace(diverged=totals.diverged + 1),
+    def _assignment(self, broadcast: Broadcast, block: Block, index: tf.Tensor) -> Assignment:
+        kept, state_size = (
+            tuple(part[index] for part in block.kept),
+            len(self.setup.properties.state),
         )
+        assignment = Assignment(
+            broadcast,
+            block.round,
+            block.learning_rate,
+            client=block.clients[index],
+            weight=block.client_weights[index],
+            faulty=block.faulty[index],
+            steps=block.first_steps[index + 1] - block.first_steps[index],
+            size=block.client_sizes[index] if self.needs_sizes else (),
+            state=kept[:state_size],
+            local_layers=kept[state_size:],
+        )
+        if not self.needs_all_rows:
+            return assignment
+        first = tf.reduce_sum(block.client_sizes[:index])
+        positions = block.all_rows[first : first + assignment.size]
+        return assignment._replace(initial_loss=self._initial_loss(assignment, block, positions))
 
-    def _train_chunk(self, done: _Done, broadcast: Broadcast, chunk: _Chunk) -> _Done:
-        """Runs a chunk's steps: the rest of one client, some whole ones, the start of another."""
+    def _initial_loss(
+        self, assignment: Assignment, block: Block, positions: tf.Tensor
+    ) -> tf.Tensor:
+        setup, at_once = self.setup, self.setup.schema.batch_rows
+        weights = self.client.start(assignment.broadcast, assignment.local_layers).weights
 
-        def one_client(first: tf.Tensor, done: _Done) -> tuple[tf.Tensor, _Done]:
-            # XLA compiles tf.gather where it refuses x[i].
-            client, weight, faulty, start, end = (
-                tf.gather(values, first) for values in chunk.owners
-            )
-            context = Context(
-                broadcast, chunk.batches, start, chunk.round, client, chunk.learning_rate
-            )
-            local = self._local.steps(done.local, context, first, tf.minimum(end, chunk.steps))
-            return end, tf.cond(
-                end <= chunk.steps,
-                lambda: _Done(
-                    self._local.fresh(broadcast),
-                    self._with_client(done.totals, local, context, weight, faulty, end - start),
-                ),
-                lambda: _Done(local, done.totals),
-            )
+        def add(first: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+            x, y = self._examples(block, positions[first : first + at_once])
+            y, outputs = self.client.labels(y, assignment), setup.network.outputs(weights, x)
+            return total + tf.reduce_sum(setup.loss.per_example(y, outputs))
 
-        more = lambda first, _: first < chunk.steps  # noqa: E731
-        done = tf.while_loop(more, one_client, (0, done), parallel_iterations=1)[1]
-        if self.xla:  # or it copies the weights at each step, to leave the last in the variables
-            self._network.set_weights(tuple(tf.zeros(v.shape) for v in self._network.variables))
-        return done
+        total = loop(0, assignment.size, add, tf.constant(0.0), at_once)
+        return total / tf.cast(assignment.size, tf.float32)
 
-    def _chunk_at(self, block: Block, first: tf.Tensor) -> _Chunk:
-        count = tf.minimum(self._chunk_steps, tf.size(block.sizes) - first)
-        steps = first + tf.minimum(tf.range(self._chunk_steps if self.xla else count), count - 1)
-        rows = tf.gather(block.batches, steps)
-        x = tf.gather(block.x, rows)
-        if not self.xla:  # under XLA each step decodes its own batch, which stays in the cache
-            x = expand(self._schema, tf.reshape(x, [-1, *self._schema.stored_shape]))
-            x = tf.reshape(x, [count, self._batch_size or -1, *self._schema.input_shape])
-        owner = tf.searchsorted(block.starts, steps, "right") - 1
-        starts = block.starts - first
-        each = (block.clients, block.weights, block.faulty, starts, starts[1:])
-        owners, y = tuple(tf.gather(values, owner) for values in each), tf.gather(block.y, rows)
-        if self._config.faulty_clients and self._config.fault == "flip_labels":
-            flipped = self._schema.task.flipped(y)
-            y = tf.where(tf.reshape(owners[2], [-1] + [1] * (y.shape.rank - 1)), flipped, y)
-        batches = Batches(x, y, tf.gather(block.sizes, steps))
-        return _Chunk(batches, owners, count, block.round, block.learning_rate)
+    def _no_totals(self, broadcast: Broadcast) -> Totals:
+        variables, weights = self.setup.variables, broadcast.weights
+        sent = (*variables.shared.of(weights), *variables.statistics.of(weights))
+        extra = tuple(tf.zeros(spec.shape) for spec in self.setup.properties.extra)
+        return Totals(tuple(map(tf.zeros_like, sent)), extra, *[tf.constant(0.0)] * 5)
 
-    def _train_block(self, broadcast: Broadcast, block: Block) -> Totals:
-        train_chunk = self._train_chunk
-        if self.xla:
-            train_chunk = tf.function(train_chunk, jit_compile=True, autograph=False)
+    @property
+    def broadcast_spec(self) -> Broadcast:
+        return Broadcast(self._weights, tf.TensorSpec([]), self.setup.properties.shared)
 
-        turned = self._local.turned
-        broadcast = Broadcast(turned(broadcast.weights), broadcast.mu, turned(broadcast.correction))
+    @property
+    def totals_spec(self) -> Totals:
+        return Totals(self._sent, self.setup.properties.extra, *[tf.TensorSpec([])] * 5)
 
-        def body(first: tf.Tensor, done: _Done) -> _Done:
-            return train_chunk(done, broadcast, self._chunk_at(block, first))
+    @property
+    def outcome_spec(self) -> Outcome | tuple[()]:
+        """Of one client."""
+        if not self.has_outcomes:
+            return ()
+        update: Weights = self._sent if self._each_update else ()
+        return Outcome(tf.TensorSpec([], tf.bool), tf.TensorSpec([]), update, self._kept)
 
-        zeros = tuple(tf.zeros_like(w) for w in broadcast.weights)
-        nothing = _Done(self._local.fresh(broadcast), Totals(zeros, 0.0, 0.0, 0.0, 0.0, 0.0))
-        totals = loop(0, tf.size(block.sizes), body, nothing, self._chunk_steps).totals
-        return totals._replace(update=turned(totals.update))
-
-    def _broadcast_spec(self) -> Broadcast:
-        weights = tuple(tf.TensorSpec(variable.shape) for variable in self._network.variables)
-        correction = weights[: self._network.num_trainable] if self._config.scaffold else ()
-        return Broadcast(weights, tf.TensorSpec([]), correction)
-
-    def _block_spec(self) -> Block:
-        schema, integers = self._schema, tf.TensorSpec([None], tf.int32)
+    @property
+    def block_spec(self) -> Block:
+        schema, integers = self.setup.schema, tf.TensorSpec([None], tf.int32)
         return Block(
             x=tf.TensorSpec([None, *schema.stored_shape], schema.dtype),
             y=schema.task.label_spec(),
             batches=tf.TensorSpec([None, self._batch_size], tf.int32),
-            sizes=integers,
-            starts=integers,
+            batch_sizes=integers,
+            first_steps=integers,
             clients=integers,
-            weights=tf.TensorSpec([None]),
+            client_weights=tf.TensorSpec([None]),
             faulty=tf.TensorSpec([None], tf.bool),
             round=tf.TensorSpec([], tf.int32),
             learning_rate=tf.TensorSpec([]),
+            client_sizes=integers if self.needs_sizes else (),
+            all_rows=integers if self.needs_all_rows else (),
+            kept=tuple(tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in self._kept),
         )

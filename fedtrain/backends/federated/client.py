@@ -1,183 +1,242 @@
-"""A client's local steps, written once for every engine."""
+"""One client's round, as the papers have it: its steps, and then its report."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from fedtrain.algorithms.optimizers import CLIENT_OPTIMIZERS
-from fedtrain.backends.federated.fast import first_layer
-from fedtrain.backends.federated.plans import Planner
-from fedtrain.bridge import tf
-from fedtrain.bridge.network import Network
-from fedtrain.config import Config
+from fedtrain.algorithms import base, fedprox
+from fedtrain.algorithms.checked import CheckedAlgorithm
+from fedtrain.algorithms.optimizers import CLIENT_OPTIMIZERS, MOMENTUM
+from fedtrain.algorithms.properties import Properties
+from fedtrain.backends.federated.messages import Broadcast, Outcome, Totals
+from fedtrain.backends.federated.variables import Variables
+from fedtrain.bridge import Weights, tf
+from fedtrain.bridge.network import Network, TrainingPass
 from fedtrain.data.schema import Schema
-from fedtrain.data.tables.encoding import expand
 from fedtrain.tasks.losses import Loss
 
-_MOST_WEIGHTS_FOR_XLA = 1_000_000
+
+@dataclasses.dataclass(frozen=True)
+class StepSettings:
+    optimizer: str
+    clip_norm: float | None
+    weight_decay: float
+    proximal: bool
+    private: bool
+    update_clip_norm: float
+    faulty_clients: float
+    fault: str
+    fault_scale: float
 
 
-class Broadcast(NamedTuple):
-    """What the server sends to each client."""
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What is the same for every client and round."""
 
-    weights: Any
-    mu: Any
-    correction: Any = ()  # SCAFFOLD's, for the one client of the block
+    settings: StepSettings
+    schema: Schema
+    network: Network
+    variables: Variables
+    loss: Loss
+    algorithm: CheckedAlgorithm
+    properties: Properties
 
 
-class Local(NamedTuple):
+class Assignment(NamedTuple):
+    """One client's part in a round. A field that the algorithm cannot read may be empty."""
+
+    broadcast: Broadcast
+    round: tf.Tensor
+    learning_rate: tf.Tensor
+    client: tf.Tensor
+    weight: tf.Tensor
+    faulty: tf.Tensor
+    steps: tf.Tensor
+    size: tf.Tensor = ()
+    initial_loss: tf.Tensor = ()
+    state: Weights = ()
+    local_layers: Weights = ()
+
+
+class Batch(NamedTuple):
+    x: tf.Tensor
+    y: tf.Tensor
+    size: tf.Tensor
+    shares: tf.Tensor  # each example's share in the batch's mean, or one share for all
+
+    @classmethod
+    def of(cls, x: tf.Tensor, y: tf.Tensor, size: tf.Tensor) -> Batch:
+        size = tf.cast(size, tf.float32)
+        return cls(x, y, size, 1 / size)
+
+
+class LocalModel(NamedTuple):
     """A client in training."""
 
-    weights: Any
-    slots: Any
-    loss: Any  # summed over the examples so far
-    examples: Any
-
-
-class Batches(NamedTuple):
-    x: Any  # (steps, batch size, ...)
-    y: Any
-    sizes: Any  # (steps,) the real rows of each
-
-
-class Context(NamedTuple):
-    broadcast: Broadcast
-    batches: Batches
-    start: Any  # where in them the client's first step is, or would have been
-    round: Any
-    client: Any
-    learning_rate: Any
-
-
-def loop(start: Any, end: Any, body: Any, state: Any, stride: int = 1) -> Any:
-    """state = body(i, state) for i in range(start, end, stride), as one graph loop."""
-    return tf.while_loop(
-        lambda i, _: i < end,
-        lambda i, state: (i + stride, body(i, state)),
-        (start, state),
-        parallel_iterations=1,
-    )[1]
+    weights: Weights
+    slots: Weights  # its optimiser's
+    loss: tf.Tensor  # summed over the examples so far
+    examples: tf.Tensor
 
 
 class LocalTraining:
-    def __init__(
-        self, config: Config, schema: Schema, network: Network, loss: Loss, planner: Planner
-    ) -> None:
-        self._config = config
-        self._schema = schema
-        self._network = network
-        self._loss = loss
-        self._optimizer = CLIENT_OPTIMIZERS[config.optimizer]
-        self._batch_size = batch_size = planner.batch_size
-        # Inside TFF's runtime XLA gains nothing.
-        xla = config.engine == "compiled" and batch_size is not None and network.tolerates_padding
-        self._first = network.first_dense(schema.input_shape) if xla else None
-        self._group_steps, self._transposes = 1, False
-        if self._first and batch_size:
-            kernel, steps = self._first[0].kernel.shape, planner.typical_steps
-            self._group_steps = first_layer.steps_per_group(kernel, batch_size, steps, config)
-            self._transposes = first_layer.pays_transposed(kernel, batch_size)
-        is_small = network.model.count_params() <= _MOST_WEIGHTS_FOR_XLA
-        self.xla = xla = xla and (is_small or self._group_steps > 1)
-        self._transposes &= xla
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self._optimizer = CLIENT_OPTIMIZERS[setup.settings.optimizer]
 
-    def _step(
-        self,
-        local: Local,
-        context: Context,
-        i: tf.Tensor,
-        shortcut: first_layer.Shortcut | None,
-    ) -> Local:
-        """Step `i` of the batches, on the mean loss of its real rows."""
-        config, network, step = self._config, self._network, i - context.start
-        x, y, size = (tf.gather(values, i) for values in context.batches)
-        if self.xla:
-            x = expand(self._schema, x)
-            real = tf.cast(tf.range(self._batch_size) < size, tf.float32)
-        else:  # slicing, unlike masking, is exact for BatchNorm too
-            x, y, real = x[:size], y[:size], 1.0
+    def start(self, broadcast: Broadcast, local_layers: Weights = ()) -> LocalModel:
+        """The global weights with the client's own layers, and a fresh optimiser."""
+        weights = self.setup.variables.local.replaced(broadcast.weights, local_layers)
+        slots = self._optimizer.init(weights[: self.setup.network.num_trainable])
+        return LocalModel(weights, slots, tf.constant(0.0), tf.constant(0.0))
 
-        def loss(logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            losses, gradients = self._loss.with_gradients(
-                y, logits, real / tf.cast(size, tf.float32)
+    def step(
+        self, local: LocalModel, batch: Batch, assignment: Assignment, step: tf.Tensor
+    ) -> LocalModel:
+        """One step of the optimiser. `step` counts from 0."""
+        setup, settings, shared = self.setup, self.setup.settings, self.setup.variables.shared
+        broadcast, rate = assignment.broadcast, assignment.learning_rate
+        weights = local.weights[: setup.network.num_trainable]
+        batch = batch._replace(y=self.labels(batch.y, assignment))
+        losses, gradients, statistics = self.training_pass(local.weights, batch, assignment, step)
+
+        if settings.clip_norm:
+            norm = tf.maximum(self.gradient_norm(gradients), settings.clip_norm)
+            gradients = _times(settings.clip_norm / norm, gradients)
+        if settings.weight_decay:
+            gradients = tuple(g + settings.weight_decay * w for g, w in zip(gradients, weights))
+        corrected = shared.of(gradients)
+        if settings.proximal:
+            corrected = fedprox.with_proximal_term(
+                corrected, shared.of(weights), shared.of(broadcast.weights), broadcast.mu
             )
-            return tf.reduce_sum(losses * real), gradients
+        if "gradients" in setup.properties.overridden:
+            client = self._as_algorithm_sees(assignment, step)
+            corrected = setup.algorithm.gradients(corrected, shared.of(weights), client)
+        gradients = shared.replaced(gradients, corrected)
 
-        key = (context.round, context.client, step)
-        first = (*self._first, shortcut) if self._first and shortcut else None
-        total, gradients, statistics = network.gradients(local.weights, x, loss, key, first)
-        weights = local.weights[: network.num_trainable]
-        if config.clip_norm:
-            parts = self._with_kernel(gradients, shortcut.of_same_norm) if shortcut else gradients
-            scale = config.clip_norm / tf.maximum(self.norm(parts), config.clip_norm)
-            gradients = tuple(g * scale for g in gradients)
-        if config.weight_decay:
-            gradients = tuple(g + config.weight_decay * w for g, w in zip(gradients, weights))
-        if config.backend == "fedprox":
-            # Li et al. (2020) minimise F(w) + mu / 2 * |w - w_global|^2.
-            mu, anchors = context.broadcast.mu, context.broadcast.weights
-            gradients = tuple(g + mu * (w - a) for g, w, a in zip(gradients, weights, anchors))
-        if config.scaffold:
-            gradients = tuple(g + c for g, c in zip(gradients, context.broadcast.correction))
-        weights, slots = self._optimizer.apply(
-            weights, gradients, local.slots, context.learning_rate, step + 1
+        weights, slots = self._optimizer.apply(weights, gradients, local.slots, rate, step + 1)
+        return LocalModel(
+            (*setup.network.constrained(weights), *statistics),
+            slots,
+            local.loss + batch.size * tf.reduce_sum(losses * batch.shares),
+            local.examples + batch.size,
         )
-        weights = (*network.constrained(weights), *statistics)
-        return Local(weights, slots, local.loss + total, local.examples + size)
 
-    def steps(self, local: Local, context: Context, first: tf.Tensor, end: tf.Tensor) -> Local:
-        """Takes the steps from `first` up to `end`."""
-        if self._group_steps == 1:
-            way = first_layer.Transposed() if self._transposes else None
-            return loop(first, end, lambda i, now: self._step(now, context, i, way), local)
+    def training_pass(
+        self,
+        weights: Weights,
+        batch: Batch,
+        assignment: Assignment,
+        step: tf.Tensor,
+        stand_ins: dict[int, tf.Tensor] | None = None,
+    ) -> TrainingPass:
+        """The gradient of the batch's mean loss and of the algorithm's penalty."""
+        setup, shared = self.setup, self.setup.variables.shared
+        key = (assignment.round, assignment.client, step)
 
-        def group(i: tf.Tensor, now: Local) -> Local:
-            return self._group(now, context, i, tf.minimum(i + self._group_steps, end))
+        def loss(outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            return setup.loss.with_gradients(batch.y, outputs, batch.shares)
 
-        return loop(first, end, group, local, self._group_steps)
+        def penalty(outputs: tf.Tensor, trainable: Weights) -> tf.Tensor:
+            def call(other: Sequence[tf.Tensor]) -> tf.Tensor:
+                replaced = shared.replaced((*trainable, *weights[len(trainable) :]), other)
+                return setup.network.training_outputs(replaced, batch.x, key)
 
-    def _group(self, local: Local, context: Context, first: tf.Tensor, end: tf.Tensor) -> Local:
-        """The steps from `first` to `end`, in the terms of `first_layer.Group`."""
-        assert self._first and self._batch_size
-        config, broadcast, place = self._config, context.broadcast, self._first[1]
-        x = tf.gather(context.batches.x, tf.minimum(first + tf.range(self._group_steps), end - 1))
-        x = expand(self._schema, tf.reshape(x, [-1, *self._schema.stored_shape]))
-        group = first_layer.Group(
-            tf.reshape(x, [self._group_steps, self._batch_size, -1]),
-            local.weights[place],
-            broadcast.weights[place] if config.backend == "fedprox" else None,
+            return setup.algorithm.penalty(
+                base.Batch(batch.x, batch.y, outputs, call),
+                shared.of(trainable),
+                self._as_algorithm_sees(assignment, step),
+            )
+
+        has_penalty = "penalty" in setup.properties.overridden
+        return setup.network.training_pass(
+            weights, batch.x, key, loss, penalty if has_penalty else None, stand_ins
         )
-        anchors = self._with_kernel(broadcast.weights, lambda _: group.zeros)
-        context = context._replace(broadcast=broadcast._replace(weights=anchors))
-        pull = context.learning_rate * broadcast.mu
-        kept = 1 - context.learning_rate * config.weight_decay - pull
 
-        def step(i: tf.Tensor, state: Any) -> Any:
-            now, (a, b) = state
-            now = self._step(now, context, i, first_layer.GroupStep(group, i - first, (a, b)))
-            return now, (kept * a, kept * b + pull)
+    def labels(self, y: tf.Tensor, assignment: Assignment) -> tf.Tensor:
+        """The labels on which this client trains."""
+        if not (self.setup.settings.faulty_clients and self.setup.settings.fault == "flip_labels"):
+            return y
+        return tf.where(assignment.faulty, self.setup.schema.task.flipped(y), y)
 
-        local = local._replace(weights=self._with_kernel(local.weights, lambda _: group.zeros))
-        local, a_and_b = loop(first, end, step, (local, (1.0, 0.0)))
-        weights = self._with_kernel(local.weights, lambda c: group.kernel(c, a_and_b))
-        return local._replace(weights=weights)
+    def finish(
+        self, totals: Totals, local: LocalModel, assignment: Assignment
+    ) -> tuple[Totals, Outcome]:
+        """Adds the report of a client that has taken all its steps, unless it has diverged."""
+        setup, settings, variables = self.setup, self.setup.settings, self.setup.variables
+        changes = tuple(w - start for w, start in zip(local.weights, assignment.broadcast.weights))
+        if settings.faulty_clients and settings.fault == "scale_update":
+            changes = _times(tf.where(assignment.faulty, settings.fault_scale, 1.0), changes)
+        is_finite = tf.math.is_finite(self.norm(changes) + local.loss)
+        if settings.update_clip_norm:
+            changes = self._clipped(changes)
+        update, statistics = variables.shared.of(changes), variables.statistics.of(changes)
 
-    def _with_kernel(self, weights: Any, change: Any) -> Any:
-        """Applies `change` to the first Dense layer's kernel."""
-        assert self._first
-        return tuple(change(w) if i == self._first[1] else w for i, w in enumerate(weights))
+        report = base.Report(update, assignment.state, extra=())
+        if "report" in setup.properties.overridden:
+            client = vars(self._as_algorithm_sees(assignment, assignment.steps))
+            mean_loss = local.loss / local.examples
+            report = setup.algorithm.report(update, base.ReportingClient(**client, loss=mean_loss))
+            is_finite &= _is_usable(report)
+            # The noise is sized for a bounded update, whatever the algorithm has made of it.
+            update = (
+                self._clipped(tuple(report.update)) if settings.private else tuple(report.update)
+            )
 
-    def norm(self, tensors: Any) -> tf.Tensor:
-        if not self.xla:
-            return tf.linalg.global_norm(tensors)
-        rows = [tf.reshape(tensor, [1, -1]) for tensor in tensors]
-        # XLA adds up a reduction one value at a time, but uses vector code for a product.
-        return tf.sqrt(tf.add_n([tf.matmul(row, row, transpose_b=True) for row in rows])[0, 0])
+        sent, weight = (*update, *statistics), report.weight
+        weight = assignment.weight if weight is None else weight
+        added = lambda: Totals(  # noqa: E731
+            tuple(total + weight * part for total, part in zip(totals.update, sent, strict=True)),
+            tuple(total + weight * part for total, part in zip(totals.extra, report.extra)),
+            totals.weight + weight,
+            totals.sampled_weight + assignment.weight,
+            totals.loss + local.loss,
+            totals.examples + local.examples,
+            totals.diverged,
+        )
+        return (
+            tf.cond(is_finite, added, lambda: totals._replace(diverged=totals.diverged + 1)),
+            Outcome(is_finite, weight, sent, (*report.state, *variables.local.of(local.weights))),
+        )
 
-    def fresh(self, broadcast: Broadcast) -> Local:
-        slots = self._optimizer.init(broadcast.weights[: self._network.num_trainable])
-        return Local(broadcast.weights, slots, tf.constant(0.0), tf.constant(0))
+    def norm(self, tensors: Weights) -> tf.Tensor:
+        return tf.linalg.global_norm(tensors)
 
-    def turned(self, weights: Any) -> Any:
-        """Between the model's form of the weights and the one that `steps` works on, either way."""
-        return self._with_kernel(weights, tf.transpose) if self._transposes else weights
+    def gradient_norm(self, gradients: Weights) -> tf.Tensor:
+        return self.norm(gradients)
+
+    def _clipped(self, update: Weights) -> Weights:
+        bound = self.setup.settings.update_clip_norm
+        return _times(bound / tf.maximum(self.norm(update), bound), update)
+
+    def _as_algorithm_sees(self, assignment: Assignment, step: tf.Tensor) -> base.Client:
+        broadcast, has_momentum = assignment.broadcast, self.setup.settings.optimizer == "momentum"
+        return base.Client(
+            global_weights=self.setup.variables.shared.of(broadcast.weights),
+            shared=broadcast.shared,
+            state=assignment.state,
+            size=tf.cast(assignment.size, tf.float32),
+            weight=assignment.weight,
+            round=tf.cast(assignment.round, tf.float32),
+            step=tf.cast(step, tf.float32),
+            steps=tf.cast(assignment.steps, tf.float32),
+            learning_rate=assignment.learning_rate,
+            mu=broadcast.mu,
+            momentum=tf.constant(MOMENTUM if has_momentum else 0.0),
+            initial_loss=assignment.initial_loss,
+        )
+
+
+def _times(factor: tf.Tensor, tensors: Weights) -> Weights:
+    return tuple(factor * tensor for tensor in tensors)
+
+
+def _is_usable(report: base.Report) -> tf.Tensor:
+    """Whether the report is finite throughout, and its weight is not negative."""
+    weight = () if report.weight is None else (report.weight,)
+    tensors = (*report.update, *report.state, *report.extra, *weight)
+    finite = [tf.reduce_all(tf.math.is_finite(t)) for t in tensors if t.dtype.is_floating]
+    return tf.reduce_all([*finite, *(value >= 0 for value in weight)])

@@ -1,70 +1,123 @@
-"""Which pieces go together, and which engine can run them."""
+"""Which pieces go together, and which engine can run them. Both follow from their properties."""
 
 from __future__ import annotations
 
 import dataclasses
+import logging
+from collections.abc import Iterator
 
+from fedtrain.algorithms import aggregators
+from fedtrain.algorithms.catalog import AlgorithmChoice
+from fedtrain.backends.federated.client import Setup
 from fedtrain.backends.federated.engines import tff_install
-from fedtrain.config import Config
+from fedtrain.bridge import layers
 from fedtrain.errors import UserError
 
-PRIVACY = "differential privacy"
-# Each pair is refused, for the reason given.
-_CONFLICTS = {
-    (PRIVACY, "--aggregator"): "the noise is sized for a sum",
-    (PRIVACY, "--tff_aggregator"): "the noise is sized for an exact sum",
-    (PRIVACY, "--scaffold"): "the control variates are not noised",
-    (PRIVACY, "--fednova"): "the step counts are not noised",
-    (PRIVACY, "--adaptive_mu"): "the loss that steers it is not noised",
-    (PRIVACY, "--weighting=examples"): "a client's influence must not grow with its size",
-    ("--scaffold", "--fednova"): "both correct the same drift",
-    ("--scaffold", "--tff_aggregator"): "they need different engines",
-    ("--scaffold", "a cluster"): "workers return sums, not each client's update",
-    ("--aggregator", "a cluster"): "workers return sums, not each client's update",
-    ("--tff_aggregator", "a cluster"): "they need different engines",
-}
-_NEEDS = {
-    "--scaffold": "compiled",
-    "--aggregator": "compiled",
-    "a cluster": "compiled",
-    "--tff_aggregator": "tff",
-}
+log = logging.getLogger(__name__)
 
 
-def with_engine(config: Config, on_cluster: bool = False) -> Config:
-    """Settles `auto`, or refuses what cannot run."""
-    present = {
-        PRIVACY: config.private,
-        "--aggregator": config.aggregator != "mean",
-        "--tff_aggregator": config.tff_aggregator is not None,
-        "--scaffold": config.scaffold,
-        "--fednova": config.fednova,
-        "--adaptive_mu": config.adaptive_mu,
-        "--weighting=examples": config.weighting == "examples",
-        "a cluster": on_cluster,
-    }
-    for (first, second), reason in _CONFLICTS.items():
-        if present[first] and present[second]:
-            raise UserError(f"Cannot combine {first} with {second}: {reason}. Remove one.")
-    _check_needs(config)
+@dataclasses.dataclass(frozen=True)
+class Pieces:
+    choice: AlgorithmChoice
+    engine: str
+    aggregator: object
+    tff_aggregator: object
+    private: bool
+    update_clip_norm: float
+    adaptive_mu: bool
+    weighting: str
+    optimizer: str
+    proximal: bool
 
-    engine = config.engine
-    for piece, needed in _NEEDS.items():
-        if present[piece] and engine not in ("auto", needed):
+
+def check(pieces: Pieces, setup: Setup) -> None:
+    algorithm = pieces.choice.flag
+    if pieces.private and not pieces.update_clip_norm:
+        raise UserError("Differential privacy needs --update_clip_norm, which sizes the noise.")
+    for other, reason in _past_the_noise(pieces, setup) if pieces.private else ():
+        raise UserError(f"Cannot combine differential privacy with {other}: {reason}.")
+    if _sends_a_second_model(setup) and pieces.tff_aggregator is not None:
+        raise UserError(_bypass(algorithm, "--tff_aggregator"))
+    optimizers = setup.algorithm.algorithm.client_optimizers(pieces.proximal)
+    if optimizers is not None and pieces.optimizer not in optimizers:
+        under = "fedprox" if pieces.proximal else "fedavg"
+        raise UserError(
+            f"{algorithm} is defined for --optimizer={'|'.join(optimizers)} only, under {under}."
+        )
+    if setup.properties.reports_weight and pieces.aggregator in tuple(aggregators.ROBUST):
+        log.warning(
+            "--aggregator=%s counts the updates alike, so the weights that %s reports apply only "
+            "to its extras.",
+            pieces.aggregator, algorithm,
+        )  # fmt: skip
+
+
+def _past_the_noise(pieces: Pieces, setup: Setup) -> Iterator[tuple[str, str]]:
+    """Each piece through which a client could affect the model without noise, with the reason."""
+    algorithm, properties = pieces.choice.flag, setup.properties
+    local = bool(setup.variables.local)
+    statistics = any(layer.trainable for layer in layers.batch_norms(setup.network.model))
+    candidates = [
+        (pieces.aggregator != "mean", "--aggregator", "the noise is sized for a sum"),
+        (pieces.tff_aggregator is not None, "--tff_aggregator", "the noise is for an exact sum"),
+        (pieces.adaptive_mu, "--adaptive_mu", "the loss that steers it is not noised"),
+        (pieces.weighting == "examples", "--weighting=examples", "a client's size must not count"),
+        (local, "--local_layers", "the export would hold their mean, which is not noised"),
+        (bool(properties.extra), algorithm, "the extra that its clients report is not noised"),
+        (properties.reports_weight, algorithm, "a reported weight would lift the clipping bound"),
+        ("sample" in properties.overridden, algorithm, "epsilon does not hold for its own sample"),
+        (
+            "server.share" in properties.used,
+            algorithm,
+            "it reads server.share, which is not noised",
+        ),
+        ("server.loss" in properties.used, algorithm, "it reads server.loss, which is not noised"),
+    ]
+    yield from (
+        (name, f"{reason}. Remove one") for is_there, name, reason in candidates if is_there
+    )
+    if statistics:
+        yield "BatchNorm", "its statistics are not noised. Use Group- or LayerNormalization"
+
+
+def _sends_a_second_model(setup: Setup) -> bool:
+    """Whether the extra is more than scalars, and is as large as the model's largest variable."""
+    extra, weights = setup.properties.extra, setup.variables.shared.of(setup.network.variables)
+    size = sum(spec.shape.num_elements() for spec in extra if spec.shape.rank)
+    return size >= max(variable.shape.num_elements() for variable in weights)
+
+
+def _bypass(algorithm: str, aggregator: str) -> str:
+    return (
+        f"Cannot combine {algorithm} with {aggregator}: its clients also report an extra of the "
+        "model's size, which would bypass the aggregator. Remove one."
+    )
+
+
+def choose_engine(pieces: Pieces, setup: Setup, on_cluster: bool) -> str:
+    """Settles `auto`, or refuses an engine that cannot run the request."""
+    needs = {}
+    if pieces.tff_aggregator is not None:
+        needs["--tff_aggregator"] = "tff"
+    if on_cluster:
+        needs["a cluster"] = "compiled"
+    if setup.properties.calls_python:
+        if on_cluster:
+            raise UserError("A cluster's workers cannot run the algorithm's tf.numpy_function.")
+        needs["the algorithm's tf.numpy_function"] = "compiled"
+    if len(set(needs.values())) > 1:
+        raise UserError(
+            f"Cannot combine {' with '.join(needs)}: they need different engines. Remove one."
+        )
+    engine = pieces.engine
+    for piece, needed in needs.items():
+        if engine not in ("auto", needed):
             raise UserError(f"--engine={engine} cannot run {piece}; use --engine={needed}.")
-        engine = needed if present[piece] else engine
+        engine = needed
     if engine == "auto":
-        engine = "tff" if tff_install.is_installed() else "compiled"
+        # Under tff, each client's state or update would have to travel to the worker and back.
+        by_client = setup.properties.state or setup.variables.local or pieces.aggregator != "mean"
+        engine = "tff" if tff_install.is_installed() and not by_client else "compiled"
     if engine == "tff" and not tff_install.is_installed():
         raise UserError(tff_install.instructions())
-    return dataclasses.replace(config, engine=engine)
-
-
-def _check_needs(config: Config) -> None:
-    if config.private and not config.update_clip_norm:
-        raise UserError("Differential privacy needs --update_clip_norm, which sizes the noise.")
-    if config.scaffold and config.optimizer != "sgd":
-        raise UserError("--scaffold is defined for --optimizer=sgd only.")
-    with_momentum = config.optimizer == "momentum" and config.backend == "fedavg"
-    if config.fednova and not (config.optimizer == "sgd" or with_momentum):
-        raise UserError("--fednova is defined for --optimizer=sgd, and for momentum under fedavg.")
+    return engine

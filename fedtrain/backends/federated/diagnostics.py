@@ -2,61 +2,79 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Iterable
+
 import numpy as np
 
-from fedtrain.algorithms.optimizers import Tensors
 from fedtrain.backends.federated.federation import Federation
+from fedtrain.backends.federated.personal import Models
 from fedtrain.backends.federated.plans import Round
-from fedtrain.bridge import tf
+from fedtrain.bridge import Arrays, graphs, tf
 from fedtrain.data.tables.encoding import expand
+from fedtrain.runs.client_states import ClientStates
 from fedtrain.tasks.metrics import finite
 
 COMPRESSED_ABOVE = 256  # values in a tensor; smaller ones, such as biases, travel whole
 
 
-def traffic(federation: Federation, plan: Round) -> dict[str, int | None]:
-    """The payload that real clients would exchange with the server, without protocol overhead."""
-    config, network = federation.config, federation.network
-    sizes = [variable.shape.num_elements() for variable in network.variables]
-    down = up = 4 * (sum(sizes) + config.scaffold * sum(sizes[: network.num_trainable]))
-    if config.tff_aggregator == "compression":
-        up = sum(size if size > COMPRESSED_ABOVE else 4 * size for size in sizes)
-    is_known = config.tff_aggregator in (None, "compression", "secure_sum")
-    return {
-        "bytes_down": down * plan.sampled,
-        "bytes_up": up * len(plan.work) if is_known else None,
-    }
+@dataclasses.dataclass(frozen=True)
+class DiagnosticsSettings:
+    track_global_loss: bool
+    track_dissimilarity: bool
+    tff_aggregator: object
 
 
 class Diagnostics:
-    """The FedProx paper's two curves, for the global model over all clients.
-
-    With p_k a client's share of the examples, the loss is f = sum of p_k F_k, and the dissimilarity
-    is the sum of p_k |grad F_k - grad f|^2.
-    """
-
-    def __init__(self, federation: Federation) -> None:
+    def __init__(self, federation: Federation, settings: DiagnosticsSettings) -> None:
         self._federation = federation
-        if federation.config.track_dissimilarity:
-            block = federation.client.specs[1]
-            self._gradient = tf.function(self._summed_gradient).get_concrete_function(
-                block.x, block.y
-            )
+        self._settings = settings
+        self._bytes_down, self._bytes_up = self._bytes_per_client()
+        if settings.track_dissimilarity:
+            block = federation.blocks.block_spec
+            self._gradient = graphs.trace(self._summed_gradient, block.x, block.y)
 
-    def of(self, weights: Tensors) -> dict[str, float | None]:
-        federation, figures = self._federation, {}
-        if federation.config.track_global_loss:
-            figures["loss"] = federation.evaluate(weights, federation.clients.rows)["loss"]
-        if federation.config.track_dissimilarity:
-            federation.network.set_weights(weights)
-            figures["dissimilarity"] = finite(self._dissimilarity())
+    def traffic(self, plan: Round) -> dict[str, int | None]:
+        """The payload that real clients would exchange with the server, without any protocol's."""
+        up = None if self._bytes_up is None else self._bytes_up * len(plan.work)
+        return {"bytes_down": self._bytes_down * plan.sampled, "bytes_up": up}
+
+    def _bytes_per_client(self) -> tuple[int, int | None]:
+        properties, aggregator = self._federation.setup.properties, self._settings.tff_aggregator
+        sent = self._federation.blocks.totals_spec.update
+        up = _bytes(sent)
+        if aggregator == "compression":
+            sizes = [spec.shape.num_elements() for spec in sent]
+            up = sum(size if size > COMPRESSED_ABOVE else 4 * size for size in sizes)
+        up += _bytes(properties.extra) + 4 * properties.reports_weight
+        is_known = aggregator in (None, "compression", "secure_sum")
+        return _bytes(sent) + _bytes(properties.shared), up if is_known else None
+
+    def of(self, weights: Arrays, states: ClientStates) -> dict[str, float | None]:
+        """The FedProx paper's two curves, over all clients.
+
+        With p_k a client's share of the examples, the loss is f = sum of p_k F_k, and the
+        dissimilarity is the sum of p_k |grad F_k - grad f|^2.
+        """
+        federation, settings, figures = self._federation, self._settings, {}
+        if not (settings.track_global_loss or settings.track_dissimilarity):
+            return {}
+        clients, models = federation.clients, federation.personal_models(weights, states)
+        if settings.track_global_loss:
+            owners = np.repeat(np.arange(len(clients)), clients.sizes)
+            outputs = models.outputs(federation.data.x, clients.rows, owners)
+            figures["loss"] = federation.scoring.objective(federation.data.y[clients.rows], outputs)
+        if settings.track_dissimilarity:
+            figures["dissimilarity"] = finite(self._dissimilarity(models))
         return figures
 
-    def _dissimilarity(self) -> float:
+    def _dissimilarity(self, models: Models) -> float:
         federation = self._federation
         clients, data, size = federation.clients, federation.data, federation.schema.batch_rows
         mean, mean_square = 0.0, 0.0
         for client, share in enumerate(clients.sizes / len(clients.rows)):
+            if not client or federation.local_layers:
+                federation.network.set_weights(models.of(client))
             batches = np.split(clients[client], range(size, len(clients[client]), size))
             total = sum(self._gradient(data.x[rows], data.y[rows]).numpy() for rows in batches)
             gradient = np.asarray(total, np.float64) / len(clients[client])
@@ -64,9 +82,13 @@ class Diagnostics:
         return max(0.0, mean_square - np.dot(mean, mean))
 
     def _summed_gradient(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        model = self._federation.network.model
+        setup = self._federation.setup
         with tf.GradientTape() as tape:
-            logits = model(expand(self._federation.schema, x), training=False)
-            losses, _ = self._federation.schema.task.loss(y, logits)
-        gradients = tape.gradient(losses, model.trainable_weights)
+            outputs = setup.network.model(expand(setup.schema, x), training=False)
+            losses = setup.loss.per_example(y, outputs)
+        gradients = tape.gradient(losses, setup.variables.shared.of(setup.network.variables))
         return tf.concat([tf.reshape(g, [-1]) for g in gradients if g is not None], axis=0)
+
+
+def _bytes(specs: Iterable[tf.TensorSpec]) -> int:
+    return sum(spec.shape.num_elements() * spec.dtype.size for spec in specs)

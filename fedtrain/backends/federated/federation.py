@@ -1,88 +1,169 @@
-"""The parts of a federated run that no engine changes."""
+"""Puts together the parts of a federated run that no engine changes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import functools
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from fedtrain.algorithms.optimizers import Tensors
-from fedtrain.algorithms.privacy import Privacy
-from fedtrain.backends.federated.blocks import ClientUpdate
-from fedtrain.backends.federated.plans import Block, Planner, Round, Work
-from fedtrain.backends.federated.scaffold import Scaffold
-from fedtrain.backends.federated.server import Server
-from fedtrain.bridge import tf
+from fedtrain import models
+from fedtrain.algorithms import aggregators, catalog
+from fedtrain.algorithms.checked import CheckedAlgorithm
+from fedtrain.algorithms.privacy import Privacy, PrivacySettings
+from fedtrain.algorithms.properties import find_properties, specs_of
+from fedtrain.backends.federated import compatibility, fast, personal
+from fedtrain.backends.federated.blocks import BlockTraining
+from fedtrain.backends.federated.client import LocalTraining, Setup, StepSettings
+from fedtrain.backends.federated.plans import Planner, PlanSettings
+from fedtrain.backends.federated.server import Server, ServerSettings
+from fedtrain.backends.federated.variables import Variables
+from fedtrain.bridge import Arrays, tf
 from fedtrain.bridge.network import Network
 from fedtrain.config import Config
 from fedtrain.data.clients import Clients
 from fedtrain.data.dataset import Dataset
+from fedtrain.data.examples import Examples
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError, first_line
-from fedtrain.models import build_model
-from fedtrain.models.scoring import Scorer
+from fedtrain.models.forward import Forward
+from fedtrain.runs.client_states import ClientStates
 from fedtrain.tasks.losses import Loss
 from fedtrain.tasks.metrics import Metrics
+from fedtrain.tasks.scoring import Scoring, ScoringSettings
 
 
-class Arrays(NamedTuple):
+class FederatedData(NamedTuple):
     """All that training needs of a data set, in the form that a cluster's job carries."""
 
-    x: Any
-    y: Any
-    client_rows: Any
-    client_starts: Any
-    validation: Any
-    class_weights: Any
+    x: np.ndarray
+    y: np.ndarray
+    client_rows: np.ndarray
+    client_starts: np.ndarray
+    validation: np.ndarray
+    validation_clients: np.ndarray  # the number of each validation row's client, or -1
+    class_weights: np.ndarray
 
     @classmethod
-    def of(cls, data: Dataset, config: Config) -> Arrays:
+    def of(cls, data: Dataset) -> FederatedData:
         assert data.clients is not None
-        rows, starts = data.clients.rows, data.clients.starts
-        return cls(data.x, data.y, rows, starts, data.validation, data.class_weights)
+        return cls(
+            data.x,
+            data.y,
+            data.clients.rows,
+            data.clients.starts,
+            data.validation,
+            data.client_numbers(data.validation_owners, len(data.validation)),
+            data.class_weights,
+        )
 
 
 class Federation:
-    def __init__(self, config: Config, schema: Schema, data: Arrays) -> None:
-        self.config = config
-        self.schema = schema
-        self.data = Arrays(*map(np.asarray, data))
-        population = len(data.client_starts) - 1
-        self.clients = Clients(
-            np.arange(population), self.data.client_rows, self.data.client_starts
-        )
-        self.privacy = Privacy(config, population) if config.private else None
-        self.network = network = Network(build_model(config, schema), config.seed)
-        batch_norms = [
-            x for x in network.layers if isinstance(x, tf.keras.layers.BatchNormalization)
-        ]
-        if self.privacy and any(layer.trainable for layer in batch_norms):
-            raise UserError(
-                "BatchNorm's statistics would leak past the noise; use GroupNormalization or "
-                "LayerNormalization with differential privacy."
-            )
-        self.planner = Planner(config, self.clients)
-        self.server = Server(config, network, self.privacy)
-        self.scorer = Scorer(network.model, schema)
-        trainable = network.get_weights()[: network.num_trainable]
-        sizes = self.clients.sizes if config.weighting == "examples" else np.ones(population)
-        self.scaffold = Scaffold(trainable, sizes) if config.scaffold else None
+    """Making one builds the model and checks the algorithm. The client's step is traced later."""
 
+    def __init__(
+        self, config: Config, schema: Schema, data: FederatedData, on_cluster: bool = False
+    ) -> None:
+        self._config = config
+        self.schema = schema
+        self.data = data = FederatedData(*map(np.asarray, data))
+        self.clients_per_round = config.clients_per_round
+        population = len(data.client_starts) - 1
+        self.clients = Clients(np.arange(population), data.client_rows, data.client_starts)
+
+        model_settings = config.select(models.ModelSettings)
+        self.network = network = Network(models.build_model(model_settings, schema), config.seed)
+        self.forward = Forward(network.model, schema)
+        self.scoring = Scoring(schema.task, config.select(ScoringSettings))
+        self.local_layers = personal.find_layers(
+            config.local_layers, network, model_settings, schema
+        )
+        self.setup = self._setup(
+            Variables.of(network, personal.indices(self.local_layers, network))
+        )
+        self.aggregator = aggregators.create(config.select(aggregators.AggregatorSettings))
+        algorithm = self.setup.algorithm
+        sample = algorithm.sample if "sample" in algorithm.overridden else None
+        examples = Examples(data.x, data.y)
+        self.planner = Planner(config.select(PlanSettings), self.clients, examples, sample)
+        self.pieces = config.select(compatibility.Pieces)
+        self.engine = compatibility.choose_engine(self.pieces, self.setup, on_cluster)
+
+    def _setup(self, variables: Variables) -> Setup:
+        config, task = self._config, self.schema.task
+        weights = variables.shared.of(self.network.get_weights())
+        algorithm = CheckedAlgorithm(
+            catalog.create(config.select(catalog.AlgorithmChoice)), weights
+        )
+        batch = (
+            tf.TensorSpec([None, *self.schema.input_shape]),
+            task.label_spec(),
+            tf.TensorSpec([None, task.num_outputs]),
+        )
+        return Setup(
+            config.select(StepSettings),
+            self.schema,
+            self.network,
+            variables,
+            Loss(task, self.data.class_weights, config.loss),
+            algorithm,
+            find_properties(algorithm, specs_of(weights), batch),
+        )
+
+    def check(self) -> None:
+        """Refuses whatever would fail or mislead later, so that it shows before any training."""
+        compatibility.check(self.pieces, self.setup)
+        self.planner.cohort(1)
         try:
-            self.client = ClientUpdate(
-                config, schema, network, Loss(schema.task, data.class_weights), self.planner
-            )
+            self.blocks.train  # noqa: B018
+        except UserError:
+            raise
         except Exception as error:
-            if isinstance(config.model, str) and ":" not in config.model:
+            if isinstance(self._config.model, str) and ":" not in self._config.model:
                 raise
             raise UserError(f"--model cannot be trained in a graph: {first_line(error)}") from error
+        self.server  # noqa: B018
+        if self.aggregator and self._config.aggregator not in tuple(aggregators.ROBUST):
+            size = sum(spec.shape.num_elements() for spec in self.blocks.totals_spec.update)
+            aggregators.try_out(self.aggregator, self.clients_per_round, size)
 
-    def block(self, plan: Round, work: Sequence[Work]) -> Block:
-        """With the examples of `work` gathered."""
-        block, rows = self.planner.block(plan, work)
-        return block._replace(x=self.data.x.take(rows, axis=0), y=self.data.y.take(rows, axis=0))
+    @functools.cached_property
+    def privacy(self) -> Privacy | None:
+        config = self._config
+        return (
+            Privacy(config.select(PrivacySettings), len(self.clients)) if config.private else None
+        )
 
-    def evaluate(self, weights: Tensors, rows: np.ndarray) -> Metrics:
-        self.network.set_weights(weights)
-        return self.scorer.metrics(self.data.x, self.data.y, rows)
+    @functools.cached_property
+    def blocks(self) -> BlockTraining:
+        batch_size, each_update = self.planner.batch_size, self.aggregator is not None
+        if not self._config.fast_paths:
+            return BlockTraining(LocalTraining(self.setup), batch_size, each_update)
+        may_compile = self.engine == "compiled"  # Inside TFF's runtime, XLA gains nothing.
+        return fast.block_training(
+            self.setup, batch_size, self.planner.typical_steps, each_update, may_compile
+        )
+
+    @functools.cached_property
+    def server(self) -> Server:
+        settings, total_weight = (
+            self._config.select(ServerSettings),
+            self.planner.weights.sum(dtype=float),
+        )
+        return Server(settings, self.setup, self.blocks.totals_spec, total_weight, self.privacy)
+
+    def client_states(self, folder: Path | None = None) -> ClientStates:
+        """A store in which every client is at its first state. It spills into `folder`."""
+        layers = self.setup.variables.local.of(self.server.initial_state.weights)
+        return ClientStates(
+            (*self.setup.algorithm.initial_state, *layers), len(self.clients), folder
+        )
+
+    def personal_models(self, weights: Arrays, states: ClientStates | None) -> personal.Models:
+        return personal.Models(self.setup, self.forward, weights, states, self.planner.weights)
+
+    def validate(self, weights: Arrays, states: ClientStates | None = None) -> Metrics:
+        data, by_client = self.data, self.personal_models(weights, states)
+        outputs = by_client.outputs(data.x, data.validation, data.validation_clients)
+        return self.scoring.score(data.y[data.validation], outputs)

@@ -1,37 +1,37 @@
-"""The federated loop: plan a round, run it on an engine, record, validate, save."""
+"""The federated loop: plan a round, run it on an engine, and hand its record to the monitor."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
 
-from fedtrain.backends.federated.diagnostics import Diagnostics, traffic
+from fedtrain.backends.federated import stored
+from fedtrain.backends.federated.diagnostics import Diagnostics, DiagnosticsSettings
+from fedtrain.backends.federated.engines.base import Engine
+from fedtrain.backends.federated.exchange import Exchange
 from fedtrain.backends.federated.federation import Federation
 from fedtrain.backends.federated.plans import Round
 from fedtrain.backends.federated.server import ServerState
-from fedtrain.bridge import tf
-from fedtrain.errors import Interrupted, RunError
+from fedtrain.errors import Interrupted, RunError, UserError
 from fedtrain.runs.callbacks import Record
-from fedtrain.runs.checkpoints import Checkpoints, check_shapes, is_due
+from fedtrain.runs.checkpoints import Checkpoints, Snapshot
+from fedtrain.runs.client_states import ClientStates
 from fedtrain.runs.directory import RunDirectory
-from fedtrain.runs.early_stopping import BestModel
+from fedtrain.runs.monitor import Intervals, Monitor
 from fedtrain.runs.recorder import Reporter
-from fedtrain.tasks.metrics import finite
+from fedtrain.tasks.metrics import Metrics, finite
 
 log = logging.getLogger(__name__)
 
 
-class Engine(Protocol):
-    def initial_state(self) -> ServerState: ...
-
-    def run_round(
-        self, state: ServerState, plan: Round
-    ) -> tuple[ServerState, dict[str, float]]: ...
-
-    def close(self) -> None: ...
+@dataclasses.dataclass(frozen=True)
+class LoopSettings:
+    adaptive_mu: bool
+    intervals: Intervals
+    diagnostics: DiagnosticsSettings
 
 
 class RoundLoop:
@@ -41,73 +41,63 @@ class RoundLoop:
         self,
         federation: Federation,
         engine: Engine,
+        settings: LoopSettings,
         run: RunDirectory,
         start: int,
         reporter: Reporter,
     ) -> None:
-        self._federation, self._engine, self._reporter = federation, engine, reporter
-        self._config = federation.config
-        self._checkpoints = Checkpoints(run.checkpoints)
-        self._best = BestModel(run.checkpoints, self._config.early_stopping)
-        self._diagnostics = Diagnostics(federation)
-        self._step = self._saved_step = start
+        self._federation, self._engine, self._settings = federation, engine, settings
+        self._monitor = Monitor(settings.intervals, run, start, reporter)
+        self._diagnostics = Diagnostics(federation, settings.diagnostics)
         self._warned_of_divergence = False
         self._state = engine.initial_state()
-        if stored := self._checkpoints.read(start):
-            check_shapes(stored["weights"], self._state.weights, run.checkpoints)
-            parts = self._state._asdict().items()
-            self._state = ServerState(
-                *(tf.nest.pack_sequence_as(p, stored.get(n, [])) for n, p in parts)
-            )
-            if federation.scaffold:
-                federation.scaffold.load(stored)
+        self._states = federation.client_states(run.checkpoints)
+        if start:
+            checkpoint = Checkpoints(run.checkpoints).read(start)
+            self._state = stored.restore(checkpoint, self._state, self._states, federation)
 
-    def run(self, uninterrupted: Callable[[], Any] = contextlib.nullcontext) -> None:
+    def run(
+        self,
+        uninterrupted: Callable[
+            [], contextlib.AbstractContextManager[None]
+        ] = contextlib.nullcontext,
+    ) -> None:
         """`uninterrupted` makes the context in which a round is written down."""
-        try:
-            while self._step < self._config.rounds and not self._reporter.stop_requested:
-                state, record = self._next_round()
-                with uninterrupted():
-                    self._adopt(state, record)
-        except (Interrupted, RunError):
-            self._save()  # a state is never changed in place, so the last one is whole
-            raise
-        self._save()
+        monitor, has_local_layers = self._monitor, bool(self._federation.local_layers)
+        with contextlib.closing(self._states):
+            try:
+                while not monitor.is_finished:
+                    state, states, record = self._next_round(monitor.step + 1)
+                    model = Snapshot(
+                        {"weights": state.weights}, states if has_local_layers else None
+                    )
+                    with uninterrupted():
+                        self._state, self._states = state, states
+                        monitor.record(record, stored.snapshot(state, states), model)
+            except (Interrupted, RunError, UserError) as error:
+                monitor.save()  # No state is changed in place, so the last round's is whole.
+                if isinstance(error, UserError):  # A user's function has failed under way.
+                    raise RunError(str(error)) from error
+                raise
+            monitor.save()
 
-    def _next_round(self) -> tuple[ServerState, Record]:
-        config, federation, number = self._config, self._federation, self._step + 1
-        started = time.perf_counter()
-        plan = federation.planner.plan(number)
-        state, metrics = self._engine.run_round(self._state, plan)
-        seconds = time.perf_counter() - started
-        record: Record = {
-            "step": number,
-            "seconds": seconds,
-            "train": self._train_metrics(plan, metrics),
-        }
+    def _next_round(self, number: int) -> tuple[ServerState, ClientStates, Record]:
+        federation, started = self._federation, time.perf_counter()
+        exchange = Exchange(federation, federation.planner.plan(number), self._states)
+        state, metrics = self._engine.train_round(self._state, exchange)
+        seconds, states = time.perf_counter() - started, exchange.new_states
+        train = self._train_metrics(exchange.plan, metrics)
+        record: Record = {"step": number, "seconds": seconds, "train": train}
         if federation.privacy:
             record["privacy"] = federation.privacy.record(number)
-        if is_due(number, config.eval_every) or number == config.rounds:
+        if self._monitor.validation_is_due(number):
             if len(federation.data.validation):
-                record["validation"] = federation.evaluate(
-                    state.weights, federation.data.validation
-                )
-                self._best.offer(number, record["validation"], {"weights": state.weights})
-            if tracked := self._diagnostics.of(state.weights):
+                record["validation"] = federation.validate(state.weights, states)
+            if tracked := self._diagnostics.of(state.weights, states):
                 record["global"] = tracked
-        return state, record
+        return state, states, record
 
-    def _adopt(self, state: ServerState, record: Record) -> None:
-        self._state, self._step = state, record["step"]
-        if self._federation.scaffold:
-            self._federation.scaffold.commit()
-        self._reporter.record(record)
-        if is_due(self._step, self._config.checkpoint_every):
-            self._save()
-        elif "validation" in record:
-            self._reporter.flush()  # a request to stop early then arrives before the next round
-
-    def _train_metrics(self, plan: Round, metrics: dict[str, float]) -> dict[str, Any]:
+    def _train_metrics(self, plan: Round, metrics: dict[str, float]) -> Metrics:
         diverged = int(metrics["diverged"])
         if diverged and diverged == len(plan.work):
             raise RunError(
@@ -122,21 +112,12 @@ class RoundLoop:
                 diverged, plan.number,
             )  # fmt: skip
         return {
-            "loss": finite(metrics["loss"] * self._federation.schema.task.loss_scale),
+            "loss": finite(metrics["loss"] * self._federation.setup.loss.scale),
             "examples": int(metrics["examples"]),
             "clients": len(plan.work) - diverged,
             "stragglers": plan.stragglers,
             "diverged": diverged,
             "learning_rate": plan.learning_rate,
-            **({"mu": metrics["mu"]} if self._config.adaptive_mu else {}),
-            **traffic(self._federation, plan),
+            **({"mu": metrics["mu"]} if self._settings.adaptive_mu else {}),
+            **self._diagnostics.traffic(plan),
         }
-
-    def _save(self) -> None:
-        if self._step > self._saved_step:
-            groups = {name: tf.nest.flatten(part) for name, part in self._state._asdict().items()}
-            if self._federation.scaffold:
-                groups.update(self._federation.scaffold.to_groups())
-            self._reporter.flush()
-            self._checkpoints.save(self._step, groups)
-            self._saved_step = self._step

@@ -2,77 +2,128 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
-from fedtrain.algorithms import adaptive_mu
-from fedtrain.algorithms.optimizers import server_optimizer
+from fedtrain.algorithms import base, fedprox
+from fedtrain.algorithms.optimizers import ServerOptimizerSettings, server_optimizer
 from fedtrain.algorithms.privacy import Privacy
-from fedtrain.backends.federated.blocks import Totals
-from fedtrain.backends.federated.client import Broadcast
-from fedtrain.bridge import tf
-from fedtrain.bridge.network import Network
-from fedtrain.config import Config
+from fedtrain.backends.federated.client import Setup
+from fedtrain.backends.federated.messages import Broadcast, Totals
+from fedtrain.bridge import Weights, graphs, tf
+from fedtrain.bridge.rebinding import call_on
+
+
+@dataclasses.dataclass(frozen=True)
+class ServerSettings:
+    proximal: bool
+    proximal_strength: float
+    adaptive_mu: bool
+    optimizer: ServerOptimizerSettings
 
 
 class ServerState(NamedTuple):
-    """All that one round hands to the next."""
+    """All that one round hands to the next. Its fields are public, and are stored by name."""
 
-    weights: Any
-    slots: Any  # the server optimiser's
-    round: Any  # how many are done
-    mu: Any
-    trend: Any  # of the loss, for adaptive mu
-    aggregator: Any = ()  # a TFF aggregator's own
+    weights: Weights  # those of --local_layers stay at their first values
+    slots: Weights  # the server optimiser's
+    round: tf.Tensor  # how many are done
+    mu: tf.Tensor
+    trend: tf.Tensor  # of the loss, for adaptive mu
+    aggregator: object = ()  # a TFF aggregator's own state
+    shared: Weights = ()  # the algorithm's, flattened
 
 
 class Server:
-    def __init__(self, config: Config, network: Network, privacy: Privacy | None) -> None:
-        self._config = config
-        self._network = network
+    def __init__(
+        self,
+        settings: ServerSettings,
+        setup: Setup,
+        totals_spec: Totals,
+        total_weight: float,
+        privacy: Privacy | None,
+    ) -> None:
+        """`total_weight` is that of all clients, by --weighting."""
+        self._settings = settings
+        self._setup = setup
+        self._total_weight = total_weight
         self._privacy = privacy
-        self._optimizer = server_optimizer(config)
-
-    def initial_state(self) -> ServerState:
-        weights = self._network.get_weights()
-        slots = self._optimizer.init(weights[: self._network.num_trainable])
-        mu = self._config.proximal_strength if self._config.backend == "fedprox" else 0.0
-        state = ServerState(weights, slots, np.int32(0), np.float32(mu), adaptive_mu.INITIAL_TREND)
-        return tf.nest.map_structure(np.asarray, state)
+        self._optimizer = server_optimizer(settings.optimizer)
+        weights = setup.network.get_weights()
+        self.initial_state = ServerState(
+            weights,
+            tuple(map(np.asarray, self._optimizer.init(setup.variables.shared.of(weights)))),
+            np.int32(0),
+            np.float32(settings.proximal_strength if settings.proximal else 0.0),
+            fedprox.INITIAL_TREND,
+            shared=setup.algorithm.initial_shared,
+        )
+        self.state_spec = tf.nest.map_structure(
+            lambda array: tf.TensorSpec(array.shape, array.dtype), self.initial_state
+        )
+        # Tracing this in the engine's own graph would make an algorithm's == compare identities.
+        self._traced_update = graphs.trace(self._update, self.state_spec, totals_spec)
 
     @staticmethod
     def broadcast(state: ServerState) -> Broadcast:
-        return Broadcast(tuple(state.weights), state.mu)
+        return Broadcast(tuple(state.weights), state.mu, tuple(state.shared))
 
     def update(
         self, state: ServerState, totals: Totals
     ) -> tuple[ServerState, dict[str, tf.Tensor]]:
-        """FedAvg (McMahan et al., 2017): move by the weighted mean of the clients' updates."""
-        config, n, loss = self._config, self._network.num_trainable, totals.loss / totals.examples
-        weights, slots, number = tuple(state.weights), tuple(state.slots), state.round + 1
+        """The state after a round, and the round's figures. It may be called in any graph."""
+        arguments = (state._replace(aggregator=()), totals)
+        new_state, metrics = call_on(self._traced_update, arguments, [], [])
+        return new_state._replace(aggregator=state.aggregator), metrics
 
-        def moved() -> tuple[Any, ...]:
-            if self._privacy:  # nothing but what was noised may change
-                mean, statistics = self._privacy.noised_mean(totals.update[:n], number), weights[n:]
-            else:
-                mean = [total / totals.weight for total in totals.update]
-                # BatchNorm's statistics skip the optimiser, which could make a variance negative.
-                statistics = tuple(w + u for w, u in zip(weights[n:], mean[n:], strict=True))
-            scale = totals.effort / totals.weight if config.fednova else 1.0
-            gradients, rate = tuple(-scale * u for u in mean[:n]), config.server_learning_rate
-            trained, new_slots = self._optimizer.apply(weights[:n], gradients, slots, rate, number)
-            control = (state.mu, state.trend)
-            control = adaptive_mu.adapted(*control, loss) if config.adaptive_mu else control
-            return ((*trained, *statistics), new_slots, *control)
-
-        # Under privacy an empty round adds its noise too: that it was empty is a secret.
-        unmoved = (weights, slots, state.mu, state.trend)
-        new = moved() if self._privacy else tf.cond(totals.weight > 0, moved, lambda: unmoved)
+    def _update(
+        self, state: ServerState, totals: Totals
+    ) -> tuple[ServerState, dict[str, tf.Tensor]]:
+        state = state._replace(round=state.round + 1)
         metrics = {
-            "loss": loss,
+            "loss": totals.loss / totals.examples,
             "examples": totals.examples,
             "diverged": totals.diverged,
             "mu": state.mu,
         }
-        return ServerState(new[0], new[1], number, new[2], new[3], state.aggregator), metrics
+        if self._privacy:  # An empty round adds its noise too: that it was empty is a secret.
+            return self._advanced(state, totals), metrics
+        return tf.cond(
+            totals.weight > 0, lambda: self._advanced(state, totals), lambda: state
+        ), metrics
+
+    def _advanced(self, state: ServerState, totals: Totals) -> ServerState:
+        """FedAvg (McMahan et al., 2017) moves by the weighted mean of the clients' updates."""
+        settings, variables, weights = self._settings, self._setup.variables, state.weights
+        count, loss = len(variables.shared), totals.loss / totals.examples
+        if self._privacy:  # Nothing but what was noised may change, so the statistics stay.
+            update = tuple(self._privacy.noised_mean(totals.update[:count], state.round))
+        else:
+            mean = tuple(total / totals.weight for total in totals.update)
+            update = mean[:count]
+            # BatchNorm's statistics skip the optimiser, which could make a variance negative.
+            moved = tuple(w + u for w, u in zip(variables.statistics.of(weights), mean[count:]))
+            weights = variables.statistics.replaced(weights, moved)
+
+        server = base.Server(
+            weights=variables.shared.of(weights),
+            shared=state.shared,
+            round=tf.cast(state.round, tf.float32),
+            loss=loss,
+            mu=state.mu,
+            extra=tuple(total / totals.weight for total in totals.extra),
+            share=totals.sampled_weight / self._total_weight,
+        )
+        update, shared = self._setup.algorithm.advance(update, server)
+        gradients, rate = tuple(-u for u in update), settings.optimizer.server_learning_rate
+        trained, slots = self._optimizer.apply(
+            server.weights, gradients, state.slots, rate, state.round
+        )
+        weights = variables.shared.replaced(weights, trained)
+
+        mu, trend = state.mu, state.trend
+        if settings.adaptive_mu:
+            mu, trend = fedprox.adapted_mu(mu, trend, loss)
+        return state._replace(weights=weights, slots=slots, mu=mu, trend=trend, shared=shared)

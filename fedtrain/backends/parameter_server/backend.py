@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from fedtrain.backends.cluster import spec
 from fedtrain.backends.cluster.job import Job, Rows, refuse_closures
 from fedtrain.backends.cluster.supervisor import run_tasks
 from fedtrain.config import Config
 from fedtrain.data.dataset import Dataset
-from fedtrain.models import build_model
+from fedtrain.models import ModelSettings, build_model
 from fedtrain.runs import step_outputs
+from fedtrain.runs.checkpoints import Checkpoint
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.recorder import Recorder
 from fedtrain.serving.export import Servable
@@ -27,9 +26,8 @@ class ParameterServerBackend(Backend):
         self._cluster = spec.from_environment(config)
         self.config = config if self._cluster else config.with_defaults(num_workers=2, num_ps=1)
         self._data = data
-        self._class_weights = data.class_weights
         # Sharded variables cannot be loaded without a cluster, so the export is made from this one.
-        self._model = build_model(config, data.schema)
+        self._model = build_model(config.select(ModelSettings), data.schema)
 
     def train(
         self, run: RunDirectory, start: int, recorder: Recorder, signals: StopSignals
@@ -44,12 +42,12 @@ class ParameterServerBackend(Backend):
             "y": data.y[rows],
             "validation_x": Rows(data.x, data.validation),
             "validation_y": data.y[data.validation],
-            "class_weights": self._class_weights,
+            "class_weights": data.class_weights,
         }
         job = Job(f"{__package__}.coordinator:run_task", config, data.schema, run, start, arrays)
         cluster = self._cluster or spec.on_this_machine(config)
         run_tasks(job, cluster, recorder, signals)
 
-    def servable(self, groups: dict[str, Any]) -> Servable:
-        self._model.set_weights(groups["weights"])
+    def servable(self, checkpoint: Checkpoint) -> Servable:
+        self._model.set_weights(checkpoint.groups["weights"])
         return Servable.of_keras(self._model, self._data.schema)

@@ -14,11 +14,13 @@ from fedtrain.backends.cluster.task import serve
 from fedtrain.backends.parameter_server import steps
 from fedtrain.backends.parameter_server.sharding import MatrixPartitioner, ShardedModel
 from fedtrain.bridge import tf
-from fedtrain.models import build_model
-from fedtrain.models.scoring import Scorer
+from fedtrain.models import ModelSettings, build_model, new_model
+from fedtrain.models.forward import Forward
 from fedtrain.runs import step_outputs
-from fedtrain.runs.checkpoints import Checkpoints, is_due
-from fedtrain.runs.early_stopping import BestModel
+from fedtrain.runs.checkpoints import Checkpoints, Snapshot
+from fedtrain.runs.monitor import Intervals, Monitor
+from fedtrain.tasks.losses import Loss
+from fedtrain.tasks.scoring import Scoring, ScoringSettings
 
 _CALLS_PER_WAVE = 8  # for each worker; between waves the chief looks for a request to stop
 Outputs = dict[str, np.ndarray]
@@ -42,32 +44,37 @@ class _Coordinator:
         strategy = tf.distribute.ParameterServerStrategy(resolver, partitioner)
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
 
-        self._local = build_model(job.config, job.schema)
-        self._scorer = Scorer(self._local, job.schema)
-        self._sharded = ShardedModel(job, strategy, partitioner, self._local)
-        self._checkpoints = Checkpoints(job.run.checkpoints)
-        self._sharded.write(
-            self._checkpoints.read(job.start) or {"weights": self._local.get_weights()}
-        )
-        self._steps = steps.several_steps(job, strategy, self._sharded)
+        config, model = job.config, job.config.select(ModelSettings)
+        self._monitor = Monitor(config.select(Intervals), job.run, job.start, link)
+        self._local = build_model(model, job.schema)
+        self._forward = Forward(self._local, job.schema)
+        self._scoring = Scoring(job.schema.task, config.select(ScoringSettings))
+        self._loss = Loss(job.schema.task, job.arrays["class_weights"], config.loss)
+        with strategy.scope():
+            optimizer = central.make_optimizer(config.select(central.OptimizerSettings))
+            self._sharded = ShardedModel(
+                lambda: new_model(model, job.schema), optimizer, partitioner, self._local
+            )
+        stored = Checkpoints(job.run.checkpoints).read(job.start).groups
+        self._sharded.write(stored or {"weights": self._local.get_weights()})
+        self._steps = steps.several_steps(job, strategy, self._sharded, self._loss)
         dataset = tf.function(lambda: steps.worker_dataset(job, self._workers), autograph=False)
         self._iterator = iter(self._coordinator.create_per_worker_dataset(dataset))
 
     def train(self) -> None:
-        job, link = self._job, self._link
-        step, is_last = job.start, False
-        while not is_last:
-            started, previous, pause = time.perf_counter(), step, central.next_pause(job, step)
+        link, monitor = self._link, self._monitor
+        most = self._workers * _CALLS_PER_WAVE * self._job.config.steps_per_call
+        while not monitor.is_finished:
+            started, step, pause = time.perf_counter(), monitor.step, monitor.next_pause
             parts: list[Outputs] = []
             while step < pause and not (parts and link.stop_requested):
-                count = min(
-                    pause - step, self._workers * _CALLS_PER_WAVE * job.config.steps_per_call
-                )
+                count = min(pause - step, most)
                 parts += self._wave(count)
                 step += count
                 link.board.mark(CHIEF, "training", str(step))
             outputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-            is_last = self._pause(previous, step, outputs, time.perf_counter() - started)
+            self._record(step, outputs, time.perf_counter() - started)
+        monitor.save()
 
     def _wave(self, count: int) -> list[Outputs]:
         """Shares `count` steps evenly among the calls, of which each worker can have one."""
@@ -79,28 +86,21 @@ class _Coordinator:
         self._coordinator.join()
         return self._coordinator.fetch(results)
 
-    def _pause(self, previous: int, step: int, outputs: Outputs, seconds: float) -> bool:
-        """Returns whether training is over."""
-        job, link, config = self._job, self._link, self._job.config
+    def _record(self, step: int, outputs: Outputs, seconds: float) -> None:
+        job, monitor = self._job, self._monitor
         groups, sizes = self._sharded.read(), outputs.pop(steps.EXAMPLES)
-        loss = float(np.average(outputs["loss"], weights=sizes)) * job.schema.task.loss_scale
+        loss = float(np.average(outputs["loss"], weights=sizes)) * self._loss.scale
         if not np.isfinite(loss) or not all(np.isfinite(w).all() for w in groups["weights"]):
-            raise central.diverged(previous)
-        record = {
-            "step": step,
-            "seconds": seconds,
-            "train": {"loss": loss, "examples": int(sizes.sum())},
-        }
+            raise central.diverged(monitor.step)
+        train = {"loss": loss, "examples": int(sizes.sum())}
+        record = {"step": step, "seconds": seconds, "train": train}
         x, y = job.arrays["validation_x"], job.arrays["validation_y"]
-        if len(y) and (is_due(step, config.eval_every) or step == config.steps):
+        if len(y) and monitor.validation_is_due(step):
             self._local.set_weights(groups["weights"])
-            record["validation"] = validation = self._scorer.metrics(x, y, np.arange(len(y)))
-            BestModel(job.run.checkpoints, config.early_stopping).offer(step, validation, groups)
-        link.record(record)
-        link.flush()
-        if config.step_fn:
+            record["validation"] = self._scoring.score(
+                y, self._forward.outputs(x, np.arange(len(y)))
+            )
+        if job.config.step_fn:
             step_outputs.write(job.run.path, step, outputs)
-        is_last = step == config.steps or link.stop_requested
-        if is_last or is_due(step, config.checkpoint_every):
-            self._checkpoints.save(step, groups)
-        return is_last
+        monitor.record(record, Snapshot(groups))
+        self._link.flush()  # A callback's request to stop then arrives before the next steps.

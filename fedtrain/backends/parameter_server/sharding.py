@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fedtrain.backends.central import make_optimizer
-from fedtrain.backends.cluster.job import Job
-from fedtrain.bridge import tf
+from fedtrain.bridge import distribution, tf
 from fedtrain.errors import UserError
-from fedtrain.models import new_model
 
 log = logging.getLogger(__name__)
 
@@ -31,17 +27,21 @@ class ShardedModel:
     """Reads and writes whole arrays, so a checkpoint fits any number of servers."""
 
     def __init__(
-        self, job: Job, strategy: Any, partitioner: MatrixPartitioner, whole: tf.keras.Model
+        self,
+        new_model: Callable[[], tf.keras.Model],
+        optimizer: tf.keras.optimizers.legacy.Optimizer,
+        partitioner: MatrixPartitioner,
+        whole: tf.keras.Model,
     ) -> None:
-        with strategy.scope():
-            try:
-                self.model = new_model(job.config, job.schema)
-            except UserError as error:  # such as a function that sets weights of the whole shape
-                log.warning("The variables are spread but not sharded, because then %s", error)
-                partitioner.servers = 1
-                self.model = new_model(job.config, job.schema)
-            self.optimizer = make_optimizer(job.config)
-            self.optimizer._create_all_weights(self.model.trainable_weights)
+        """Make it in the strategy's scope. `whole` is the same model, made outside that scope."""
+        try:
+            self.model = new_model()
+        except UserError as error:  # For example, its function sets weights of the whole shape.
+            log.warning("The variables are spread but not sharded, because then %s", error)
+            partitioner.servers = 1
+            self.model = new_model()
+        self.optimizer = optimizer
+        distribution.create_slots(optimizer, self.model.trainable_weights)
         self._weights = _grouped(self.model.weights, whole.weights)
         self._slots = [
             [self.optimizer.get_slot(shard, name) for shard in shards]

@@ -6,7 +6,6 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
 
 from fedtrain.backends.cluster.job import Job, file_of
 from fedtrain.backends.parameter_server.sharding import ShardedModel
@@ -51,7 +50,13 @@ def worker_dataset(job: Job, workers: int) -> tf.data.Dataset:
     return dataset.batch(config.batch_size or rows).repeat().map(decode).prefetch(2)
 
 
-def _default_step(loss: Loss, model: Any, optimizer: Any, x: tf.Tensor, y: tf.Tensor) -> Outputs:
+def _default_step(
+    loss: Loss,
+    model: tf.keras.Model,
+    optimizer: tf.keras.optimizers.legacy.Optimizer,
+    x: tf.Tensor,
+    y: tf.Tensor,
+) -> Outputs:
     with tf.GradientTape() as tape:
         losses = loss.per_example(y, model(x, training=True))
         objective = tf.add_n([tf.reduce_mean(loss.weighted(y, losses)), *model.losses])
@@ -60,9 +65,11 @@ def _default_step(loss: Loss, model: Any, optimizer: Any, x: tf.Tensor, y: tf.Te
     return {"loss": tf.reduce_mean(losses)}
 
 
-def _step_function(job: Job, strategy: Any) -> Callable[..., Outputs]:
+def _step_function(
+    job: Job, strategy: tf.distribute.Strategy, loss: Loss
+) -> Callable[..., Outputs]:
     if not job.config.step_fn:
-        return functools.partial(_default_step, Loss(job.schema.task, job.arrays["class_weights"]))
+        return functools.partial(_default_step, loss)
     step, task = references.load(job.config.step_fn, "--step_fn"), job.schema.task
     if "metrics" not in inspect.signature(step).parameters:
         return step
@@ -72,11 +79,13 @@ def _step_function(job: Job, strategy: Any) -> Callable[..., Outputs]:
         return functools.partial(step, metrics=StreamingMetrics(task.num_outputs, task.positive))
 
 
-def several_steps(job: Job, strategy: Any, sharded: ShardedModel) -> Callable[..., Outputs]:
+def several_steps(
+    job: Job, strategy: tf.distribute.Strategy, sharded: ShardedModel, loss: Loss
+) -> Callable[..., Outputs]:
     """A function of (iterator, count) that joins its steps' outputs along the first axis."""
-    step = _step_function(job, strategy)
+    step = _step_function(job, strategy, loss)
 
-    def one_step(iterator: Any) -> Outputs:
+    def one_step(iterator: tf.data.Iterator) -> Outputs:
         x, y = next(iterator)
         outputs = strategy.run(lambda x, y: step(sharded.model, sharded.optimizer, x, y), (x, y))
         if not isinstance(outputs, dict) or "loss" not in outputs:
@@ -86,7 +95,7 @@ def several_steps(job: Job, strategy: Any, sharded: ShardedModel) -> Callable[..
         return {name: t[None] if t.shape.rank == 0 else t for name, t in tensors.items()}
 
     @tf.function
-    def run(iterator: Any, count: tf.Tensor) -> Outputs:
+    def run(iterator: tf.data.Iterator, count: tf.Tensor) -> Outputs:
         def body(done: tf.Tensor, so_far: Outputs) -> tuple[tf.Tensor, Outputs]:
             outputs = one_step(iterator)
             return done + 1, {name: tf.concat([so_far[name], outputs[name]], 0) for name in so_far}

@@ -1,9 +1,11 @@
 import psutil
+import pytest
 
 import fedtrain
 from tests.helpers import assert_close, task, weights
 
 
+@pytest.mark.slow
 def test_workers_give_the_one_process_result_although_one_is_killed(train, caplog):
     class Kill(fedtrain.Callback):
         def on_record(self, record):

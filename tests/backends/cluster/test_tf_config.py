@@ -36,6 +36,7 @@ def statuses(processes):
 
 
 @pytest.mark.parametrize("backend", ["estimator", "parameter_server"])
+@pytest.mark.slow
 def test_ten_rows_and_1000_steps_and_every_role_finishes(backend):
     Path("t.csv").write_text("x,y\n" + "".join(f"{i}.5,{'ab'[i > 4]}\n" for i in range(10)))
     flags = [f"--backend={backend}", "--data=t.csv", "--label=y", "--steps=1000"]
@@ -50,6 +51,7 @@ def test_ten_rows_and_1000_steps_and_every_role_finishes(backend):
         assert statuses(processes) == {"worker": 0, "chief": 0}
 
 
+@pytest.mark.slow
 def test_a_ps_that_never_starts_is_named():
     with roles(["chief", "worker"], "--backend=estimator", "--cluster_timeout=25") as processes:
         assert statuses(processes) == {"chief": 1, "worker": 1}

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 import fedtrain
-from fedtrain.backends.estimator.columns import make_columns
+from fedtrain.backends.estimator.columns import ColumnSettings, make_columns
 from fedtrain.bridge import tf
 from fedtrain.data.dataset import prepare
 from fedtrain.serving.exported import read_weights
 from tests import reference, user_models
-from tests.helpers import NO_SPLIT, assert_close, clients
+from tests.helpers import NO_SPLIT, assert_close, clients, slow
 
 ESTIMATOR = {"backend": "estimator"}
 
@@ -36,6 +36,7 @@ def test_equals_numpy_across_a_resume(train, optimizer):
     assert_close(exported(train(steps=12, **options)), expected[1][0])
 
 
+@pytest.mark.slow
 def test_mirrored_equals_numpy(train):
     x, y, _ = clients(sizes=(40,))[1]
     result = train(
@@ -72,7 +73,7 @@ def test_flags_choose_the_columns(frame):
             crosses="size (cm):colour:code", **ESTIMATOR,
         )
     )  # fmt: skip
-    columns = make_columns(config, data.schema)
+    columns = make_columns(config.select(ColumnSettings), data.schema)
     kinds = {
         type(column).__name__.removesuffix("Column") for column in columns.dense + columns.sparse
     }
@@ -94,7 +95,7 @@ def test_a_cross_lets_a_linear_model_learn_xor(train, frame):
         train(crosses="colour:y", **options)
 
 
-@pytest.mark.parametrize("where", [{}, {"mirrored": True}, {"num_workers": 1}], ids=str)
+@pytest.mark.parametrize("where", [{}, slow({"mirrored": True}), slow({"num_workers": 1})], ids=str)
 def test_own_model_fn_and_columns(train, where):
     result = train(
         data="iris", model_fn=user_models.softmax_model_fn,

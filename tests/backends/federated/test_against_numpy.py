@@ -2,9 +2,7 @@ import numpy as np
 import pytest
 
 import fedtrain
-from fedtrain.backends.federated.plans import Planner
-from fedtrain.data.dataset import prepare
-from tests import reference, user_models
+from tests import reference, training, user_models
 from tests.helpers import NO_SPLIT, assert_close, clients, weights
 
 ENGINES = ["compiled", "tff"]
@@ -14,9 +12,9 @@ IN_ORDER = {**NO_SPLIT, "shuffle": False, "batch_size": 5, "learning_rate": 0.1,
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("weighting", ["examples", "uniform"])
 @pytest.mark.parametrize("mu", [0, 0.7])
-def test_fedprox(train, engine, weighting, mu):
+def test_fedprox(fit, engine, weighting, mu):
     parts, data = clients()
-    result = train(
+    result = fit(
         backend="fedprox", engine=engine, data=data, model=user_models.known_mlp, local_epochs=2,
         weighting=weighting, proximal_strength=mu, **IN_ORDER,
     )  # fmt: skip
@@ -29,38 +27,37 @@ def test_fedprox(train, engine, weighting, mu):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_regression_with_full_batches(train, engine):
+def test_regression_with_full_batches(fit, engine):
     parts, data = clients(classes=0)
-    result = train(engine=engine, data=data, local_epochs=3, **{**IN_ORDER, "batch_size": 0})
+    result = fit(engine=engine, data=data, local_epochs=3, **{**IN_ORDER, "batch_size": 0})
     assert_close(
         weights(result), reference.federated(reference.zeros(5, 2), parts, 4, 0, 3, 0.1)[0]
     )
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_sampling_shuffling_and_stragglers(train, engine):
+def test_sampling_shuffling_and_stragglers(fit, engine):
     """The client of 700 rows spans several chunks of steps."""
     parts, data = clients(sizes=(7, 23, 700, 1, 12, 40))
     options = {
         "backend": "fedprox", "data": data, "clients_per_round": 4, "stragglers": 0.5,
         "local_epochs": 3, "batch_size": 4, "learning_rate": 0.02, "rounds": 5, **NO_SPLIT,
     }  # fmt: skip
-    dataset, config = prepare(fedtrain.Config.from_options(**options))
-    planner, expected = Planner(config, dataset.clients), reference.zeros(5, 3)
+    planner, expected = training.planner(**options), reference.zeros(5, 3)
     for number in range(1, 6):
         trained, sizes = [], []
         for work in planner.plan(number).work:
-            batches = [work.rows[rows[:size]] for rows, size in zip(work.batches, work.sizes)]
+            batches = training.rows_of_steps(work)
             trained.append(reference.local(expected, *data[:2], batches, 0.02, mu=0.1)[0])
             sizes.append(len(parts[work.client][0]))
         expected = reference.mean(trained, sizes)
-    assert_close(weights(train(engine=engine, **options)), expected)
+    assert_close(weights(fit(engine=engine, **options)), expected)
 
 
 @pytest.mark.parametrize("optimizer", ["momentum", "adagrad", "adam", "ftrl"])
-def test_client_optimizers_start_afresh_each_round(train, optimizer):
+def test_client_optimizers_start_afresh_each_round(fit, optimizer):
     parts, data = clients()
-    result = train(data=data, optimizer=optimizer, **IN_ORDER)
+    result = fit(data=data, optimizer=optimizer, **IN_ORDER)
     expected, _ = reference.federated(
         reference.zeros(5, 3), parts, 4, 5, 1, 0.1, optimizer=optimizer
     )
@@ -71,30 +68,28 @@ def test_client_optimizers_start_afresh_each_round(train, optimizer):
     "name, engine",
     [("momentum", "compiled"), ("adagrad", "compiled"), ("adam", "tff"), ("yogi", "compiled")],
 )
-def test_server_optimizers_across_a_resume(train, name, engine):
+def test_server_optimizers_across_a_resume(fit, name, engine):
     parts, data = clients()
     options = {"server_optimizer": name, "server_learning_rate": 0.1, "engine": engine, **IN_ORDER}
-    train(data=data, run_dir="run", **{**options, "rounds": 2})
+    fit(data=data, run_dir="run", **{**options, "rounds": 2})
     server = reference.Server(name, 0.1)
     expected, _ = reference.federated(reference.zeros(5, 3), parts, 4, 5, 1, 0.1, server=server)
-    assert_close(weights(train(data=data, run_dir="run", **options)), expected)
+    assert_close(weights(fit(data=data, run_dir="run", **options)), expected)
 
 
-def test_clipping_decay_and_class_weights(train):
+def test_clipping_decay_and_class_weights(fit):
     parts, data = clients()
-    result = train(
-        data=data, clip_norm=0.5, weight_decay=0.1, class_weights="0:3,2:0.5", **IN_ORDER
-    )
+    result = fit(data=data, clip_norm=0.5, weight_decay=0.1, class_weights="0:3,2:0.5", **IN_ORDER)
     expected, _ = reference.federated(
         reference.zeros(5, 3), parts, 4, 5, 1, 0.1, clip=0.5, decay=0.1, class_weights=[3, 1, 0.5]
     )
     assert_close(weights(result), expected)
 
 
-def test_keras_regularizers_count(train):
+def test_keras_regularizers_count(fit):
     parts, data = clients()
     expected, _ = reference.federated(reference.zeros(5, 3), parts, 4, 5, 1, 0.1, decay=0.1)
-    assert_close(weights(train(data=data, model=user_models.regularised, **IN_ORDER)), expected)
+    assert_close(weights(fit(data=data, model=user_models.regularised, **IN_ORDER)), expected)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -110,11 +105,11 @@ def test_anchor(train, engine, backend, mu, expected):
     assert prediction[0] == pytest.approx(expected, abs=1e-6)
 
 
-def test_mu_zero_is_fedavg_and_a_larger_mu_moves_less(train):
+def test_mu_zero_is_fedavg_and_a_larger_mu_moves_less(fit):
     options = {"data": clients()[1], "rounds": 1, "local_epochs": 5, "stragglers": 0.5}
-    fedavg = weights(train(straggler_policy="keep", **options))
+    fedavg = weights(fit(straggler_policy="keep", **options))
     runs = [
-        weights(train(backend="fedprox", proximal_strength=mu, **options)) for mu in ("0", 0.1, 1)
+        weights(fit(backend="fedprox", proximal_strength=mu, **options)) for mu in ("0", 0.1, 1)
     ]
     assert_close(runs[0], fedavg, atol=1e-7)
     assert reference.norm(runs[0]) > reference.norm(runs[1]) > reference.norm(runs[2])

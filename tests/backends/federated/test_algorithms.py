@@ -7,9 +7,8 @@ from scipy import stats
 import fedtrain
 from fedtrain.algorithms import aggregators
 from fedtrain.backends.federated.engines._tff import tff
-from fedtrain.backends.federated.plans import Planner
 from fedtrain.data.dataset import prepare
-from tests import reference, user_models
+from tests import reference, training, user_models
 from tests.helpers import NO_SPLIT, assert_close, clients, weights
 
 BASE = {**NO_SPLIT, "shuffle": False, "batch_size": 5, "learning_rate": 0.1}
@@ -18,20 +17,19 @@ SIZES = np.array([len(x) for x, _ in PARTS])
 
 
 @pytest.fixture
-def resumed(train):
+def resumed(fit):
     """Trains half-way, and then to the end."""
 
     def run(rounds=4, **options):
         options = {"data": DATA, "run_dir": "resumed", **BASE, **options}
-        train(rounds=rounds // 2, **options)
-        return train(rounds=rounds, **options)
+        fit(rounds=rounds // 2, **options)
+        return fit(rounds=rounds, **options)
 
     return run
 
 
 def planner(**options):
-    data, config = prepare(fedtrain.Config.from_options(**{"data": DATA, **BASE, **options}))
-    return Planner(config, data.clients)
+    return training.planner(**{"data": DATA, **BASE, **options})
 
 
 def replay(combine, parts=PARTS, rounds=4, rate=lambda done: 0.1, **options):
@@ -53,14 +51,16 @@ def times(factor, delta):
 @pytest.mark.parametrize(
     "name, shares",
     [
-        ("cosine", [1, 0.625, 0.25, 0.25]),
-        ("linear", [1, 0.625, 0.25, 0.25]),
-        ("exponential", [1, 0.5, 0.25, 0.25]),
+        ("cosine", [1, 0.78125, 0.34375, 0.125, 0.125, 0.125]),
+        ("linear", [1, 17 / 24, 10 / 24, 0.125, 0.125, 0.125]),
+        ("exponential", [1, 0.5, 0.25, 0.125, 0.125, 0.125]),
     ],
 )
 def test_a_schedule_keeps_its_first_horizon(resumed, name, shares):
-    result = resumed(schedule=name, final_rate_share=0.25)
-    assert_close(weights(result), replay(weighted, rate=lambda done: 0.1 * shares[done]))
+    """The horizon is three rounds: half-way through one of two, cosine and linear agree."""
+    result = resumed(rounds=6, schedule=name, final_rate_share=0.125)
+    assert_close([record["train"]["learning_rate"] / 0.1 for record in result.history], shares)
+    assert_close(weights(result), replay(weighted, rounds=6, rate=lambda done: 0.1 * shares[done]))
 
 
 def test_a_central_schedule(train):
@@ -128,31 +128,30 @@ def test_fednova(resumed, options, local, effort):
     assert_close(weights(resumed(fednova=True, **options)), replay(combine, **local))
 
 
-def test_scaffold(resumed):
-    plans, model = planner(clients_per_round=3), reference.zeros(5, 3)
-    c, own = reference.zeros(5, 3), [reference.zeros(5, 3) for _ in PARTS]
-    for number in range(1, 7):
-        cohort, deltas = [work.client for work in plans.plan(number).work], []
-        for k in cohort:
-            batches, correction = (
-                reference.in_order(SIZES[k], 5),
-                [a - b for a, b in zip(c, own[k])],
-            )
-            trained, _ = reference.local(model, *PARTS[k], batches, 0.1, correction=correction)
-            deltas.append([new - old for new, old in zip(trained, model)])
-            own[k] = [-fix - d / (0.1 * len(batches)) for fix, d in zip(correction, deltas[-1])]
-        model = [w + d for w, d in zip(model, reference.mean(deltas, SIZES[cohort]))]
-        c = reference.mean(own, SIZES)
-    result = resumed(rounds=6, scaffold=True, clients_per_round=3, engine="auto")
-    assert_close(weights(result), model)
-    assert result.history[0]["train"]["bytes_up"] == 3 * 2 * 18 * 4
+@pytest.mark.parametrize(
+    "options, formula, arguments, floats_up",
+    [
+        ({"scaffold": True}, reference.scaffold, [], 2 * 18),
+        ({"algorithm": "feddyn", "algorithm_args": "alpha:0.7"}, reference.feddyn, [0.7], 18),
+        ({"algorithm": "qffl", "algorithm_args": {"q": 2}}, reference.q_fedavg, [2], 18 + 1),
+    ],
+    ids=["scaffold", "feddyn", "qffl"],
+)
+def test_the_papers_formula(resumed, options, formula, arguments, floats_up):
+    plans = planner(clients_per_round=3)
+    cohorts = [[work.client for work in plans.plan(number).work] for number in range(1, 7)]
+    result = resumed(rounds=6, clients_per_round=3, **options)
+    assert_close(
+        weights(result), formula(reference.zeros(5, 3), PARTS, cohorts, 5, 0.1, *arguments)
+    )
+    assert result.history[0]["train"]["bytes_up"] == 3 * floats_up * 4
 
 
-def test_scaffold_reaches_the_optimum_that_fedavg_weighs(train):
+def test_scaffold_reaches_the_optimum_that_fedavg_weighs(fit):
     owner = np.repeat([0, 1], [90, 10])
     data = (np.zeros((100, 1), np.float32), owner.astype(np.float32), owner)
     options = {**BASE, "batch_size": 0, "local_epochs": 5, "task": "regression"}
-    assert weights(train(data=data, scaffold=True, **options))[1] == pytest.approx(0.1, abs=1e-5)
+    assert weights(fit(data=data, scaffold=True, **options))[1] == pytest.approx(0.1, abs=1e-5)
 
 
 def krum(deltas):
@@ -172,6 +171,7 @@ def krum(deltas):
             lambda ds: [stats.trim_mean(layer, 0.2) for layer in zip(*ds)],
         ),
         ({"aggregator": "krum"}, krum),
+        ({"aggregator": "krum", "engine": "tff"}, krum),
         (
             {"update_clip_norm": 0.2, "engine": "tff"},
             lambda ds: weighted([times(min(1, 0.2 / reference.norm(d)), d) for d in ds]),
@@ -217,10 +217,10 @@ def test_clients_join_independently():
     assert_close(sizes / 3000, stats.binom.pmf(range(7), 6, 1 / 3), atol=0.025)
 
 
-def test_the_noise_has_its_size_in_empty_rounds_too_and_on_both_engines(train, resumed):
+def test_the_noise_has_its_size_in_empty_rounds_too_and_on_both_engines(fit, resumed):
     data = clients(features=2000)[1]
     options = {"data": data, "noise_multiplier": 3, "stragglers": 1, **PRIVATE}
-    noise = weights(train(rounds=4, **BASE, **options))
+    noise = weights(fit(rounds=4, **BASE, **options))
     assert noise[0].std() == pytest.approx(3 * 0.1 / 2 * 4**0.5, rel=0.03)
     assert_close(weights(resumed(engine="tff", **options)), noise)
 
@@ -252,16 +252,20 @@ def test_a_budget_is_spent_and_not_exceeded(train):
         ({"noise_multiplier": 1, "weighting": "examples", **PRIVATE}, "privacy with --weighting"),
         ({"noise_multiplier": 1, "aggregator": "krum", **PRIVATE}, "privacy with --aggregator"),
         ({"noise_multiplier": 1, "model": user_models.nested_batch_norm, **PRIVATE}, "BatchNorm"),
-        ({"scaffold": True, "engine": "tff"}, "--engine=tff cannot run --scaffold"),
+        ({"scaffold": True, "fednova": True}, "--scaffold with --fednova"),
+        ({"scaffold": True, "algorithm": "qffl"}, "--scaffold with --algorithm"),
+        ({"scaffold": True, "optimizer": "momentum"}, "--scaffold is defined for"),
+        ({"scaffold": True, "tff_aggregator": "secure_sum", "engine": "auto"}, "would bypass"),
+        ({"num_workers": 2, "engine": "tff"}, "--engine=tff cannot run a cluster"),
         ({"tff_aggregator": "compression"}, "--engine=compiled cannot run --tff_aggregator"),
         ({"tff_aggregator": "zip", "engine": "auto"}, "must be compression"),
-        ({"aggregator": "median", "num_workers": 2}, "--aggregator with a cluster"),
+        ({"aggregator": "medain"}, "Did you mean 'median'"),
         ({"fednova": True, "optimizer": "adam"}, "--fednova is defined for"),
     ],
 )
-def test_combinations_are_refused_by_name(train, options, message, tmp_path):
+def test_combinations_are_refused_by_name(fit, options, message, tmp_path):
     with pytest.raises(fedtrain.UserError, match=message):
-        train(data=DATA, **options)
+        fit(data=DATA, **options)
     assert not list(tmp_path.iterdir())
 
 
@@ -275,17 +279,17 @@ def test_any_tff_aggregator(resumed):
     assert result.history[0]["train"]["bytes_up"] is None
 
 
-def test_compression(train):
+def test_compression(fit):
     parts, data = clients(features=100)
-    result = train(data=data, tff_aggregator="compression", engine="auto", rounds=1, **BASE)
+    result = fit(data=data, tff_aggregator="compression", engine="auto", rounds=1, **BASE)
     exact, _ = reference.federated(reference.zeros(100, 3), parts, 1, 5, 1, 0.1)
     assert 1e-6 < np.abs(weights(result)[0] - exact[0]).max() < 0.02 * np.abs(exact[0]).max()
     figures = result.history[0]["train"]
     assert (figures["bytes_down"], figures["bytes_up"]) == (4 * 303 * 4, 4 * (300 + 3 * 4))
 
 
-def test_the_papers_two_curves(train):
-    result = train(data=DATA, rounds=2, track_global_loss=True, track_dissimilarity=True, **BASE)
+def test_the_papers_two_curves(fit):
+    result = fit(data=DATA, rounds=2, track_global_loss=True, track_dissimilarity=True, **BASE)
     loss, overall = reference.loss_and_gradients(weights(result), *DATA[:2])
     each = [reference.loss_and_gradients(weights(result), *part)[1] for part in PARTS]
     squares = [reference.norm([a - b for a, b in zip(own, overall)]) ** 2 for own in each]

@@ -11,11 +11,11 @@ from tests.helpers import NO_SPLIT, assert_close, clients, weights
 @pytest.mark.parametrize(
     "model", [{"model": "mlp", "hidden_units": "8,8", "dropout": 0.4}, {"model": user_models.noisy}]
 )
-def test_random_layers_agree_across_engines_and_a_resume(train, model):
+def test_random_layers_agree_across_engines_and_a_resume(fit, model):
     options = {"data": clients()[1], "batch_size": 4, "clients_per_round": 3, **model}
-    unbroken = weights(train(rounds=4, **options))
-    train(rounds=2, run_dir="run", engine="tff", **options)
-    assert_close(weights(train(rounds=4, run_dir="run", **options)), unbroken)
+    unbroken = weights(fit(rounds=4, **options))
+    fit(rounds=2, run_dir="run", engine="tff", **options)
+    assert_close(weights(fit(rounds=4, run_dir="run", **options)), unbroken)
 
 
 def test_masks_have_the_rate_and_differ_by_key_and_layer():
@@ -55,7 +55,7 @@ def test_batch_norm_statistics_are_averaged_and_exported(train, engine):
     assert_close(served(x=tf.constant(x + 100))["logits"].numpy(), logits, atol=1e-3)
 
 
-def test_convolution_with_batch_norm_equals_keras_fit(train):
+def test_convolution_with_batch_norm_equals_keras_fit(fit):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(13, 6, 6, 1)).astype(np.float32), np.arange(13) % 2
     tf.keras.utils.set_random_seed(0)
@@ -65,7 +65,7 @@ def test_convolution_with_batch_norm_equals_keras_fit(train):
     model.compile(tf.keras.optimizers.SGD(0.05), loss)
     model.fit(x, y, batch_size=5, epochs=2, shuffle=False, verbose=0)
     for engine in ("compiled", "tff"):
-        result = train(
+        result = fit(
             engine=engine, data=(x, y), model=user_models.conv_batch_norm, num_clients=1, rounds=2,
             batch_size=5, shuffle=False, **NO_SPLIT,
         )  # fmt: skip
@@ -84,6 +84,6 @@ def test_a_frozen_middle_layer_stays_and_is_exported_in_place(train):
     assert_close(predicted, np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True))
 
 
-def test_unseeded_randomness_is_warned_of(train, caplog):
-    train(data=clients()[1], model=user_models.unseeded, rounds=1)
+def test_unseeded_randomness_is_warned_of(fit, caplog):
+    fit(data=clients()[1], model=user_models.unseeded, rounds=1)
     assert "follow no seed (RandomStandardNormal)" in caplog.text

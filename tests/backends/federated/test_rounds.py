@@ -2,36 +2,32 @@ import numpy as np
 import pytest
 
 import fedtrain
-from fedtrain.backends.federated.plans import Planner
-from fedtrain.data.dataset import prepare
-from tests import reference
+from tests import reference, training
 from tests.helpers import NO_SPLIT, assert_close, clients, records, weights
 
 
 def planner(sizes, **options):
-    data, config = prepare(
-        fedtrain.Config.from_options(data=clients(sizes)[1], **NO_SPLIT, **options)
-    )
-    return Planner(config, data.clients)
+    return training.planner(data=clients(sizes)[1], **NO_SPLIT, **options)
 
 
 def visited(work):
-    return np.concatenate([work.rows[rows[:size]] for rows, size in zip(work.batches, work.sizes)])
+    return np.concatenate(training.rows_of_steps(work))
 
 
 def test_each_epoch_visits_each_example_once_in_a_new_order():
     [work] = planner((23,), local_epochs=2, batch_size=5).plan(1).work
     first, second = visited(work).reshape(2, 23)
-    assert work.sizes.tolist() == [5, 5, 5, 5, 3] * 2
+    assert work.batches.sizes.tolist() == [5, 5, 5, 5, 3] * 2
     assert sorted(first) == sorted(second) == list(range(23))
     assert first.tolist() != second.tolist()
 
 
 def test_local_steps_run_through_epochs():
-    small, large = planner((7, 100), local_steps=3, batch_size=5).plan(1).work
-    assert (small.sizes.tolist(), large.sizes.tolist()) == ([5, 2, 5], [5, 5, 5])
+    plans = planner((7, 100), local_steps=3, batch_size=5)
+    small, large = plans.plan(1).work
+    assert (small.batches.sizes.tolist(), large.batches.sizes.tolist()) == ([5, 2, 5], [5, 5, 5])
     assert len(set(visited(large))) == 15
-    assert (small.weight, large.weight) == (7, 100)
+    assert plans.weights.tolist() == [7, 100]
 
 
 def test_a_clients_batches_do_not_depend_on_its_cohort():
@@ -52,7 +48,7 @@ def test_stragglers_do_whole_epochs_or_else_steps(epochs, partial):
     options = {"stragglers": 0.7, "local_epochs": epochs, "batch_size": 5}
     kept, seen = planner((20,) * 10, backend="fedprox", **options), set()
     for number in range(1, 20):
-        steps = [len(work.sizes) for work in kept.plan(number).work]
+        steps = [len(work.batches.sizes) for work in kept.plan(number).work]
         assert steps.count(4 * epochs) == 3
         seen |= set(steps)
     assert seen == partial | {4 * epochs}
@@ -60,10 +56,8 @@ def test_stragglers_do_whole_epochs_or_else_steps(epochs, partial):
 
 
 @pytest.mark.parametrize("engine", ["compiled", "tff"])
-def test_a_round_without_clients_changes_nothing(train, engine):
-    result = train(
-        engine=engine, data=clients()[1], stragglers=1, rounds=2, server_optimizer="adam"
-    )
+def test_a_round_without_clients_changes_nothing(fit, engine):
+    result = fit(engine=engine, data=clients()[1], stragglers=1, rounds=2, server_optimizer="adam")
     assert_close(weights(result), reference.zeros(5, 3), atol=0)
     assert [(r["train"]["loss"], r["train"]["clients"]) for r in result.history] == [(None, 0)] * 2
 
@@ -81,10 +75,10 @@ def test_same_seed_same_result_also_when_resumed(train, engine):
 
 
 @pytest.mark.parametrize("engine", ["compiled", "tff"])
-def test_a_diverged_client_is_left_out_and_counted(train, engine, caplog):
+def test_a_diverged_client_is_left_out_and_counted(fit, engine, caplog):
     parts, (x, y, owner) = clients(classes=0)
     x[owner == 1] *= 1e18
-    result = train(
+    result = fit(
         engine=engine, data=(x, y, owner), rounds=2, batch_size=5, learning_rate=0.01,
         weighting="uniform", shuffle=False, **NO_SPLIT,
     )  # fmt: skip
@@ -95,9 +89,9 @@ def test_a_diverged_client_is_left_out_and_counted(train, engine, caplog):
     assert "1 client(s) diverged in round 1" in caplog.text
 
 
-def test_when_all_diverge_the_last_good_round_is_kept(train):
+def test_when_all_diverge_the_last_good_round_is_kept(fit):
     with pytest.raises(fedtrain.RunError, match="diverged. Lower --learning_rate"):
-        train(data=clients(classes=0)[1], learning_rate=5, run_dir="run", checkpoint_every=1000)
+        fit(data=clients(classes=0)[1], learning_rate=5, run_dir="run", checkpoint_every=1000)
     assert len(records("run")) > 1
     assert all(np.isfinite(w).all() for w in weights("run"))
 

@@ -26,7 +26,7 @@ def stock(builder, keras_model, loss, datasets, rounds):
         return process.get_model_weights(state).trainable
 
 
-def test_fedavg_equals_stock_tff(train):
+def test_fedavg_equals_stock_tff(fit):
     parts, data = clients()
     sgd = tff.learning.optimizers.build_sgdm(0.1)
     expected = stock(
@@ -39,7 +39,7 @@ def test_fedavg_equals_stock_tff(train):
         rounds=3,
     )
     for engine in ("compiled", "tff"):
-        result = train(
+        result = fit(
             engine=engine, data=data, rounds=3, batch_size=5, local_epochs=2, learning_rate=0.1,
             shuffle=False, **NO_SPLIT,
         )  # fmt: skip
@@ -90,16 +90,16 @@ def test_a_loop_of_ones_own():
     assert not workers()
 
 
-def test_worker_is_gone_after_success_and_error(train):
-    train(engine="tff", data=clients()[1], rounds=1)
+def test_worker_is_gone_after_success_and_error(fit):
+    fit(engine="tff", data=clients()[1], rounds=1)
     assert not workers()
     x = np.full((20, 2), 1e20, np.float32)
     with pytest.raises(fedtrain.RunError, match="Every client of round 1 diverged"):
-        train(engine="tff", data=(x, np.arange(20.0) / 3), local_epochs=3)
+        fit(engine="tff", data=(x, np.arange(20.0) / 3), local_epochs=3)
     assert not workers()
 
 
-def test_a_dead_worker_is_reported_and_the_run_resumes(train):
+def test_a_dead_worker_is_reported_and_the_run_resumes(fit):
     class Kill(fedtrain.Callback):
         def on_record(self, record):
             if record["step"] == 3:
@@ -107,11 +107,12 @@ def test_a_dead_worker_is_reported_and_the_run_resumes(train):
 
     options = {"data": clients()[1], "rounds": 6}
     with pytest.raises(fedtrain.RunError, match="TFF's worker was killed by signal 9"):
-        train(engine="tff", run_dir="run", callbacks=[Kill()], **options)
-    assert_close(weights(train(run_dir="run", **options)), weights(train(**options)))
+        fit(engine="tff", run_dir="run", callbacks=[Kill()], **options)
+    assert_close(weights(fit(run_dir="run", **options)), weights(fit(**options)))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])  # SIGTERM: test_faults.py
+@pytest.mark.slow
 def test_worker_is_gone_after_a_signal(number):
     process = helpers.start("--engine=tff", "--rounds=100000", "--run_dir=run")
     try:
@@ -125,6 +126,7 @@ def test_worker_is_gone_after_a_signal(number):
     helpers.wait_for(lambda: helpers.all_gone(family), 30)
 
 
+@pytest.mark.slow
 def test_without_tff_auto_compiles_and_tff_says_how_to_install():
     def run(engine):
         hide = "import sys; sys.modules['tensorflow_federated'] = None"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from fedtrain.backends.federated.blocks import Totals
 from fedtrain.backends.federated.diagnostics import COMPRESSED_ABOVE
 from fedtrain.backends.federated.engines._tff import tf, tff
+from fedtrain.backends.federated.messages import Totals
 from fedtrain.errors import UserError
 from fedtrain.system import references
 

@@ -1,105 +1,154 @@
-"""The `tff` engine: a TFF LearningProcess around the shared client and server updates."""
+"""The `tff` engine: a TFF LearningProcess around the client's and the server's steps."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-from typing import Any
+import dataclasses
 
 from fedtrain.backends.federated import plans
 from fedtrain.backends.federated.engines import tff_aggregators
 from fedtrain.backends.federated.engines._tff import tf, tff
+from fedtrain.backends.federated.engines.base import RoundResult
 from fedtrain.backends.federated.engines.tff_worker import tff_runtime
+from fedtrain.backends.federated.exchange import Exchange
 from fedtrain.backends.federated.federation import Federation
+from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast, Totals
 from fedtrain.backends.federated.server import ServerState
 from fedtrain.system import kernels
 from fedtrain.tasks.metrics import Metrics
 
 
-def build_learning_process(federation: Federation) -> Any:
-    """`next(state, blocks)` broadcasts, trains each block at its TFF client, sums and updates.
+@dataclasses.dataclass(frozen=True)
+class TffSettings:
+    tff_aggregator: object
+    model: object
+    seed: int
+    cluster_timeout: float
+
+
+class Computations:
+    """A round as TFF computations. Building them needs no worker.
 
     TFF's `build_weighted_fed_prox` is no alternative: its proximal term has the wrong sign.
+
+    Attributes:
+      process: `next(state, blocks)` broadcasts, trains each block at its TFF client, sums, and
+        updates the server.
+      train_clients, update_server: the two halves of `next`. A LearningProcess returns nothing from
+        the clients, so a round that needs their states or their own updates calls these.
     """
-    server, client = federation.server, federation.client
-    initial, computation = server.initial_state(), tff.tensorflow.computation
-    broadcast_type, block_type = map(tff.types.tensorflow_to_type, client.specs)
-    train_block = computation(
-        lambda broadcast, block: client.train_block(broadcast, block), broadcast_type, block_type
-    )
-    totals_type, setting = train_block.type_signature.result, federation.config.tff_aggregator
-    aggregator = None if setting is None else tff_aggregators.create(setting, totals_type.update)
 
-    @tff.federated_computation
-    def initialize() -> Any:
-        own = aggregator.initialize() if aggregator else tff.federated_value((), tff.SERVER)
-        start = lambda own: tf.nest.map_structure(tf.constant, initial)._replace(aggregator=own)  # noqa: E731
-        return tff.federated_map(computation(start, own.type_signature.member), own)
+    def __init__(self, federation: Federation, settings: TffSettings) -> None:
+        self.settings = settings
+        server, blocks = federation.server, federation.blocks
+        computation, to_type = tff.tensorflow.computation, tff.types.tensorflow_to_type
+        block_type, totals_type = to_type(blocks.block_spec), to_type(blocks.totals_spec)
+        aggregator = None
+        if settings.tff_aggregator is not None:
+            aggregator = tff_aggregators.create(settings.tff_aggregator, totals_type.update)
 
-    state_type = initialize.type_signature.result.member
-    to_clients = computation(lambda state: server.broadcast(state), state_type)
+        @tff.federated_computation
+        def initialize() -> tff.Value:
+            def first_state(own: object) -> ServerState:
+                state = tf.nest.map_structure(tf.constant, server.initial_state)
+                return state._replace(aggregator=own)
 
-    @computation(state_type, totals_type, state_type.aggregator)
-    def update(state: ServerState, totals: Any, own: Any) -> Any:
-        state, metrics = server.update(state._replace(aggregator=own), totals)
-        return state, collections.OrderedDict(metrics)
+            own = aggregator.initialize() if aggregator else tff.federated_value((), tff.SERVER)
+            return tff.federated_map(computation(first_state, own.type_signature.member), own)
 
-    @tff.federated_computation(
-        tff.FederatedType(state_type, tff.SERVER), tff.FederatedType(block_type, tff.CLIENTS)
-    )
-    def next_round(state: Any, blocks: Any) -> Any:
-        broadcast = tff.federated_broadcast(tff.federated_map(to_clients, state))
-        each = tff.federated_map(train_block, (broadcast, blocks))
-        if aggregator:
-            own, totals = tff_aggregators.aggregate(aggregator, state.aggregator, each)
-        else:
-            own, totals = state.aggregator, tff.federated_sum(each)
-        state, metrics = tff.federated_map(update, (state, totals, own))
-        return tff.learning.templates.LearningProcessOutput(state, metrics)
+        state_type = initialize.type_signature.result.member
+        round_types = (
+            tff.FederatedType(state_type, tff.SERVER),
+            tff.FederatedType(block_type, tff.CLIENTS),
+        )
+        to_clients = computation(lambda state: server.broadcast(state), state_type)
 
-    get_weights = computation(lambda state: state.weights, state_type)
-    set_weights = computation(
-        lambda state, weights: state._replace(weights=weights), state_type, state_type.weights
-    )
-    return tff.learning.templates.LearningProcess(initialize, next_round, get_weights, set_weights)
+        @computation(to_type(blocks.broadcast_spec), block_type)
+        def train_block(broadcast: Broadcast, block: Block) -> BlockResult | Totals:
+            result = blocks.train(broadcast, block)
+            return result if blocks.has_outcomes else result.totals
+
+        def train_clients(state: tff.Value, work: tff.Value) -> tuple[tff.Value, ...]:
+            broadcast = tff.federated_broadcast(tff.federated_map(to_clients, state))
+            results = tff.federated_map(train_block, (broadcast, work))
+            each = results.totals if blocks.has_outcomes else results
+            if aggregator:
+                return *tff_aggregators.aggregate(aggregator, state.aggregator, each), results
+            return state.aggregator, tff.federated_sum(each), results
+
+        @computation(state_type, totals_type, state_type.aggregator)
+        def update_server(state: ServerState, totals: Totals, own: object) -> tuple[object, ...]:
+            state, metrics = server.update(state._replace(aggregator=own), totals)
+            return state, collections.OrderedDict(metrics)
+
+        @tff.federated_computation(*round_types)
+        def next_round(state: tff.Value, work: tff.Value) -> object:
+            own, totals, _ = train_clients(state, work)
+            state, metrics = tff.federated_map(update_server, (state, totals, own))
+            return tff.learning.templates.LearningProcessOutput(state, metrics)
+
+        get_weights = computation(lambda state: state.weights, state_type)
+        set_weights = computation(
+            lambda state, weights: state._replace(weights=weights), state_type, state_type.weights
+        )
+        self.process = tff.learning.templates.LearningProcess(
+            initialize, next_round, get_weights, set_weights
+        )
+        if blocks.has_outcomes:
+            self.train_clients = tff.federated_computation(train_clients, *round_types)
+            self.update_server = update_server
 
 
 class TffEngine:
     """Holds the process and the worker that runs it. `fedtrain.learning_process` yields one."""
 
-    def __init__(self, federation: Federation, process: Any) -> None:
+    def __init__(self, federation: Federation, computations: Computations) -> None:
         self._federation = federation
-        self.process = process
+        self._computations = computations
+        self.process = computations.process
         self._stack = contextlib.ExitStack()
-        onednn = kernels.wants_onednn(federation.config.model, federation.schema.input_shape)
+        settings = computations.settings
+        onednn = kernels.wants_onednn(settings.model, federation.schema.input_shape)
         self._stack.enter_context(tff_runtime(onednn))
 
-    def client_data(self, round_number: int) -> list[plans.Block]:
+    def client_data(self, round_number: int) -> list[Block]:
         """The second argument of `process.next` for a round, counted from 1."""
-        return self._blocks(self._federation.planner.plan(round_number))
+        plan = self._federation.planner.plan(round_number)
+        with contextlib.closing(self._federation.client_states()) as states:
+            exchange = Exchange(self._federation, plan, states)
+            return [exchange.block(work) for work in self._lanes(plan)]
 
     def evaluate(self, state: ServerState) -> Metrics:
         """The metrics of `state` on the validation split."""
-        return self._federation.evaluate(state.weights, self._federation.data.validation)
+        return self._federation.validate(state.weights)
 
     def initial_state(self) -> ServerState:
         return self.process.initialize()
 
-    def run_round(
-        self, state: ServerState, plan: plans.Round
-    ) -> tuple[ServerState, dict[str, float]]:
-        output = self.process.next(state, self._blocks(plan))
-        return output.state, {name: float(value) for name, value in output.metrics.items()}
+    def train_round(self, state: ServerState, exchange: Exchange) -> RoundResult:
+        lanes = self._lanes(exchange.plan)
+        blocks = [exchange.block(work) for work in lanes]
+        if self._federation.blocks.has_outcomes:
+            own, totals, results = self._computations.train_clients(state, blocks)
+            for work, result in zip(lanes, results, strict=True):
+                exchange.receive(work, result)
+            totals = exchange.aggregated(totals)
+            state, metrics = self._computations.update_server(state, totals, own)
+        else:
+            output = self.process.next(state, blocks)  # a LearningProcessOutput
+            state, metrics = output.state, output.metrics
+        return state, {name: float(value) for name, value in metrics.items()}
 
     def close(self) -> None:
         self._stack.close()
 
-    def _blocks(self, plan: plans.Round) -> list[plans.Block]:
-        if self._federation.config.tff_aggregator is not None:  # which must see each update
-            return [self._federation.block(plan, lane) for lane in [[w] for w in plan.work] or [[]]]
+    def _lanes(self, plan: plans.Round) -> list[list[plans.Work]]:
+        """The work of each TFF client."""
+        if self._computations.settings.tff_aggregator is not None:  # It must see each update.
+            return [[work] for work in plan.work] or [[]]
         # One TFF client trains many of ours. Their number is padded to a constant, since TFF keeps
         # an executor, and its memory, for each number of clients that it has seen.
-        count = min(kernels.cores(), self._federation.config.clients_per_round)
+        count = min(kernels.cores(), self._federation.clients_per_round)
         lanes = plans.deal(plan.work, count)
-        lanes += [[]] * (count - len(lanes))
-        return [self._federation.block(plan, lane) for lane in lanes]
+        return lanes + [[]] * (count - len(lanes))

@@ -1,4 +1,4 @@
-"""The shortcuts for a large first Dense layer change nothing but the speed."""
+"""What is in fast/ changes nothing but the speed."""
 
 import os
 import re
@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import fedtrain
-from fedtrain.bridge import tf
-from fedtrain.bridge.network import Network
-from tests import helpers, reference
+from fedtrain.backends.federated.federation import Federation
+from fedtrain.bridge import graphs, tf
+from fedtrain.bridge.layers import first_dense
+from tests import helpers, reference, user_algorithms
 from tests.helpers import NO_SPLIT, assert_close, weights
 
 layers = tf.keras.layers
@@ -17,6 +18,14 @@ layers = tf.keras.layers
 PARTS, DATA = helpers.clients(sizes=(37, 83, 700, 1, 52), features=600)
 PARTS, DATA = [(x / 10, y) for x, y in PARTS], (DATA[0] / 10, *DATA[1:])
 OPTIONS = {"data": DATA, "shuffle": False, "batch_size": 3, "learning_rate": 0.01, **NO_SPLIT}
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The federations that the test's runs go on to make."""
+    federations, check = [], Federation.check
+    monkeypatch.setattr(Federation, "check", lambda *a: (federations.append(a[0]), check(*a)))
+    return federations
 
 
 def start(units):
@@ -41,26 +50,69 @@ def start(units):
         ),
     ],
 )
-def test_equal_to_numpy(train, units, options, local):
+def test_equal_to_numpy(fit, units, options, local):
     def model(shape, outputs):
         stack = [tf.keras.Input(shape), layers.Dense(units, "relu"), layers.Dense(outputs)]
         built = tf.keras.Sequential(stack)
         built.set_weights(start(units))
         return built
 
-    result = train(model=model, rounds=2, **OPTIONS, **options)
+    result = fit(model=model, rounds=2, **OPTIONS, **options)
     expected, losses = reference.federated(start(units), PARTS, 2, 3, 1, 0.01, **local)
     assert_close(weights(result), expected)
     assert_close([record["train"]["loss"] for record in result.history], losses)
 
 
-def test_uint8_images_and_dropout_as_on_tff_which_takes_no_shortcut(train):
+def test_uint8_images_and_dropout_as_on_tff_which_takes_no_shortcut(fit):
     x = np.random.default_rng(0).integers(0, 256, (300, 20, 20), np.uint8)
     options = {
         "data": (x, np.arange(300) % 3), "model": "wide_deep", "hidden_units": 200, "dropout": 0.3,
         "num_clients": 3, "rounds": 2, "learning_rate": 0.005,
     }  # fmt: skip
-    assert_close(weights(train(**options)), weights(train(engine="tff", **options)))
+    assert_close(weights(fit(**options)), weights(fit(engine="tff", **options)))
+
+
+PROX = {"backend": "fedprox", "weight_decay": 0.1, "clip_norm": 1, "update_clip_norm": 0.2}
+MLP = {"model": "mlp", "hidden_units": 128, "dropout": 0.2}
+FLIPPED = {"faulty_clients": 0.4, "fault": "flip_labels", "class_weights": "0:2"}
+PATHS = {
+    "chunks whole_blocks": {"engine": "tff", **PROX, **FLIPPED},
+    "chunks": {"algorithm": user_algorithms.Distillation, **MLP},
+    "chunks xla": {"algorithm": "scaffold", **PROX, **FLIPPED},
+    "chunks xla whole_blocks": {"optimizer": "adam", "learning_rate": 1e-4, **MLP},
+    "chunks xla whole_blocks transposed": PROX,
+    "chunks xla transposed": {"algorithm": "qffl", "aggregator": "median"},
+    "chunks xla whole_blocks grouped": {**PROX, **MLP},
+    "chunks xla grouped": {"fednova": True, **MLP},
+}
+
+
+def paths_in_the_graph(federation):
+    """Each path leaves a mark in the traced graph, whatever the code says of itself."""
+    blocks = federation.blocks
+    graph = graphs.trace(blocks.train, blocks.broadcast_spec, blocks.block_spec).graph
+    functions = graph.as_graph_def(add_shapes=True).library.function
+    nodes = [node for function in functions for node in function.node_def]
+    operations = {node.op for node in nodes}
+    marks = {
+        "chunks": "Range" in operations and "Minimum" in operations,
+        "whole_blocks": "UpperBound" in operations,
+        "xla": any("_XlaMustCompile" in node.attr for node in nodes),
+        "transposed": "Split" in operations,
+        "grouped": "OneHot" in operations,
+    }
+    return {name for name, is_there in marks.items() if is_there}
+
+
+@pytest.mark.parametrize("paths", PATHS)
+def test_each_path_is_taken_and_gives_the_plain_result(fit, built, paths):
+    options = {**OPTIONS, "shuffle": True, "rounds": 2, "stragglers": 0.4, **PATHS[paths]}
+    fast, plain = fit(**options), fit(fast_paths=False, **options)
+    assert [paths_in_the_graph(each) for each in built] == [set(paths.split()), set()]
+    assert [each.blocks.fast_paths for each in built] == [set(paths.split()), set()]
+    assert_close(weights(fast), weights(plain), atol=2e-6)
+    for ours, theirs in zip(fast.history, plain.history, strict=True):
+        assert ours["train"] == pytest.approx(theirs["train"], rel=1e-5)
 
 
 def twice(x):
@@ -82,10 +134,11 @@ def twice(x):
 )
 def test_only_a_plain_layer_on_the_input_itself_qualifies(body, place):
     inputs = tf.keras.Input((2, 2))
-    found = Network(tf.keras.Model(inputs, body(layers.Flatten()(inputs))), 0).first_dense((2, 2))
+    found = first_dense(tf.keras.Model(inputs, body(layers.Flatten()(inputs))), (2, 2))
     assert (found and found[1]) == place
 
 
+@pytest.mark.slow
 def test_one_compilation_whatever_the_clients_sizes(tmp_path):
     flags = ["--engine=compiled", "--rounds=30", "--stragglers=0.5", "--local_epochs=3"]
     environment = {**os.environ, "XLA_FLAGS": f"--xla_dump_to={tmp_path / 'xla'}"}
@@ -94,7 +147,7 @@ def test_one_compilation_whatever_the_clients_sizes(tmp_path):
 
 
 @pytest.mark.parametrize("engine", ["compiled", "tff"])
-def test_nothing_is_traced_after_the_first_round(train, engine):
+def test_nothing_is_traced_after_the_first_round(fit, engine):
     calls, seen = [], []
 
     class Counting(layers.Layer):
@@ -109,5 +162,5 @@ def test_nothing_is_traced_after_the_first_round(train, engine):
     def model(shape, outputs):
         return tf.keras.Sequential([tf.keras.Input(shape), Counting(), layers.Dense(outputs)])
 
-    train(engine=engine, model=model, rounds=12, stragglers=0.5, callbacks=[Watch()])
+    fit(engine=engine, model=model, rounds=12, stragglers=0.5, callbacks=[Watch()])
     assert seen == [seen[0]] * 12

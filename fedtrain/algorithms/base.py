@@ -1,0 +1,130 @@
+"""`Algorithm`, which is FedAvg, and what its methods receive and return."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from fedtrain.bridge import Weights, tf
+
+# Tensors in tuples, lists and dicts, nested to any depth. The algorithm chooses the structure.
+Nest: TypeAlias = Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Client:
+    """A client in a round. Each number is a float32 scalar tensor."""
+
+    global_weights: Weights  # as the server sent them
+    shared: Nest  # from `init_server` or the last `advance`
+    state: Nest  # from `init_client` or this client's last `report`
+    size: tf.Tensor  # its number of training examples
+    weight: tf.Tensor  # in the server's means, by --weighting
+    round: tf.Tensor  # counted from 1
+    step: tf.Tensor  # counted from 0; in `report` it equals `steps`
+    steps: tf.Tensor  # how many it takes in this round
+    learning_rate: tf.Tensor
+    mu: tf.Tensor  # of FedProx's term; 0 under FedAvg
+    momentum: tf.Tensor  # of --optimizer=momentum; otherwise 0
+    # Its mean loss over all its examples at the global weights. That takes a pass over the
+    # examples, which is made only for an algorithm that uses the result.
+    initial_loss: tf.Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class ReportingClient(Client):
+    loss: tf.Tensor  # the mean over the examples of this round's steps
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """One step's examples, without padding."""
+
+    x: tf.Tensor  # the model's input
+    y: tf.Tensor  # class indices, or targets as the model is trained on them
+    outputs: tf.Tensor  # the model's, under the current weights
+    call: Callable[[Sequence[tf.Tensor]], tf.Tensor]  # gives the outputs under other weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Server:
+    """The server at the end of a round."""
+
+    weights: Weights  # the global weights from which the round started
+    shared: Nest
+    round: tf.Tensor  # counted from 1
+    loss: tf.Tensor  # the mean over all the examples of the round's steps
+    mu: tf.Tensor
+    extra: Nest  # the weighted mean of the reports' extras
+    share: tf.Tensor  # the reporting clients' part of all clients' weight, by --weighting
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What a client ends its round with. Whatever is left out stays as it was."""
+
+    update: Sequence[tf.Tensor]
+    state: Nest = None  # stays with the client, in the structure that `init_client` gave
+    extra: Nest = None  # goes to the server, which takes the weighted mean
+    weight: tf.Tensor | float | None = None  # replaces `client.weight` in both means
+
+
+class Algorithm:
+    """FedAvg (McMahan et al., 2017). A subclass overrides what differs.
+
+    Weights, gradients and updates are tuples with a tensor for each trainable variable, and a
+    method may return a list. An update is the local weights minus the global ones.
+
+    All methods but `sample` are pure TensorFlow functions. They are traced into a graph and not
+    called again, so whatever must last belongs in `shared` or in a client's `state`.
+    """
+
+    def init_server(self, weights: Weights) -> Nest:
+        """The first `shared`, which goes to every client with the weights."""
+        return ()
+
+    def init_client(self, weights: Weights) -> Nest:
+        """Every client's first `state`, from the weights with which the run starts."""
+        return ()
+
+    def sample(
+        self, round: int, sizes: np.ndarray, count: int, rng: np.random.Generator
+    ) -> Sequence[int] | np.ndarray:
+        """The numbers of the clients that take part in a round.
+
+        Args:
+          round: counted from 1.
+          sizes: each client's number of training examples.
+          count: --clients_per_round.
+          rng: depends on the seed and the round alone, so that a resumed run draws the same.
+        """
+        return rng.choice(len(sizes), count, replace=False)
+
+    def penalty(self, batch: Batch, weights: Weights, client: Client) -> tf.Tensor | float:
+        """A scalar that is added to the batch's mean loss."""
+        return 0.0
+
+    def gradients(
+        self, gradients: Weights, weights: Weights, client: Client
+    ) -> Sequence[tf.Tensor]:
+        """What the client's optimiser gets, after clipping, decay and FedProx's term."""
+        return gradients
+
+    def report(self, update: Weights, client: ReportingClient) -> Report:
+        """Runs after the client's last step, on the update after --fault and --update_clip_norm."""
+        return Report(update)
+
+    def advance(self, update: Weights, server: Server) -> tuple[Sequence[tf.Tensor], Nest]:
+        """From the aggregated update to what the server's optimiser gets, and the new `shared`."""
+        return update, server.shared
+
+    def client_optimizers(self, proximal: bool) -> tuple[str, ...] | None:
+        """The choices of --optimizer for which the algorithm is defined, or None for all.
+
+        `proximal` says whether the run has FedProx's term.
+        """
+        return None

@@ -1,0 +1,107 @@
+"""Makes the algorithm that the flags name."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import inspect
+
+from fedtrain.algorithms.base import Algorithm
+from fedtrain.algorithms.feddyn import FedDyn
+from fedtrain.algorithms.fednova import FedNova
+from fedtrain.algorithms.qffl import QFFL
+from fedtrain.algorithms.scaffold import Scaffold
+from fedtrain.errors import UserError, listing, suggestion
+from fedtrain.system import mistakes, references
+
+ALGORITHMS: dict[str, type[Algorithm]] = {
+    "fedavg": Algorithm,
+    "scaffold": Scaffold,
+    "fednova": FedNova,
+    "feddyn": FedDyn,
+    "qffl": QFFL,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class AlgorithmChoice:
+    algorithm: object  # a name, a reference, a class or an instance
+    algorithm_args: tuple[str, ...]
+    scaffold: bool
+    fednova: bool
+
+    @property
+    def flag(self) -> str:
+        """How messages name the algorithm."""
+        if self.algorithm is None and (self.scaffold or self.fednova):
+            return "--scaffold" if self.scaffold else "--fednova"
+        is_built_in = isinstance(self.algorithm, str) and self.algorithm in ALGORITHMS
+        return f"--algorithm={self.algorithm}" if is_built_in else "--algorithm"
+
+
+def create(choice: AlgorithmChoice) -> Algorithm:
+    chosen = _chosen(choice)
+    if isinstance(chosen, Algorithm):
+        if choice.algorithm_args:
+            raise UserError("--algorithm_args would be ignored: --algorithm is an instance.")
+        return chosen
+    if isinstance(chosen, str):
+        if chosen not in ALGORITHMS and ":" not in chosen:
+            raise UserError(
+                f"Unknown --algorithm {chosen!r}: use {', '.join(ALGORITHMS)} or FILE.py:CLASS."
+                + suggestion(chosen, ALGORITHMS)
+            )
+        chosen = ALGORITHMS.get(chosen) or references.load(chosen, "--algorithm", "CLASS")
+    if not (isinstance(chosen, type) and issubclass(chosen, Algorithm)):
+        name = getattr(chosen, "__name__", type(chosen).__name__)
+        raise UserError(f"--algorithm must be a subclass of fedtrain.Algorithm, and {name} is not.")
+    return _constructed(chosen, choice.algorithm_args)
+
+
+def _chosen(choice: AlgorithmChoice) -> object:
+    named = {f"--{name}": name for name in ("scaffold", "fednova") if getattr(choice, name)}
+    if choice.algorithm is not None and choice.algorithm not in named.values():
+        named["--algorithm"] = choice.algorithm  # type: ignore[assignment]
+    if len(named) > 1:
+        raise UserError(
+            f"Cannot combine {' with '.join(named)}: a run has one algorithm. Remove one."
+        )
+    return next(iter(named.values()), "fedavg")
+
+
+def _constructed(kind: type[Algorithm], items: tuple[str, ...]) -> Algorithm:
+    split = [item.partition(":") for item in items]
+    arguments = {name.strip(): _value(text.strip()) for name, _, text in split}
+    if len(arguments) < len(items):
+        raise UserError("--algorithm_args names an argument twice; remove one.")
+    signature = inspect.signature(kind)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise UserError(
+            f"--algorithm_args does not fit {kind.__name__}, which takes "
+            f"{listing(signature.parameters) or 'no arguments'}: {error}."
+        ) from None
+    with mistakes.blaming(kind.__init__, "--algorithm_args" if items else "--algorithm"):
+        return kind(**arguments)
+
+
+def _value(text: str) -> object:
+    """A Python literal, true or false, or else the text itself."""
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return {"true": True, "false": False}.get(text, text)
+
+
+def as_flags(instance: Algorithm) -> tuple[str, tuple[str, ...]] | None:
+    """The --algorithm and --algorithm_args that make an equal instance, if there are any."""
+    kind, attributes = type(instance), vars(instance)
+    taken = [name for name in inspect.signature(kind).parameters if name in attributes]
+    items = tuple(f"{name}:{attributes[name]!r}" for name in taken)
+    try:
+        is_equal = vars(_constructed(kind, items)) == attributes
+    except ValueError:  # The constructor refused them, or an attribute is an array.
+        return None
+    reference = references.name_of(kind)
+    return (reference, items) if reference and is_equal else None

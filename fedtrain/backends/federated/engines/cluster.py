@@ -1,0 +1,99 @@
+"""The `compiled` engine on a cluster: ClusterCoordinator deals blocks of clients to the workers."""
+
+from __future__ import annotations
+
+import functools
+from itertools import zip_longest
+
+from fedtrain.backends.cluster.board import Link
+from fedtrain.backends.cluster.job import Job, file_of
+from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR
+from fedtrain.backends.cluster.task import serve
+from fedtrain.backends.federated import plans
+from fedtrain.backends.federated.engines.compiled import CompiledEngine
+from fedtrain.backends.federated.exchange import Exchange
+from fedtrain.backends.federated.federation import FederatedData, Federation
+from fedtrain.backends.federated.loop import LoopSettings, RoundLoop
+from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast, Totals, add_totals
+from fedtrain.bridge import distribution, tf
+
+
+def run_task(job: Job, link: Link) -> None:
+    if link.cluster.task == CHIEF:
+        link.wait_for_servers()
+        resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer="grpc")
+        strategy = distribution.WorkersOnlyStrategy(resolver)
+        coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+        federation = Federation(job.config, job.schema, FederatedData(**job.arrays))
+        engine = _ClusterEngine(federation, coordinator, job, link)
+        RoundLoop(
+            federation, engine, job.config.select(LoopSettings), job.run, job.start, link
+        ).run()
+    elif link.cluster.task != EVALUATOR:
+        serve(link)
+
+
+class _ClusterEngine(CompiledEngine):
+    """Training a block is a pure function, so a lost worker's block is simply run again."""
+
+    def __init__(
+        self,
+        federation: Federation,
+        coordinator: tf.distribute.coordinator.ClusterCoordinator,
+        job: Job,
+        link: Link,
+    ) -> None:
+        super().__init__(federation)
+        self._coordinator, self._link = coordinator, link
+        self._workers = len(link.cluster.addresses["worker"])
+        resident = tf.function(functools.partial(_whole_data, job), autograph=False)
+        self._data = iter(coordinator.create_per_worker_dataset(resident))
+        signature = [
+            distribution.iterator_spec(self._data),
+            federation.blocks.broadcast_spec,
+            federation.blocks.block_spec._replace(x=(), y=()),
+        ]
+        self._remote_train = tf.function(self._train_on_worker, signature, autograph=False)
+
+    def _train_on_worker(
+        self, data: tf.data.Iterator, broadcast: Broadcast, block: Block
+    ) -> BlockResult:
+        x, y = next(data)
+        return self._federation.blocks.train(broadcast, block._replace(x=x, y=y))
+
+    def _train_clients(self, broadcast: Broadcast, exchange: Exchange) -> Totals:
+        """Each worker gets one block at a time, which bounds the states that are under way."""
+        lanes = plans.deal(exchange.plan.work, self._workers)
+        parts = (exchange.in_parts(lane, with_examples=False) for lane in lanes)
+        waves = ([work for work in wave if work is not None] for wave in zip_longest(*parts))
+        each = (totals for wave in waves for totals in self._train_wave(broadcast, exchange, wave))
+        totals = functools.reduce(add_totals, each)
+        self._link.board.mark(CHIEF, "training", str(exchange.plan.number))
+        return totals
+
+    def _train_wave(
+        self, broadcast: Broadcast, exchange: Exchange, wave: list[list[plans.Work]]
+    ) -> list[Totals]:
+        pending = []
+        for work in wave:
+            arguments = (broadcast, exchange.block_of_row_numbers(work))
+            tensors = tf.nest.map_structure(tf.constant, arguments)
+            pending.append(self._coordinator.schedule(self._remote_train, (self._data, *tensors)))
+        self._coordinator.join()
+        return list(map(exchange.receive, wave, self._coordinator.fetch(pending)))
+
+
+def _whole_data(job: Job) -> tf.data.Dataset:
+    """Read once by each worker, and then handed out without a copy."""
+
+    def load(_: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        tensors = []
+        for array in (job.arrays["x"], job.arrays["y"]):
+            path, header = file_of(array)
+            values = tf.io.decode_raw(tf.io.read_file(path), array.dtype)[
+                header // array.itemsize :
+            ]
+            tensors.append(tf.reshape(values, array.shape))
+        return tuple(tensors)
+
+    return tf.data.Dataset.range(1).map(load).cache().repeat()

@@ -1,0 +1,85 @@
+"""Tracing functions into graphs, looking into them, and running them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from fedtrain.bridge import tf
+
+ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
+_Result = TypeVar("_Result")
+
+
+def trace(function: Callable[..., object], *specs: object) -> ConcreteFunction:
+    """`specs` has a nest of TensorSpecs for each argument."""
+    return tf.function(function, autograph=False).get_concrete_function(*specs)
+
+
+def operation_types(concrete: ConcreteFunction) -> frozenset[str]:
+    """Those of the function, and of the loops, branches and functions within it."""
+    graph = concrete.graph.as_graph_def()
+    inner = (node for function in graph.library.function for node in function.node_def)
+    return frozenset(node.op for node in (*graph.node, *inner))
+
+
+def loop(
+    start: tf.Tensor | int,
+    end: tf.Tensor,
+    body: Callable[[tf.Tensor, _Result], _Result],
+    state: _Result,
+    stride: int = 1,
+) -> _Result:
+    """Runs `state = body(i, state)` for i in range(start, end, stride), as one graph loop."""
+    return tf.while_loop(
+        lambda i, _: i < end,
+        lambda i, state: (i + stride, body(i, state)),
+        (start, state),
+        parallel_iterations=1,
+    )[1]
+
+
+def apart(function: Callable[[], _Result]) -> _Result:
+    """Runs `function` as a graph of its own, which is not merged into the caller's.
+
+    Grappler miswires an XLA call within a loop within a loop, and then fails with "has inputs from
+    different frames". With the inner loop kept apart, it never sees the two together.
+    """
+    return tf.function(function, autograph=False, experimental_attributes={"_noinline": True})()
+
+
+class InlineRunner:
+    """Runs TensorFlow functions of NumPy arrays on the calling thread.
+
+    Eager functions hand each operation to a shared pool of threads, and for small steps that costs
+    more than the arithmetic. A session can be told not to.
+    """
+
+    def __init__(self, threads_per_operation: int) -> None:
+        config = tf.compat.v1.ConfigProto(
+            inter_op_parallelism_threads=-1,
+            intra_op_parallelism_threads=threads_per_operation,
+            allow_soft_placement=True,
+        )
+        config.gpu_options.allow_growth = True
+        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
+
+    def compile(self, function: Callable[..., _Result], *specs: object) -> Callable[..., _Result]:
+        from tensorflow.core.protobuf.config_pb2 import CallableOptions
+
+        with self._session.graph.as_default():
+            inputs = tf.nest.map_structure(
+                lambda spec: tf.compat.v1.placeholder(spec.dtype, spec.shape), specs
+            )
+            outputs = tf.nest.map_structure(tf.identity, function(*inputs))
+        feeds, fetches = tf.nest.flatten(inputs), tf.nest.flatten(outputs)
+        types = [feed.dtype.as_numpy_dtype for feed in feeds]
+        # The public `make_callable` checks every feed anew, which takes a tenth of a small round.
+        run = self._session._make_callable_from_options(
+            CallableOptions(feed=[t.name for t in feeds], fetch=[t.name for t in fetches])
+        )
+        return lambda *arguments: tf.nest.pack_sequence_as(
+            outputs, run(*map(np.asarray, tf.nest.flatten(arguments), types))
+        )

@@ -1,0 +1,23 @@
+"""Runs a Keras model over stored rows, for validation."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fedtrain.bridge import graphs, tf
+from fedtrain.data.schema import Schema
+from fedtrain.data.tables.encoding import expand
+from fedtrain.serving.predictor import in_batches
+
+
+class Forward:
+    def __init__(self, model: tf.keras.Model, schema: Schema) -> None:
+        self._schema = schema
+        self._forward = graphs.trace(
+            lambda x: model(expand(schema, x), training=False),
+            tf.TensorSpec([None, *schema.stored_shape], schema.dtype),
+        )
+
+    def outputs(self, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Under the weights that the model has now."""
+        return in_batches(lambda batch: self._forward(tf.constant(x[batch])), rows, self._schema)

@@ -1,0 +1,50 @@
+"""Groups of arrays in an .npz file: plain data, each array with a checksum, that holds no code."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedtrain.runs import storage
+
+Groups = dict[str, list[np.ndarray]]  # such as {"weights": [...], "slots": [...]}
+GivenGroups = Mapping[str, Iterable[ArrayLike]]
+
+
+def write_arrays(
+    path: Path,
+    groups: GivenGroups,
+    version: int = storage.RESULT_FORMAT,
+    streamed: Mapping[str, Callable[[IO[bytes]], None]] | None = None,
+) -> None:
+    """`streamed` has, by name, functions that write an .npy file too large to hold in memory."""
+    arrays = {
+        f"{name}/{index}": array
+        for name, group in groups.items()
+        for index, array in enumerate(group)
+    }
+    with storage.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in {"format_version": version, **arrays}.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+        for name, write in (streamed or {}).items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                write(member)
+
+
+def read_arrays(path: Path, newest: int = storage.RESULT_FORMAT) -> Groups:
+    """Checks the whole file, but leaves out what was streamed."""
+    groups: Groups = {}
+    with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+        if archive.zip.testzip():  # NumPy stops at an array's end, where no checksum is compared.
+            raise ValueError("a checksum does not match")
+        storage.check_version(int(archive["format_version"]), newest, path)
+        for key in archive.files:
+            if "/" in key:
+                groups.setdefault(key.partition("/")[0], []).append(archive[key])
+    return groups

@@ -1,0 +1,40 @@
+"""Training without the export, the test and the report, which take most of a small run's time."""
+
+import functools
+import pkgutil
+
+import fedtrain
+from fedtrain.backends import BACKENDS
+from fedtrain.backends.federated.backend import FederatedBackend
+from fedtrain.backends.federated.plans import Planner, PlanSettings
+from fedtrain.data.dataset import prepare
+from fedtrain.trainer import load_data
+
+
+class TrainingOnly(fedtrain.Trainer):
+    def _conclude(self, backend, data, run, history, scoring, started):
+        return {"engine": backend.config.engine, "step": history[-1]["step"]}
+
+
+def fit(callbacks=(), **options):
+    """Like fedtrain.train. It leaves checkpoints and records, and resumes from them."""
+    config = fedtrain.Config.from_options(**options)
+    load = functools.partial(pkgutil.resolve_name, BACKENDS[config.backend])
+    return TrainingOnly(config, load, callbacks).fit()
+
+
+def federation(**options):
+    """A federated run's parts, checked and traced but not trained."""
+    data, config = load_data(fedtrain.Config.from_options(**options))
+    return FederatedBackend(config, data).federation
+
+
+def planner(**options):
+    data, config = prepare(fedtrain.Config.from_options(**options))
+    return Planner(config.select(PlanSettings), data.clients, data.examples)
+
+
+def rows_of_steps(work):
+    """For each step of a client's planned work, the rows of the data set in its batch."""
+    rows, positions, sizes = work.batches
+    return [rows[batch[:size]] for batch, size in zip(positions, sizes)]
