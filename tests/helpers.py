@@ -94,3 +94,8 @@ def clients(sizes=(7, 23, 12, 1), features=5, classes=3, seed=0):
 def slow(*values):
     """A case of a parametrised test that only `make test-all` runs."""
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def exported_weights(run):
+    with np.load(Path(getattr(run, "run_dir", run), "export/assets.extra/weights.npz")) as stored:
+        return [stored[key] for key in stored.files if key.startswith("weights/")]

@@ -118,6 +118,16 @@ class Network:
 
         return of_weights(*weights[: self.num_trainable])
 
+    def changing_statistics(self, x: tf.Tensor) -> set[int]:
+        """The indices of the weights that a training pass on `x` assigns to, unlike frozen ones."""
+        if len(self.variables) == self.num_trainable:
+            return set()
+        before = self.get_weights()
+        self.model(x, training=True)
+        after = self.get_weights()
+        self.set_weights(before)
+        return {i for i, (old, new) in enumerate(zip(before, after)) if (old != new).any()}
+
     def constrained(self, weights: Weights) -> Weights:
         """Applies the variables' Keras constraints to the leading weights that are given."""
         pairs = enumerate(zip(self.variables, weights, strict=False))

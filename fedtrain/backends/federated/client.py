@@ -168,12 +168,13 @@ class LocalTraining:
         """Adds the report of a client that has taken all its steps, unless it has diverged."""
         setup, settings, variables = self.setup, self.setup.settings, self.setup.variables
         changes = tuple(w - start for w, start in zip(local.weights, assignment.broadcast.weights))
-        if settings.faulty_clients and settings.fault == "scale_update":
-            changes = _times(tf.where(assignment.faulty, settings.fault_scale, 1.0), changes)
-        is_finite = tf.math.is_finite(self.norm(changes) + local.loss)
-        if settings.update_clip_norm:
-            changes = self._clipped(changes)
         update, statistics = variables.shared.of(changes), variables.statistics.of(changes)
+        if settings.faulty_clients and settings.fault == "scale_update":
+            update = _times(tf.where(assignment.faulty, settings.fault_scale, 1.0), update)
+        norm = self.norm(variables.shared.replaced(changes, update))
+        is_finite = tf.math.is_finite(norm + local.loss)
+        if settings.update_clip_norm:
+            update = self._clipped(update)
 
         report = base.Report(update, assignment.state, extra=())
         if "report" in setup.properties.overridden:

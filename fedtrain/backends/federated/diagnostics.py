@@ -10,6 +10,7 @@ import numpy as np
 from fedtrain.backends.federated.federation import Federation
 from fedtrain.backends.federated.personal import Models
 from fedtrain.backends.federated.plans import Round
+from fedtrain.backends.federated.variables import Part
 from fedtrain.bridge import Arrays, graphs, tf
 from fedtrain.data.tables.encoding import expand
 from fedtrain.runs.client_states import ClientStates
@@ -41,7 +42,7 @@ class Diagnostics:
 
     def _bytes_per_client(self) -> tuple[int, int | None]:
         properties, aggregator = self._federation.setup.properties, self._settings.tff_aggregator
-        sent = self._federation.blocks.totals_spec.update
+        sent = self._sent_variables()
         up = _bytes(sent)
         if aggregator == "compression":
             sizes = [spec.shape.num_elements() for spec in sent]
@@ -49,6 +50,15 @@ class Diagnostics:
         up += _bytes(properties.extra) + 4 * properties.reports_weight
         is_known = aggregator in (None, "compression", "secure_sum")
         return _bytes(sent) + _bytes(properties.shared), up if is_known else None
+
+    def _sent_variables(self) -> tuple[tf.Variable, ...]:
+        """A frozen layer never changes, so it need not travel in either direction."""
+        federation, setup = self._federation, self._federation.setup
+        x = expand(setup.schema, tf.constant(federation.data.x[federation.clients.rows[:8]]))
+        changing = setup.network.changing_statistics(x) & {*setup.variables.statistics.indices}
+        return Part((*setup.variables.shared.indices, *sorted(changing))).of(
+            setup.network.variables
+        )
 
     def of(self, weights: Arrays, states: ClientStates) -> dict[str, float | None]:
         """The FedProx paper's two curves, over all clients.
@@ -90,5 +100,5 @@ class Diagnostics:
         return tf.concat([tf.reshape(g, [-1]) for g in gradients if g is not None], axis=0)
 
 
-def _bytes(specs: Iterable[tf.TensorSpec]) -> int:
+def _bytes(specs: Iterable[tf.TensorSpec | tf.Variable]) -> int:
     return sum(spec.shape.num_elements() * spec.dtype.size for spec in specs)
