@@ -21,7 +21,7 @@ from fedtrain.runs.callbacks import Callback
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.result import Result
 from fedtrain.serving.predictor import Predictor
-from fedtrain.trainer import load_data
+from fedtrain.trainer import load_data, refuse_lapses
 
 if TYPE_CHECKING:
     from fedtrain.backends.federated.engines.tff_engine import TffEngine
@@ -58,11 +58,13 @@ def learning_process(**options: Any) -> Iterator[TffEngine]:
     if options.setdefault("engine", "tff") != "tff":
         raise UserError("A LearningProcess runs on engine='tff'; remove engine.")
     data, config = load_data(Config.from_options(**options))
+    from fedtrain.backends.federated import compatibility
     from fedtrain.backends.federated.engines.tff_engine import Computations, TffEngine, TffSettings
     from fedtrain.backends.federated.federation import FederatedData, Federation
 
     federation = Federation(config, data.schema, FederatedData.of(data))
     federation.check()
+    refuse_lapses(compatibility.lapses(federation.pieces, federation.setup))
     if federation.blocks.has_outcomes:
         raise UserError(
             "A LearningProcess has no place for clients' states or for a NumPy --aggregator; use "

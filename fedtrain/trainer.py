@@ -8,7 +8,7 @@ import dataclasses
 import logging
 import shlex
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fedtrain.config import Config
@@ -56,6 +56,10 @@ class Backend(abc.ABC):
     def servable(self, checkpoint: Checkpoint) -> Servable:
         """The model that a checkpoint holds."""
 
+    def lapses(self) -> Iterable[str]:
+        """A message for each combination of options under which a guarantee would not hold."""
+        return ()
+
     def client_outputs(self, checkpoint: Checkpoint) -> ClientOutputs:
         """The test outputs of the clients' own models, where they have any."""
         return ClientOutputs()
@@ -71,6 +75,14 @@ def load_data(config: Config) -> tuple[Dataset, Config]:
         data, config = prepare(config)
     kernels.choose_kernels(config.model, data.schema.input_shape)
     return data, config
+
+
+def refuse_lapses(lapses: Iterable[str], run: RunDirectory | None = None) -> None:
+    """The first release did not refuse these, so a run that it began goes on with a warning."""
+    for lapse in lapses:
+        if not (run and run.is_of_format_1):
+            raise UserError(lapse)
+        log.warning("This stored run goes on, but a new one would be refused: %s", lapse)
 
 
 class Trainer:
@@ -107,6 +119,7 @@ class Trainer:
                 return Result(run.path, summary, read_history(run.metrics))
 
         backend = self._load_backend()(config, data)
+        refuse_lapses(backend.lapses(), run)
         scoring = Scoring(data.schema.task, config.select(ScoringSettings))
         for labels in (data.y[data.validation], data.test_y):
             scoring.try_out(labels)

@@ -1,6 +1,10 @@
 """What a flag or a layer promises holds, or the run is refused."""
 
-from tests import user_models
+import numpy as np
+import pytest
+
+import fedtrain
+from tests import reference, user_models
 from tests.helpers import NO_SPLIT, assert_close, clients, weights
 
 PARTS, DATA = clients(sizes=(7, 23, 12, 9))
@@ -24,3 +28,29 @@ def test_batch_norms_statistics_are_neither_clipped_nor_scaled_by_a_fault(fit):
     assert_close(weights(fit(rounds=1, update_clip_norm=5, **options)), plain)
     faulty = weights(fit(rounds=1, update_clip_norm=0.01, faulty_clients=0.5, **options))
     assert_close(faulty[-2:], plain[-2:])
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"scaffold": True, "aggregator": "median"}, "--scaffold with --aggregator: .* bypass"),
+        ({"class_weights": "balanced", **PRIVATE}, "privacy with --class_weights=balanced"),
+        ({"aggregator": "trimmed_mean", "clients_per_round": 2}, "three updates .* has 2"),
+        ({"aggregator": "trimmed_mean", "stragglers": 0.5}, "three updates .* has 2"),
+    ],
+)
+def test_a_guarantee_that_would_lapse_is_refused(fit, options, message, tmp_path):
+    with pytest.raises(fedtrain.UserError, match=message):
+        fit(rounds=1, **BASE, **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_trimmed_mean_of_four_trims_one_at_each_end(fit):
+    deltas, _ = reference.updates(reference.zeros(5, 3), PARTS, 5, 1, 0.1)
+    middle_two = [np.sort(layer, axis=0)[1:3].mean(axis=0) for layer in zip(*deltas)]
+    assert_close(weights(fit(aggregator="trimmed_mean", rounds=1, **BASE)), middle_two)
+
+
+def test_a_median_of_two_is_warned_of(fit, caplog):
+    fit(aggregator="median", clients_per_round=2, rounds=1, **BASE)
+    assert "withstands no faulty client" in caplog.text

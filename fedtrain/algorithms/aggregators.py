@@ -19,29 +19,39 @@ class AggregatorSettings:
     assumed_faulty: float
 
 
-def median(updates: np.ndarray, faulty: int) -> np.ndarray:
+def median(updates: np.ndarray, assumed_faulty: float) -> np.ndarray:
     """Each coordinate's median (Yin et al., "Byzantine-Robust Distributed Learning", 2018)."""
     return np.median(updates, axis=0)
 
 
-def trimmed_mean(updates: np.ndarray, faulty: int) -> np.ndarray:
-    """Each coordinate's mean without its f largest and f smallest values (Yin et al., 2018)."""
+def trimmed_mean(updates: np.ndarray, assumed_faulty: float) -> np.ndarray:
+    """Each coordinate's mean without its f largest and f smallest values (Yin et al., 2018).
+
+    f is at least 1 unless no client is assumed faulty, and always leaves a value.
+    """
+    faulty = max(_faulty(updates, assumed_faulty), int(assumed_faulty > 0))
+    faulty = min(faulty, (len(updates) - 1) // 2)
     return np.sort(updates, axis=0)[faulty : len(updates) - faulty].mean(axis=0)
 
 
-def krum(updates: np.ndarray, faulty: int) -> np.ndarray:
+def krum(updates: np.ndarray, assumed_faulty: float) -> np.ndarray:
     """The update with the least sum of squared distances to its n - f - 2 nearest others.
 
     Blanchard et al., "Machine Learning with Adversaries", 2017. Its guarantee needs n > 2 f + 2.
     """
+    faulty = _faulty(updates, assumed_faulty)
     products = updates.astype(np.float64) @ updates.T
     distances = products.diagonal() + products.diagonal()[:, None] - 2 * products
     nearest = np.sort(distances, axis=1)[:, 1 : 1 + max(1, len(updates) - faulty - 2)]
     return updates[nearest.sum(axis=1).argmin()]
 
 
-# Each takes the updates and how many of them may be faulty, and counts the clients alike.
-ROBUST: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
+def _faulty(updates: np.ndarray, share: float) -> int:
+    return int(share * len(updates) + 1e-9)
+
+
+# Each takes the updates and the share of them that may be faulty, and counts the clients alike.
+ROBUST: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
     "median": median,
     "trimmed_mean": trimmed_mean,
     "krum": krum,
@@ -54,8 +64,7 @@ def create(settings: AggregatorSettings) -> Aggregator | None:
     if name == "mean":
         return None
     if isinstance(name, str) and name in ROBUST:
-        share = settings.assumed_faulty
-        return lambda updates, _: ROBUST[name](updates, int(share * len(updates) + 1e-9))
+        return lambda updates, _: ROBUST[name](updates, settings.assumed_faulty)
     return _checked(references.load(name, "--aggregator"))
 
 

@@ -63,6 +63,11 @@ class RunDirectory:
                     "or empty --run_dir."
                 )
 
+    @property
+    def is_of_format_1(self) -> bool:
+        """Whether the first release began this run, under that release's defaults and checks."""
+        return self.manifest.exists() and self.stored_identity()["format_version"] == 1
+
     def stored_setting(self, name: str) -> Any:
         return self.stored_identity()["settings"].get(name) if self.manifest.exists() else None
 

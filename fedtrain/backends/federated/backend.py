@@ -13,7 +13,7 @@ from fedtrain.algorithms.base import Algorithm
 from fedtrain.backends.cluster import spec
 from fedtrain.backends.cluster.job import Job, refuse_closures
 from fedtrain.backends.cluster.supervisor import run_tasks
-from fedtrain.backends.federated import personal
+from fedtrain.backends.federated import compatibility, personal
 from fedtrain.backends.federated.engines.base import Engine
 from fedtrain.backends.federated.engines.compiled import CompiledEngine
 from fedtrain.backends.federated.exchange import Exchange
@@ -50,6 +50,9 @@ class FederatedBackend(Backend):
             from fedtrain.backends.federated.engines.tff_engine import Computations, TffSettings
 
             self._computations = Computations(self.federation, config.select(TffSettings))
+
+    def lapses(self) -> Iterator[str]:
+        return compatibility.lapses(self.federation.pieces, self.federation.setup)
 
     def train(
         self, run: RunDirectory, start: int, recorder: Recorder, signals: StopSignals

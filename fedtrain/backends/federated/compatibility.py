@@ -21,6 +21,11 @@ class Pieces:
     choice: AlgorithmChoice
     engine: str
     aggregator: object
+    assumed_faulty: float
+    class_weights: tuple[str, ...]
+    clients_per_round: int
+    stragglers: float
+    straggler_policy: str
     tff_aggregator: object
     private: bool
     update_clip_norm: float
@@ -44,12 +49,41 @@ def check(pieces: Pieces, setup: Setup) -> None:
         raise UserError(
             f"{algorithm} is defined for --optimizer={'|'.join(optimizers)} only, under {under}."
         )
+    if pieces.aggregator in ("median", "krum") and _updates(pieces) < 3:
+        log.warning(
+            "With fewer than three updates in a round, --aggregator=%s withstands no faulty "
+            "client.",
+            pieces.aggregator,
+        )
     if setup.properties.reports_weight and pieces.aggregator in tuple(aggregators.ROBUST):
         log.warning(
             "--aggregator=%s counts the updates alike, so the weights that %s reports apply only "
             "to its extras.",
             pieces.aggregator, algorithm,
         )  # fmt: skip
+
+
+def lapses(pieces: Pieces, setup: Setup) -> Iterator[str]:
+    """The combinations that can run, but under which a guarantee does not hold."""
+    if pieces.private and pieces.class_weights == ("balanced",):
+        yield (
+            "Cannot combine differential privacy with --class_weights=balanced: the weights come "
+            "from everyone's labels, so one client would move every update. Give them as "
+            "CLASS:WEIGHT,CLASS:WEIGHT."
+        )
+    if pieces.aggregator != "mean" and _sends_a_second_model(setup):
+        yield _bypass(pieces.choice.flag, "--aggregator")
+    if pieces.aggregator == "trimmed_mean" and pieces.assumed_faulty and _updates(pieces) < 3:
+        yield (
+            f"--aggregator=trimmed_mean needs three updates in order to trim any, but a round has "
+            f"{_updates(pieces)}; raise --clients_per_round."
+        )
+
+
+def _updates(pieces: Pieces) -> int:
+    """How many updates reach the server in a round."""
+    count, drops = pieces.clients_per_round, pieces.straggler_policy == "drop"
+    return count - drops * round(pieces.stragglers * count)
 
 
 def _past_the_noise(pieces: Pieces, setup: Setup) -> Iterator[tuple[str, str]]:

@@ -188,7 +188,7 @@ def test_robust_aggregation_of_scaled_updates(resumed, options, combine):
 
 
 def test_krum_by_hand():
-    assert aggregators.krum(np.array([[0.0], [1.0], [1.5], [2.5], [90.0]]), 1) == [1.0]
+    assert aggregators.krum(np.array([[0.0], [1.0], [1.5], [2.5], [90.0]]), 0.2) == [1.0]
 
 
 def test_flipped_labels(resumed):
