@@ -54,3 +54,28 @@ def test_the_trimmed_mean_of_four_trims_one_at_each_end(fit):
 def test_a_median_of_two_is_warned_of(fit, caplog):
     fit(aggregator="median", clients_per_round=2, rounds=1, **BASE)
     assert "withstands no faulty client" in caplog.text
+
+
+def test_the_secure_sums_range_fits_large_updates(fit):
+    parts, (x, y, owner) = clients(sizes=(70, 230, 120), classes=0)
+    options = {**BASE, "data": (x, 1000 * y, owner), "learning_rate": 0.02, "engine": "tff"}
+    result = fit(tff_aggregator="secure_sum", rounds=2, **options)
+    scaled = [(x, 1000 * y) for x, y in parts]
+    expected, _ = reference.federated(reference.zeros(5, 2), scaled, 2, 5, 1, 0.02)
+    assert_close(weights(result), expected, atol=1e-3)
+
+
+def test_a_secure_sum_of_ones_own_that_clips_is_warned_of(fit, caplog):
+    import tensorflow_federated as tff
+
+    narrow = tff.aggregators.MeanFactory(tff.aggregators.SecureSumFactory(0.01))
+    fit(tff_aggregator=narrow, engine="tff", algorithm="feddyn", rounds=2, **BASE)
+    assert caplog.text.count("clipped the updates of 4 client(s) in round 1") == 1
+
+
+def test_compression_repeats_also_across_a_resume(fit):
+    options = {**BASE, "data": clients(features=100)[1], "engine": "tff"}
+    unbroken = weights(fit(tff_aggregator="compression", rounds=2, **options))
+    fit(tff_aggregator="compression", rounds=1, run_dir="run", **options)
+    resumed = fit(tff_aggregator="compression", rounds=2, run_dir="run", **options)
+    assert_close(weights(resumed), unbroken, atol=0)

@@ -44,9 +44,9 @@ class Diagnostics:
         properties, aggregator = self._federation.setup.properties, self._settings.tff_aggregator
         sent = self._sent_variables()
         up = _bytes(sent)
-        if aggregator == "compression":
+        if aggregator == "compression":  # A byte for each value, and two floats for their range.
             sizes = [spec.shape.num_elements() for spec in sent]
-            up = sum(size if size > COMPRESSED_ABOVE else 4 * size for size in sizes)
+            up = sum(size + 8 if size > COMPRESSED_ABOVE else 4 * size for size in sizes)
         up += _bytes(properties.extra) + 4 * properties.reports_weight
         is_known = aggregator in (None, "compression", "secure_sum")
         return _bytes(sent) + _bytes(properties.shared), up if is_known else None

@@ -49,7 +49,7 @@ class RoundLoop:
         self._federation, self._engine, self._settings = federation, engine, settings
         self._monitor = Monitor(settings.intervals, run, start, reporter)
         self._diagnostics = Diagnostics(federation, settings.diagnostics)
-        self._warned_of_divergence = False
+        self._warned: set[str] = set()
         self._state = engine.initial_state()
         self._states = federation.client_states(run.checkpoints)
         if start:
@@ -104,12 +104,17 @@ class RoundLoop:
                 f"Every client of round {plan.number} diverged. Lower --learning_rate, set "
                 "--clip_norm, or scale the features. The last good checkpoint is kept."
             )
-        if diverged and not self._warned_of_divergence:
-            self._warned_of_divergence = True
-            log.warning(
+        if diverged:
+            self._warn_once(
                 "%d client(s) diverged in round %d and were left out; `diverged` in metrics.jsonl "
                 "counts them in each round. A lower --learning_rate may help.",
                 diverged, plan.number,
+            )  # fmt: skip
+        if metrics.get("clipped"):
+            self._warn_once(
+                "The secure sum of --tff_aggregator clipped the updates of %d client(s) in round "
+                "%d; widen its range, or use --tff_aggregator=secure_sum.",
+                metrics["clipped"], plan.number,
             )  # fmt: skip
         return {
             "loss": finite(metrics["loss"] * self._federation.setup.loss.scale),
@@ -121,3 +126,8 @@ class RoundLoop:
             **({"mu": metrics["mu"]} if self._settings.adaptive_mu else {}),
             **self._diagnostics.traffic(plan),
         }
+
+    def _warn_once(self, message: str, *values: float) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message, *values)

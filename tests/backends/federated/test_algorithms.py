@@ -285,7 +285,7 @@ def test_compression(fit):
     exact, _ = reference.federated(reference.zeros(100, 3), parts, 1, 5, 1, 0.1)
     assert 1e-6 < np.abs(weights(result)[0] - exact[0]).max() < 0.02 * np.abs(exact[0]).max()
     figures = result.history[0]["train"]
-    assert (figures["bytes_down"], figures["bytes_up"]) == (4 * 303 * 4, 4 * (300 + 3 * 4))
+    assert (figures["bytes_down"], figures["bytes_up"]) == (4 * 303 * 4, 4 * (300 + 2 * 4 + 3 * 4))
 
 
 def test_the_papers_two_curves(fit):

@@ -44,9 +44,9 @@ class Computations:
         server, blocks = federation.server, federation.blocks
         computation, to_type = tff.tensorflow.computation, tff.types.tensorflow_to_type
         block_type, totals_type = to_type(blocks.block_spec), to_type(blocks.totals_spec)
-        aggregator = None
-        if settings.tff_aggregator is not None:
-            aggregator = tff_aggregators.create(settings.tff_aggregator, totals_type.update)
+        aggregator = tff_aggregators.create(
+            settings.tff_aggregator, totals_type.update, settings.seed
+        )
 
         @tff.federated_computation
         def initialize() -> tff.Value:
@@ -54,7 +54,7 @@ class Computations:
                 state = tf.nest.map_structure(tf.constant, server.initial_state)
                 return state._replace(aggregator=own)
 
-            own = aggregator.initialize() if aggregator else tff.federated_value((), tff.SERVER)
+            own = aggregator.initialize()
             return tff.federated_map(computation(first_state, own.type_signature.member), own)
 
         state_type = initialize.type_signature.result.member
@@ -73,19 +73,20 @@ class Computations:
             broadcast = tff.federated_broadcast(tff.federated_map(to_clients, state))
             results = tff.federated_map(train_block, (broadcast, work))
             each = results.totals if blocks.has_outcomes else results
-            if aggregator:
-                return *tff_aggregators.aggregate(aggregator, state.aggregator, each), results
-            return state.aggregator, tff.federated_sum(each), results
+            own, totals, clipped = aggregator.aggregate(state.aggregator, each, work)
+            return own, totals, () if clipped is None else (clipped,), results
 
-        @computation(state_type, totals_type, state_type.aggregator)
-        def update_server(state: ServerState, totals: Totals, own: object) -> tuple[object, ...]:
+        def update(state: ServerState, own: object, totals: Totals, *clipped: tf.Tensor) -> object:
             state, metrics = server.update(state._replace(aggregator=own), totals)
-            return state, collections.OrderedDict(metrics)
+            return state, collections.OrderedDict(metrics, **dict(zip(["clipped"], clipped)))
 
         @tff.federated_computation(*round_types)
         def next_round(state: tff.Value, work: tff.Value) -> object:
-            own, totals, _ = train_clients(state, work)
-            state, metrics = tff.federated_map(update_server, (state, totals, own))
+            own, totals, clipped, _ = train_clients(state, work)
+            arguments = (state, own, totals, *clipped)
+            types = tuple(value.type_signature.member for value in arguments)
+            self.update_server = computation(lambda values: update(*values), types)
+            state, metrics = tff.federated_map(self.update_server, arguments)
             return tff.learning.templates.LearningProcessOutput(state, metrics)
 
         get_weights = computation(lambda state: state.weights, state_type)
@@ -97,7 +98,6 @@ class Computations:
         )
         if blocks.has_outcomes:
             self.train_clients = tff.federated_computation(train_clients, *round_types)
-            self.update_server = update_server
 
 
 class TffEngine:
@@ -130,11 +130,11 @@ class TffEngine:
         lanes = self._lanes(exchange.plan)
         blocks = [exchange.block(work) for work in lanes]
         if self._federation.blocks.has_outcomes:
-            own, totals, results = self._computations.train_clients(state, blocks)
+            own, totals, clipped, results = self._computations.train_clients(state, blocks)
             for work, result in zip(lanes, results, strict=True):
                 exchange.receive(work, result)
             totals = exchange.aggregated(totals)
-            state, metrics = self._computations.update_server(state, totals, own)
+            state, metrics = self._computations.update_server((state, own, totals, *clipped))
         else:
             output = self.process.next(state, blocks)  # a LearningProcessOutput
             state, metrics = output.state, output.metrics
