@@ -5,7 +5,7 @@ import pytest
 
 import fedtrain
 from tests import reference, user_models
-from tests.helpers import NO_SPLIT, assert_close, clients, weights
+from tests.helpers import NO_SPLIT, assert_close, clients, exported_weights, slow, weights
 
 PARTS, DATA = clients(sizes=(7, 23, 12, 9))
 BASE = {"data": DATA, "shuffle": False, "batch_size": 5, "learning_rate": 0.1, **NO_SPLIT}
@@ -79,3 +79,17 @@ def test_compression_repeats_also_across_a_resume(fit):
     fit(tff_aggregator="compression", rounds=1, run_dir="run", **options)
     resumed = fit(tff_aggregator="compression", rounds=2, run_dir="run", **options)
     assert_close(weights(resumed), unbroken, atol=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"server_optimizer": "momentum", "rounds": 6},
+        slow({"backend": "parameter_server", "num_workers": 1, "num_ps": 2, "steps": 20}),
+    ],
+    ids=["server momentum", "shards"],
+)
+def test_constraints_hold_in_the_export(train, options):
+    first, _, second, _ = exported_weights(train(model=user_models.constrained, **BASE, **options))
+    assert first.min() == 0
+    assert_close([np.linalg.norm(second, axis=0)], [np.ones(3)])

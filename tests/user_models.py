@@ -78,6 +78,15 @@ def regularised(input_shape, num_outputs):
     return tf.keras.Sequential([dense])
 
 
+def constrained(input_shape, num_outputs):
+    return tf.keras.Sequential(
+        [
+            layers.Dense(4, kernel_constraint="non_neg"),
+            layers.Dense(num_outputs, kernel_constraint="unit_norm"),
+        ]
+    )
+
+
 def unseeded(input_shape, num_outputs):
     jitter = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)))
     return tf.keras.Sequential([jitter, layers.Dense(num_outputs)])

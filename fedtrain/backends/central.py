@@ -47,7 +47,9 @@ def make_optimizer(settings: OptimizerSettings) -> tf.keras.optimizers.legacy.Op
         if settings.weight_decay:
             dense = map(tf.convert_to_tensor, gradients)
             gradients = tuple(g + settings.weight_decay * v for g, v in zip(dense, variables))
-        return list(zip(gradients, variables, strict=True))
+        # Keras refuses a constraint on a variable whose gradient comes as slices.
+        pairs = list(zip(gradients, variables, strict=True))
+        return [(tf.convert_to_tensor(g) if v.constraint else g, v) for g, v in pairs]
 
     schedule = settings.schedule
     rate = schedule.learning_rate if schedule.schedule == "constant" else _KerasSchedule(schedule)

@@ -28,6 +28,19 @@ def batch_norms(model: tf.keras.Model) -> list[tf.keras.layers.Layer]:
     return [layer for layer in all_layers(model) if isinstance(layer, kind)]
 
 
+def seen_as_a_whole(model: tf.keras.Model) -> list[tf.Variable]:
+    """The variables with a constraint, or with a regulariser that is not a sum over the values."""
+    regularizers = tf.keras.regularizers
+    found = [variable for variable in model.weights if variable.constraint]
+    for layer in all_layers(model):
+        own = [value for name, value in vars(layer).items() if name.endswith("_regularizer")]
+        if not all(
+            isinstance(r, regularizers.L1 | regularizers.L2 | regularizers.L1L2 | None) for r in own
+        ):
+            found += layer.weights
+    return found
+
+
 def ends_in_softmax(outputs: tf.Tensor) -> bool:
     """Keras' softmax and sigmoid activations leave their inputs on the tensor that they return."""
     return hasattr(outputs, "_keras_logits")

@@ -121,7 +121,9 @@ class Server:
         trained, slots = self._optimizer.apply(
             server.weights, gradients, state.slots, rate, state.round
         )
-        weights = variables.shared.replaced(weights, trained)
+        # The server's optimiser, or the noise, may step outside what the layers' constraints allow.
+        allowed = self._setup.network.constrained(variables.shared.replaced(weights, trained))
+        weights = variables.shared.replaced(weights, variables.shared.of(allowed))
 
         mu, trend = state.mu, state.trend
         if settings.adaptive_mu:

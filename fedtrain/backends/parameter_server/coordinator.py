@@ -39,14 +39,14 @@ class _Coordinator:
         addresses = link.cluster.addresses
         self._workers = len(addresses["worker"])
         link.wait_for_servers()
-        partitioner = MatrixPartitioner(len(addresses["ps"]))
+        config, model = job.config, job.config.select(ModelSettings)
+        self._local = build_model(model, job.schema)
+        partitioner = MatrixPartitioner(len(addresses["ps"]), self._local)
         resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer="grpc")
         strategy = tf.distribute.ParameterServerStrategy(resolver, partitioner)
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
 
-        config, model = job.config, job.config.select(ModelSettings)
         self._monitor = Monitor(config.select(Intervals), job.run, job.start, link)
-        self._local = build_model(model, job.schema)
         self._forward = Forward(self._local, job.schema)
         self._scoring = Scoring(job.schema.task, config.select(ScoringSettings))
         self._loss = Loss(job.schema.task, job.arrays["class_weights"], config.loss)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fedtrain.bridge import distribution, tf
+from fedtrain.bridge import distribution, layers, tf
 from fedtrain.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -16,11 +16,15 @@ log = logging.getLogger(__name__)
 class MatrixPartitioner:
     """Splits the first axis of each kernel among the servers. Vectors are too small to gain."""
 
-    def __init__(self, servers: int) -> None:
+    def __init__(self, servers: int, whole: tf.keras.Model) -> None:
         self.servers = servers
+        # Keras would apply a constraint or a regulariser to each shard alone. A partitioner is told
+        # only of shapes, so every variable of such a shape stays in one piece.
+        self._unsplit = {tuple(variable.shape) for variable in layers.seen_as_a_whole(whole)}
 
     def __call__(self, shape: tf.TensorShape, dtype: tf.DType, axis: int = 0) -> list[int]:
-        return [min(self.servers, shape[0]) if len(shape) > 1 else 1] + [1] * (len(shape) - 1)
+        is_split = len(shape) > 1 and tuple(shape) not in self._unsplit
+        return [min(self.servers, shape[0]) if is_split else 1] + [1] * (len(shape) - 1)
 
 
 class ShardedModel:
