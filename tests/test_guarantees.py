@@ -93,3 +93,20 @@ def test_constraints_hold_in_the_export(train, options):
     first, _, second, _ = exported_weights(train(model=user_models.constrained, **BASE, **options))
     assert first.min() == 0
     assert_close([np.linalg.norm(second, axis=0)], [np.ones(3)])
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [{"backend": "estimator"}, slow({"backend": "parameter_server", "num_workers": 1})],
+    ids=str,
+)
+def test_ftrl_starts_from_the_models_weights_and_keeps_them_as_the_rate_falls(train, backend):
+    x, y, _ = DATA
+    options = {**BASE, "data": (x, y), "batch_size": 0, "model": user_models.known_mlp, **backend}
+    result = train(optimizer="ftrl", steps=3, schedule="linear", final_rate_share=0.1, **options)
+    model, squares = user_models.mlp_weights(5, 3), [0.1] * 4
+    for rate in (0.1, 0.07, 0.04):
+        _, gradients = reference.loss_and_gradients(model, x, y)
+        squares = [n + g**2 for n, g in zip(squares, gradients)]
+        model = [w - rate * g / np.sqrt(n) for w, g, n in zip(model, gradients, squares)]
+    assert_close(exported_weights(result), model)

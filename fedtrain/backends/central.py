@@ -16,7 +16,9 @@ _OPTIMIZERS = {
     "momentum": functools.partial(_legacy.SGD, momentum=MOMENTUM),
     "adagrad": _legacy.Adagrad,
     "adam": _legacy.Adam,
-    "ftrl": _legacy.Ftrl,
+    # Keras' FTRL is centred on zero, so its first step would erase the starting weights. Centred on
+    # those instead, and without penalties, FTRL is exactly this. Checkpoints know it by its name.
+    "ftrl": functools.partial(_legacy.Adagrad, epsilon=0.0, name="Ftrl"),
 }
 Pairs = list[tuple[tf.Tensor, tf.Variable]]
 
