@@ -40,11 +40,12 @@ class _Coordinator:
         self._workers = len(addresses["worker"])
         link.wait_for_servers()
         config, model = job.config, job.config.select(ModelSettings)
-        self._local = build_model(model, job.schema)
-        partitioner = MatrixPartitioner(len(addresses["ps"]), self._local)
+        partitioner = MatrixPartitioner(len(addresses["ps"]))
         resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer="grpc")
         strategy = tf.distribute.ParameterServerStrategy(resolver, partitioner)
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+        # Connecting to the cluster destroys the variables that exist, so this model comes after it.
+        self._local = build_model(model, job.schema)
 
         self._monitor = Monitor(config.select(Intervals), job.run, job.start, link)
         self._forward = Forward(self._local, job.schema)

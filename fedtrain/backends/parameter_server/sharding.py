@@ -16,14 +16,12 @@ log = logging.getLogger(__name__)
 class MatrixPartitioner:
     """Splits the first axis of each kernel among the servers. Vectors are too small to gain."""
 
-    def __init__(self, servers: int, whole: tf.keras.Model) -> None:
+    def __init__(self, servers: int) -> None:
         self.servers = servers
-        # Keras would apply a constraint or a regulariser to each shard alone. A partitioner is told
-        # only of shapes, so every variable of such a shape stays in one piece.
-        self._unsplit = {tuple(variable.shape) for variable in layers.seen_as_a_whole(whole)}
+        self.unsplit_shapes: set[tuple[int, ...]] = set()
 
     def __call__(self, shape: tf.TensorShape, dtype: tf.DType, axis: int = 0) -> list[int]:
-        is_split = len(shape) > 1 and tuple(shape) not in self._unsplit
+        is_split = len(shape) > 1 and tuple(shape) not in self.unsplit_shapes
         return [min(self.servers, shape[0]) if is_split else 1] + [1] * (len(shape) - 1)
 
 
@@ -38,6 +36,9 @@ class ShardedModel:
         whole: tf.keras.Model,
     ) -> None:
         """Make it in the strategy's scope. `whole` is the same model, made outside that scope."""
+        # Keras would apply a constraint or a regulariser to each shard alone. A partitioner is told
+        # only of shapes, so every variable of such a shape stays in one piece.
+        partitioner.unsplit_shapes = {tuple(v.shape) for v in layers.seen_as_a_whole(whole)}
         try:
             self.model = new_model()
         except UserError as error:  # For example, its function sets weights of the whole shape.
