@@ -21,7 +21,7 @@ from fedtrain.runs.callbacks import Callback
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.result import Result
 from fedtrain.serving.predictor import Predictor
-from fedtrain.trainer import load_data, refuse_lapses
+from fedtrain.trainer import load_data, refuse_lapses, warm_start_lapses
 
 if TYPE_CHECKING:
     from fedtrain.backends.federated.engines.tff_engine import TffEngine
@@ -62,6 +62,7 @@ def learning_process(**options: Any) -> Iterator[TffEngine]:
     from fedtrain.backends.federated.engines.tff_engine import Computations, TffEngine, TffSettings
     from fedtrain.backends.federated.federation import FederatedData, Federation
 
+    refuse_lapses(warm_start_lapses(config))
     federation = Federation(config, data.schema, FederatedData.of(data))
     federation.check()
     refuse_lapses(compatibility.lapses(federation.pieces, federation.setup))

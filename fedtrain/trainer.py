@@ -23,7 +23,7 @@ from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.early_stopping import BestModel
 from fedtrain.runs.recorder import Recorder, read_history
 from fedtrain.runs.result import Result
-from fedtrain.serving import exported
+from fedtrain.serving import exported, warm_start
 from fedtrain.serving.testing import ClientOutputs, Testing
 from fedtrain.system import kernels, references
 from fedtrain.system.signals import StopSignals
@@ -77,6 +77,13 @@ def load_data(config: Config) -> tuple[Dataset, Config]:
     return data, config
 
 
+def warm_start_lapses(config: Config) -> Iterable[str]:
+    if not config.warm_start:
+        return ()
+    is_estimator, has_columns = config.backend == "estimator", config.feature_columns is not None
+    return warm_start.lapses(config.warm_start, config.private, is_estimator, has_columns)
+
+
 def refuse_lapses(lapses: Iterable[str], run: RunDirectory | None = None) -> None:
     """The first release did not refuse these, so a run that it began goes on with a warning."""
     for lapse in lapses:
@@ -118,6 +125,7 @@ class Trainer:
                 log.info("%s has finished, at %s %d.", run.path, config.step_name, summary["step"])
                 return Result(run.path, summary, read_history(run.metrics))
 
+        refuse_lapses(warm_start_lapses(config), run)
         backend = self._load_backend()(config, data)
         refuse_lapses(backend.lapses(), run)
         scoring = Scoring(data.schema.task, config.select(ScoringSettings))
@@ -171,14 +179,22 @@ class Trainer:
         config, last = backend.config, Checkpoints(run.checkpoints).latest()
         chosen = BestModel(run.checkpoints, config.early_stopping).read() or last
         servable = backend.servable(chosen)
-        write_export(run.export, servable, data.schema)
+        notes = _export_notes(config, servable.local_layers)
+        write_export(run.export, servable, data.schema, notes)
         tested = Testing(run, data, scoring, backend.client_outputs(chosen))
         summary = summarise(config, data, history, last.step, chosen.step, tested)
-        summary["local_layers"] = servable.describe()
+        summary["local_layers"] = notes.local_layers
         summary["timings"]["last_attempt_seconds"] = time.perf_counter() - started
         write_report(run, summary, history, data, tested)
         storage.write_json(run.summary, summary)
         return storage.read_json(run.summary)
+
+
+def _export_notes(config: Config, local_layers: tuple[str, ...]) -> exported.Notes:
+    inherited = exported.read_notes(config.warm_start).private if config.warm_start else False
+    local = {"names": local_layers, "export_holds": "the weighted mean of the clients' own layers"}
+    has_columns = config.feature_columns is not None
+    return exported.Notes(config.private or inherited, has_columns, local if local_layers else None)
 
 
 @contextlib.contextmanager

@@ -104,12 +104,13 @@ def prepare(config: Config, schema: Schema | None = None) -> tuple[Dataset, Conf
     source = readers.read(config.data, config.select(Reading))
     config = _with_default_label(config)
     if schema:
-        config = _like_earlier_run(config, schema)
+        config = config.with_defaults(label=schema.reading["label"])
         examples = loading.for_model(source, schema, config.select(Reading), labelled=True)
         kinds = {column.name: column.kind for column in schema.columns}
+        examples, task = _labels_for_warm_start(examples, schema.task, config.select(Reading))
     else:
         examples, kinds = loading.for_training(source, config.select(Reading))
-    examples, task = read_labels(examples, config.select(Reading))
+        examples, task = read_labels(examples, config.select(Reading))
     test_source = examples.test if config.test_data is None else config.test_data
     if test_source is not None and config.test_fraction:
         raise UserError("--test_fraction would be ignored: there is a test set. Remove it.")
@@ -118,14 +119,12 @@ def prepare(config: Config, schema: Schema | None = None) -> tuple[Dataset, Conf
     )
 
     reading, split = config.select(Reading), _split(examples, config)
-    schema = schema or _fit_schema(examples, kinds, split.train, config)
+    if schema:
+        schema = _with_task_for(examples, split.train, schema, config)
+    else:
+        schema = _fit_schema(examples, kinds, split.train, config)
     schema = dataclasses.replace(schema, reading=loading.remembered(reading))
     y = schema.task.encode(examples.labels)
-    if schema.task.classes and (unseen := y >= len(schema.task.classes))[split.train].any():
-        raise UserError(
-            f"The --warm_start run has no class {listing(examples.labels[unseen].unique())}; "
-            "rename it with --label_map, or start afresh."
-        )
     test_examples, test = examples, split.test
     fingerprint = examples.fingerprint()
     if config.text_encoder:
@@ -173,12 +172,33 @@ def _with_default_label(config: Config) -> Config:
     return config
 
 
-def _like_earlier_run(config: Config, schema: Schema) -> Config:
-    if config.task not in ("auto", schema.task.name):
-        raise UserError(f"The --warm_start run is a {schema.task.name}; remove --task.")
-    return dataclasses.replace(config, task=schema.task.name).with_defaults(
-        label=schema.reading["label"]
-    )
+def _labels_for_warm_start(
+    examples: Examples, earlier: Task, reading: Reading
+) -> tuple[Examples, str]:
+    """The earlier run's task holds, unless --task or the labels themselves say otherwise."""
+    if reading.task != "auto":
+        return read_labels(examples, reading)
+    typed, task = read_labels(examples, dataclasses.replace(reading, task=earlier.name))
+    if not earlier.can_predict(typed.labels):
+        return read_labels(examples, reading)
+    return typed, task
+
+
+def _with_task_for(
+    examples: Examples, train: np.ndarray, earlier: Schema, config: Config
+) -> Schema:
+    """The earlier run's schema, with a new task if the training labels do not fit its own."""
+    labels, task = examples.labels.take(train, axis=0), earlier.task
+    if config.task == task.name and task.can_predict(labels):
+        return dataclasses.replace(earlier, task=task.with_positive_class(config.positive_class))
+    new = _fit_task(LabelProfile.of(labels), config, standardise=earlier.is_table)
+    was, now = (listing(t.classes) or f"{t.num_outputs} number(s)" for t in (task, new))
+    log.warning(
+        "The --warm_start run predicts %s, and this one %s. So its body is kept, under a new head. "
+        "If the classes are only spelt differently, match them with --label_map.",
+        was, now,
+    )  # fmt: skip
+    return dataclasses.replace(earlier, task=new)
 
 
 def _owners(examples: Examples, config: Config) -> pd.Categorical | None:
@@ -208,7 +228,7 @@ def _split(examples: Examples, config: Config) -> splits.Split:
 
 def _fit_task(labels: LabelProfile, config: Config, standardise: bool) -> Task:
     limits.CLASSES.check(len(labels.counts), "The label")
-    return TASKS[config.task].fit(labels, config.positive_class, standardise)
+    return TASKS[config.task].fit(labels, standardise).with_positive_class(config.positive_class)
 
 
 def _fit_schema(

@@ -14,7 +14,7 @@ from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError, first_line
 from fedtrain.models.builtin import BUILDERS, LayerSettings
 from fedtrain.runs.checkpoints import check_shapes
-from fedtrain.serving import exported
+from fedtrain.serving import exported, warm_start
 from fedtrain.system import references
 
 
@@ -29,10 +29,19 @@ class ModelSettings:
 def build_model(
     settings: ModelSettings, schema: Schema, input_shape: tuple[int, ...] | None = None
 ) -> tf.keras.Model:
-    """A built model whose weights come from --warm_start, or else from --seed."""
+    """A built model whose weights come from --warm_start, or else from --seed.
+
+    A warm start to other classes keeps the body and has a new head.
+    """
     model = new_model(settings, schema, input_shape)
     if settings.warm_start:
         weights = exported.read_weights(settings.warm_start).get("weights", [])
+        if warm_start.needs_new_head(settings.warm_start, schema) and len(weights) == len(
+            model.weights
+        ):
+            head = head_layers(model, settings, schema, input_shape)
+            fresh = {id(variable) for layer in head for variable in layer.weights}
+            weights = [v.numpy() if id(v) in fresh else w for v, w in zip(model.weights, weights)]
         check_shapes(weights, model.weights, settings.warm_start)
         model.set_weights(weights)
     return model

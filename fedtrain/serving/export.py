@@ -14,7 +14,7 @@ from fedtrain.data.tables.encoding import Encoder, raw_specs, stripped
 from fedtrain.data.tables.sentences import SavedModelEncoder
 from fedtrain.runs import storage
 from fedtrain.runs.archives import GivenGroups, write_arrays
-from fedtrain.serving.exported import SCHEMA_FILE, WEIGHTS_FILE
+from fedtrain.serving.exported import SCHEMA_FILE, WEIGHTS_FILE, Notes
 
 Tensors = dict[str, tf.Tensor]
 
@@ -28,13 +28,6 @@ class Servable:
     weights: GivenGroups  # for --warm_start
     local_layers: tuple[str, ...] = ()  # the names of those that hold a mean over the clients
 
-    def describe(self) -> dict[str, object] | None:
-        """`local_layers` in the export and the summary."""
-        holds = "the weighted mean of the clients' own layers"
-        return (
-            {"names": list(self.local_layers), "export_holds": holds} if self.local_layers else None
-        )
-
     @classmethod
     def of_keras(cls, model: tf.keras.Model, schema: Schema) -> Servable:
         encoder = Encoder(schema)
@@ -46,7 +39,7 @@ class Servable:
         )
 
 
-def write_export(folder: Path, servable: Servable, schema: Schema) -> None:
+def write_export(folder: Path, servable: Servable, schema: Schema, notes: Notes) -> None:
     specs = raw_specs(schema)
     embedded = {
         column.key: column.encoder for column in schema.columns if column.encoder_is_exported
@@ -79,7 +72,7 @@ def write_export(folder: Path, servable: Servable, schema: Schema) -> None:
         (partial / SCHEMA_FILE).parent.mkdir()
         write_arrays(partial / WEIGHTS_FILE, servable.weights)
         storage.write_json(
-            partial / SCHEMA_FILE, {"schema": schema.to_dict(), "local_layers": servable.describe()}
+            partial / SCHEMA_FILE, {"schema": schema.to_dict(), **dataclasses.asdict(notes)}
         )
 
 

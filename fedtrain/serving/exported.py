@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 from pathlib import Path
+from typing import Any
 
 from fedtrain.data.readers.files import reading
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
 from fedtrain.runs import storage
 from fedtrain.runs.archives import Groups, read_arrays
+from fedtrain.runs.directory import RunDirectory
 
 SCHEMA_FILE = "assets.extra/fedtrain.json"
 WEIGHTS_FILE = "assets.extra/weights.npz"
@@ -28,9 +31,24 @@ def read_schema(folder: Path) -> Schema:
     return Schema.from_dict(storage.read_json(folder / SCHEMA_FILE)["schema"])
 
 
-def local_layers(folder: Path) -> list[str]:
-    """The names of the layers that each client kept for itself, and whose mean the export holds."""
-    return (storage.read_json(folder / SCHEMA_FILE).get("local_layers") or {}).get("names", [])
+@dataclasses.dataclass(frozen=True)
+class Notes:
+    """How the exported weights were trained, as far as their users must know. None is unknown."""
+
+    private: bool | None = None  # whether they, or those they started from, had noise added
+    feature_columns: bool | None = None  # whether the run had its own
+    local_layers: dict[str, Any] | None = None  # their `names`, and what the `export_holds` of them
+
+
+def read_notes(run_dir: str | Path) -> Notes:
+    """The first release wrote none, but the run directory around its export has the settings."""
+    folder = find(run_dir)
+    content, run = storage.read_json(folder / SCHEMA_FILE), RunDirectory(folder.parent)
+    if "private" in content or run.export != folder or not run.manifest.exists():
+        return Notes(**{field.name: content.get(field.name) for field in dataclasses.fields(Notes)})
+    settings = run.stored_identity()["settings"]
+    private = "noise_multiplier" in settings or "target_epsilon" in settings
+    return Notes(private, "feature_columns" in settings)
 
 
 def read_weights(run_dir: str | Path) -> Groups:

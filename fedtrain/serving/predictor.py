@@ -79,8 +79,9 @@ class Predictor:
         return scoring.score(task.encode(examples.labels), outputs)
 
     def _note_local_layers(self) -> None:
-        if names := exported.local_layers(self._folder):
-            log.info("The export holds the clients' mean of the local layers %s.", listing(names))
+        if local := exported.read_notes(self._folder).local_layers:
+            names = listing(local["names"])
+            log.info("The export holds the clients' mean of the local layers %s.", names)
 
     def _config(self, options: dict[str, object]) -> Config:
         """New data is read with the run's own options, unless `options` overrides them."""

@@ -73,8 +73,16 @@ class Task(abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def fit(cls, labels: LabelProfile, positive_class: str | None, standardise: bool) -> Self:
+    def fit(cls, labels: LabelProfile, standardise: bool) -> Self:
         """Takes the profile of the training labels."""
+
+    @abc.abstractmethod
+    def with_positive_class(self, spelling: str | None) -> Self:
+        """Applies --positive_class, or refuses it."""
+
+    @abc.abstractmethod
+    def can_predict(self, labels: Labels) -> bool:
+        """Whether a model for this task has outputs for all of these labels."""
 
     @property
     @abc.abstractmethod

@@ -33,9 +33,7 @@ class Classification(Task):
     positive: int | None = None
 
     @classmethod
-    def fit(
-        cls, labels: LabelProfile, positive_class: str | None, standardise: bool
-    ) -> Classification:
+    def fit(cls, labels: LabelProfile, standardise: bool) -> Classification:
         spellings = sorted(labels.counts)
         by_key = dict(zip(reversed(class_keys(spellings)), reversed(spellings), strict=True))
         if len(by_key) < 2:
@@ -43,13 +41,18 @@ class Classification(Task):
                 f"The label has only one class in the training data ({listing(spellings)}); "
                 "check --label, or add examples of another class."
             )
-        task = cls(_typed([by_key[key] for key in sorted(by_key)]))  # type: ignore[type-var]
-        if len(by_key) > 2:
-            if positive_class is not None:
-                raise UserError("--positive_class needs a label with two classes. Remove it.")
-            return task
-        positive = 1 if positive_class is None else task.index(positive_class, "--positive_class")
-        return dataclasses.replace(task, positive=positive)
+        classes = _typed([by_key[key] for key in sorted(by_key)])  # type: ignore[type-var]
+        return cls(classes, positive=1 if len(classes) == 2 else None)
+
+    def with_positive_class(self, spelling: str | None) -> Classification:
+        if spelling is None:
+            return self
+        if len(self.classes) > 2:
+            raise UserError("--positive_class needs a label with two classes. Remove it.")
+        return dataclasses.replace(self, positive=self.index(spelling, "--positive_class"))
+
+    def can_predict(self, labels: pd.Series) -> bool:
+        return bool(self.is_known(self.encode(labels)).all())
 
     @property
     def num_outputs(self) -> int:

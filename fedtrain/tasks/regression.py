@@ -30,13 +30,19 @@ class Regression(Task):
     scale: float = 1.0
 
     @classmethod
-    def fit(cls, labels: LabelProfile, positive_class: str | None, standardise: bool) -> Regression:
-        if positive_class:
-            raise _needs_classes("--positive_class")
+    def fit(cls, labels: LabelProfile, standardise: bool) -> Regression:
         moments = labels.moments
         if not standardise:
             return cls(width=len(moments.mean))
         return cls(mean=moments.mean.item(), scale=np.sqrt(moments.variance).item() or 1.0)
+
+    def with_positive_class(self, spelling: str | None) -> Regression:
+        if spelling:
+            raise _needs_classes("--positive_class")
+        return self
+
+    def can_predict(self, labels: Labels) -> bool:
+        return labels.shape[1] == self.width
 
     @property
     def num_outputs(self) -> int:

@@ -53,7 +53,7 @@ def test_the_merge_of_the_clients_profiles_is_that_of_the_pooled_rows(seed):
     parts = np.split(rng.permutation(120), np.sort(rng.integers(0, 121, 1 + seed)))
     profiles = [ClientData(examples, rows).profile(kinds) for rows in parts]
     merged, whole = (
-        Schema.fit(profile, TASKS[task].fit(profile.labels, None, True), None)
+        Schema.fit(profile, TASKS[task].fit(profile.labels, True), None)
         for profile in (
             functools.reduce(Profile.merge, profiles),
             ClientData(examples, np.arange(120)).profile(kinds),

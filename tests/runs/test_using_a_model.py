@@ -53,8 +53,6 @@ def test_warm_start_takes_the_weights_and_the_encoding(train, frame, second):
     assert_close(after, before)
     with pytest.raises(fedtrain.UserError, match="use the same model"):
         train(data=frame, label="y", warm_start=first.run_dir, **second)
-    with pytest.raises(fedtrain.UserError, match="has no class 'maybe'"):
-        train(data=frame.replace("no", "maybe"), warm_start=first.run_dir, **model, **second)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pandas as pd
 from fedtrain.backends.cluster import spec
 from fedtrain.backends.cluster.job import Job, refuse_closures
 from fedtrain.backends.cluster.supervisor import run_tasks
-from fedtrain.backends.estimator.model import ModelFn, ModelFnSettings
+from fedtrain.backends.estimator.model import ModelFn, ModelFnSettings, warm_start_columns
 from fedtrain.backends.estimator.serving import PredictionGraph
 from fedtrain.backends.estimator.training import Training
 from fedtrain.backends.estimator.variables import from_groups
@@ -22,7 +22,6 @@ from fedtrain.errors import UserError, first_line
 from fedtrain.runs.checkpoints import Checkpoint
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.recorder import Recorder
-from fedtrain.serving import exported
 from fedtrain.serving.export import Servable
 from fedtrain.system.signals import StopSignals
 from fedtrain.trainer import Backend
@@ -70,7 +69,7 @@ class EstimatorBackend(Backend):
 
     def _check_columns_match(self, run_dir: str) -> None:
         ours = self._graph.values()
-        for name, value in from_groups(exported.read_weights(run_dir)).items():
+        for name, value in warm_start_columns(run_dir, self._data.schema).items():
             if name not in ours or ours[name].shape != value.shape:
                 raise UserError(
                     f"{run_dir} has other feature columns ({name}); use the same flags."

@@ -12,11 +12,13 @@ import numpy as np
 
 from fedtrain.backends.central import OptimizerSettings, make_optimizer
 from fedtrain.backends.estimator.columns import ColumnSettings, features_of, make_columns
+from fedtrain.backends.estimator.variables import from_groups
 from fedtrain.bridge import tf
 from fedtrain.bridge.rebinding import call_on
 from fedtrain.data.schema import ARRAY_KEY, Schema
 from fedtrain.errors import UserError
 from fedtrain.models import ModelSettings, build_model
+from fedtrain.serving import exported, warm_start
 from fedtrain.system import references
 from fedtrain.tasks.losses import Loss
 
@@ -36,6 +38,18 @@ class ModelFnSettings:
     model: ModelSettings
     columns: ColumnSettings
     optimizer: OptimizerSettings
+
+
+def warm_start_columns(run_dir: str | None, schema: Schema) -> dict[str, np.ndarray]:
+    """The feature columns' weights to start from. Their linear part belongs to the head."""
+    if run_dir is None:
+        return {}
+    values = from_groups(exported.read_weights(run_dir))
+    if warm_start.needs_new_head(run_dir, schema):
+        return {
+            n: v for n, v in values.items() if not n.startswith(f"{COLUMNS_SCOPE}/linear_model/")
+        }
+    return values
 
 
 class ModelFn:

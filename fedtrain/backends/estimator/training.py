@@ -16,14 +16,13 @@ from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR
 from fedtrain.backends.cluster.task import serve
 from fedtrain.backends.estimator import hooks
 from fedtrain.backends.estimator.inputs import Inputs
-from fedtrain.backends.estimator.model import ModelFn, ModelFnSettings
+from fedtrain.backends.estimator.model import ModelFn, ModelFnSettings, warm_start_columns
 from fedtrain.backends.estimator.serving import PredictionGraph
 from fedtrain.backends.estimator.variables import from_groups
 from fedtrain.bridge import tf
 from fedtrain.runs.checkpoints import Checkpoints
 from fedtrain.runs.monitor import Intervals, Monitor
 from fedtrain.runs.recorder import Reporter
-from fedtrain.serving import exported
 
 v1 = tf.compat.v1
 _LOGICAL_CPUS = 2
@@ -71,8 +70,7 @@ class Training:
         )
 
     def _first_values(self) -> dict[str, np.ndarray]:
-        warm_start = self._job.config.warm_start
-        columns = from_groups(exported.read_weights(warm_start)) if warm_start else {}
+        columns = warm_start_columns(self._job.config.warm_start, self._job.schema)
         return {**self._model_fn.initial_weights, **columns}
 
     def run(self, *extra_hooks: tf.estimator.SessionRunHook) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +30,7 @@ from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError, first_line
 from fedtrain.models.forward import Forward
 from fedtrain.runs.client_states import ClientStates
+from fedtrain.serving import warm_start
 from fedtrain.tasks.losses import Loss
 from fedtrain.tasks.metrics import Metrics
 from fedtrain.tasks.scoring import Scoring, ScoringSettings
@@ -86,7 +88,13 @@ class Federation:
         algorithm = self.setup.algorithm
         sample = algorithm.sample if "sample" in algorithm.overridden else None
         examples = Examples(data.x, data.y)
-        self.planner = Planner(config.select(PlanSettings), self.clients, examples, sample)
+        seed = (
+            warm_start.private_seed(config.warm_start, config.seed)
+            if config.private
+            else config.seed
+        )
+        self._plan_settings = dataclasses.replace(config.select(PlanSettings), seed=seed)
+        self.planner = Planner(self._plan_settings, self.clients, examples, sample)
         self.pieces = config.select(compatibility.Pieces)
         self.engine = compatibility.choose_engine(self.pieces, self.setup, on_cluster)
 
@@ -130,10 +138,12 @@ class Federation:
 
     @functools.cached_property
     def privacy(self) -> Privacy | None:
-        config = self._config
-        return (
-            Privacy(config.select(PrivacySettings), len(self.clients)) if config.private else None
+        if not self._config.private:
+            return None
+        settings = dataclasses.replace(
+            self._config.select(PrivacySettings), seed=self._plan_settings.seed
         )
+        return Privacy(settings, len(self.clients))
 
     @functools.cached_property
     def blocks(self) -> BlockTraining:

@@ -1,0 +1,46 @@
+"""What a run takes over from the run that --warm_start names."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+
+from fedtrain.data.schema import Schema
+from fedtrain.serving import exported
+
+
+def needs_new_head(run_dir: str, schema: Schema) -> bool:
+    """Whether this run predicts something else than the earlier one did."""
+    ours, earlier = schema.task, exported.read_schema(exported.find(run_dir)).task
+    return (ours.classes, ours.num_outputs) != (earlier.classes, earlier.num_outputs)
+
+
+def private_seed(run_dir: str | None, seed: int) -> int:
+    """The seed of a private run's noise and sampling.
+
+    Weights that may already hold this seed's noise must not get the same noise again.
+    """
+    if run_dir is None or exported.read_notes(run_dir).private is False:
+        return seed
+    digest = hashlib.sha256(f"{seed} {exported.digest(exported.find(run_dir))}".encode())
+    return int(digest.hexdigest(), 16) % 2**31
+
+
+def lapses(run_dir: str, is_private: bool, is_estimator: bool, has_columns: bool) -> Iterator[str]:
+    """What this run would lose of the earlier one. `has_columns` stands for --feature_columns."""
+    notes = exported.read_notes(run_dir)
+    if is_private and notes.private:
+        yield (
+            f"--warm_start names {run_dir}, whose weights have already spent a privacy budget that "
+            "this run's epsilon would leave out. Continue that run with more --rounds instead."
+        )
+    if not is_estimator and exported.read_weights(run_dir).get("names"):
+        yield (
+            f"--warm_start names {run_dir}, which has weights for --crosses, --num_buckets or "
+            "--embedding_width that only --backend=estimator can take."
+        )
+    if notes.feature_columns not in (None, has_columns):
+        yield (
+            f"--warm_start names {run_dir}, whose weights are for other inputs; give "
+            "--feature_columns to both runs, or to neither."
+        )
