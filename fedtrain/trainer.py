@@ -118,7 +118,8 @@ class Trainer:
         run = RunDirectory(self.config.run_dir) if self.config.run_dir else None
         horizon = run.stored_setting("horizon") if run else None
         data, config = load_data(self.config.with_defaults(horizon=horizon))
-        this_run = identity.identity(config, data.fingerprint)
+        of_format_1 = run is not None and run.is_of_format_1
+        this_run = identity.identity(config, data.fingerprint, of_format_1)
         if run:
             run.check_same_run(this_run)
             if summary := run.finished_summary(config.target_step):

@@ -6,7 +6,6 @@ import dataclasses
 import difflib
 import inspect
 import logging
-import types
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -23,7 +22,7 @@ from fedtrain.algorithms.base import (
 )
 from fedtrain.bridge import Arrays, Weights, tf
 from fedtrain.errors import UserError
-from fedtrain.system import mistakes
+from fedtrain.system import mistakes, syntax
 
 log = logging.getLogger(__name__)
 
@@ -180,7 +179,11 @@ class CheckedAlgorithm:
     def _refuse_misspelt_methods(self) -> None:
         """A method named `gradient` would never run, and the result would be FedAvg's."""
         functions = dict(inspect.getmembers(type(self.algorithm), inspect.isfunction))
-        called = {name for function in functions.values() for name in _names(function.__code__)}
+        called = {
+            name
+            for function in functions.values()
+            for name in syntax.global_names(function.__code__)
+        }
         for name in sorted(set(functions) - called - set(METHODS)):
             missing = [method for method in METHODS if method not in self.overridden]
             if close := difflib.get_close_matches(name, missing, n=1, cutoff=0.85):
@@ -193,11 +196,6 @@ class CheckedAlgorithm:
 def _overrides(algorithm: Algorithm, method: str) -> bool:
     function = getattr(algorithm, method)
     return getattr(function, "__func__", function) is not getattr(Algorithm, method)
-
-
-def _names(code: types.CodeType) -> set[str]:
-    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return set(code.co_names).union(*map(_names, inner))
 
 
 def _kind(value: object) -> str:

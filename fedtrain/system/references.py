@@ -5,11 +5,9 @@ from __future__ import annotations
 import hashlib
 import importlib
 import importlib.util
-import inspect
-import marshal
-import re
 import sys
 import traceback
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,7 +33,7 @@ def load(reference: str | Function, flag: str, kind: str = "FUNCTION") -> Functi
     place, _, name = reference.rpartition(":")
     if not place:
         raise UserError(f"{flag} must be FILE.py:{kind}, not {reference!r}.")
-    path = _file(reference, flag)
+    path = file_of(reference, flag)
     with quiet_import():  # the file is about to import it
         importlib.import_module("fedtrain.bridge")
     try:
@@ -54,7 +52,8 @@ def load(reference: str | Function, flag: str, kind: str = "FUNCTION") -> Functi
     return function
 
 
-def _file(reference: str, flag: str) -> Path | None:
+def file_of(reference: str, flag: str) -> Path | None:
+    """The file that a reference names, or None if it names a module."""
     place = reference.rpartition(":")[0]
     if not place.endswith(".py"):
         return None
@@ -64,7 +63,7 @@ def _file(reference: str, flag: str) -> Path | None:
     return path
 
 
-def _run_file(path: Path) -> Any:
+def _run_file(path: Path) -> types.ModuleType:
     name = "_fedtrain_user_" + hashlib.sha256(bytes(path)).hexdigest()[:12]
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
@@ -94,18 +93,3 @@ def name_of(function: str | Function) -> str | None:
     return (
         f"{module.__name__}:{name}" if "." in module.__name__ else f"{Path(file).resolve()}:{name}"
     )
-
-
-def fingerprint(function: str | Function, flag: str) -> str:
-    """Changes when the code does: a named file's content, or a function's own source."""
-    if isinstance(function, str) and (path := _file(function, flag)):
-        content = path.read_bytes() + function.rpartition(":")[2].encode()
-    elif not isinstance(function, str) and not callable(function):  # feature columns, a factory
-        content = re.sub(" at 0x[0-9a-f]+", "", repr(function)).encode()
-    else:
-        code = load(function, flag)
-        try:
-            content = inspect.getsource(code).encode()
-        except (OSError, TypeError):  # typed at a prompt, or not a plain function
-            content = marshal.dumps(getattr(getattr(code, "__code__", None), "co_code", b""))
-    return hashlib.sha256(content).hexdigest()

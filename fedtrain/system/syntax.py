@@ -1,0 +1,87 @@
+"""What a function's source says about the outside values that it reads and changes."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import types
+from collections.abc import Iterator
+
+# A name, followed by the attributes and the constant keys that are taken of it. `args.sizes[0]` is
+# ("args", ".sizes", 0), and `config["rate"]` is ("config", "[rate").
+Access = tuple[str | int, ...]
+_CHANGING_METHODS = frozenset(
+    {"append", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear"}
+)
+
+
+def definitions(code: types.CodeType) -> list[ast.AST]:
+    """The function's syntax tree, or all lambdas of its line. Empty if there is no source."""
+    try:
+        tree = ast.parse("".join(inspect.findsource(code)[0]))
+    except (OSError, SyntaxError):
+        return []
+    kind = ast.Lambda if code.co_name == "<lambda>" else ast.FunctionDef
+    return [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, kind)
+        and min(n.lineno for n in (node, *getattr(node, "decorator_list", ())))
+        == code.co_firstlineno
+    ]
+
+
+def accesses(node: ast.AST) -> Iterator[Access]:
+    """Each use of a name, as far as it goes."""
+    if access := _access(node):
+        yield access
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from accesses(child)
+
+
+def changes(tree: ast.AST) -> Iterator[Access]:
+    """What the function assigns to, or calls a method such as `append` on."""
+    for node in ast.walk(tree):
+        changed = None
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            yield from ((name,) for name in node.names)
+        elif isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+            changed = _access(node) or _access(node.value)
+        elif isinstance(node, ast.Attribute) and node.attr in _CHANGING_METHODS:
+            changed = _access(node.value)
+        if changed:
+            yield changed
+
+
+def follow(value: object, access: Access) -> object:
+    """From the value of the access's name to its end, or as far as it can be followed."""
+    for step in access[1:]:
+        try:
+            if isinstance(step, str) and step.startswith("."):
+                value = getattr(value, step[1:])
+            elif type(value) in (dict, list, tuple):  # Other containers may change when read.
+                value = value[step[1:] if isinstance(step, str) else step]  # type: ignore[index]
+            else:
+                break
+        except (AttributeError, LookupError, TypeError, ValueError):
+            break
+    return value
+
+
+def _access(node: ast.AST) -> Access | None:
+    if isinstance(node, ast.Name):
+        return (node.id,)
+    if isinstance(node, ast.Attribute) and (start := _access(node.value)):
+        return (*start, f".{node.attr}")
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+        start, key = _access(node.value), node.slice.value
+        if start and isinstance(key, str | int):
+            return (*start, f"[{key}" if isinstance(key, str) else key)
+    return None
+
+
+def global_names(code: types.CodeType) -> set[str]:
+    """The globals and attributes that the function, or one within it, names."""
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return set(code.co_names).union(*map(global_names, inner))
