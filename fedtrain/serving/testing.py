@@ -12,7 +12,7 @@ from fedtrain.data.dataset import Dataset
 from fedtrain.runs import spreadsheet
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.serving.predictor import Predictor
-from fedtrain.tasks.metrics import Metrics, finite
+from fedtrain.tasks.metrics import CUSTOM_LOSS, Metrics, finite
 from fedtrain.tasks.scoring import Scoring
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Testing:
         exported = Predictor(run.path).logits(data.test_examples, data.test)
         self.logits = exported if by_client.own_layers is None else by_client.own_layers
         self.metrics = scoring.score(self.labels, self.logits)
-        self._compare_with_a_constant()
+        self._compare_with_a_constant(scoring)
 
         self.clients: pd.DataFrame | None = None
         self.spread: dict[str, Any] | None = None
@@ -62,22 +62,34 @@ class Testing:
         self.clients = pd.DataFrame(columns).rename_axis("client").reset_index()
         spreadsheet.write_csv(run.clients, self.clients)
 
-    def _compare_with_a_constant(self) -> None:
-        task, test = self._task, self.metrics
-        constant = task.constant_output(self._data.y[self._data.train])
-        baseline = task.score(self.labels, np.tile(constant, (len(self.labels), 1)))
-        if baseline["loss"] is None:
+    def _compare_with_a_constant(self, scoring: Scoring) -> None:
+        """Warns of a model that loses to a constant, also by what it was trained to minimise."""
+        task, data = self._task, self._data
+        if not len(self.labels):
             return
+
+        def constant(class_weights: np.ndarray) -> np.ndarray:
+            output = task.constant_output(data.y[data.train], class_weights)
+            return np.tile(output.astype(np.float32), (len(self.labels), 1))
+
+        weights, sign = data.class_weights, 1 if task.higher_is_better else -1
+        ours = task.headline_and_loss(self.labels, self.logits, weights)
+        theirs = task.headline_and_loss(self.labels, constant(weights), weights)
         # A classifier that is right more often is of use even if it is too sure of itself.
-        name, sign = task.headline, 1 if task.higher_is_better else -1
-        ours = np.nan if test[name] is None or test["loss"] is None else test[name]
-        margin = sign * (ours - baseline[name])
-        if not (margin > 0 or (margin == 0 and test["loss"] <= baseline["loss"])):
-            log.warning(
-                "The model is worse than a constant prediction (test %s %.4g against %.4g, loss "
-                "%.4g against %.4g); try another --learning_rate, or train for longer.",
-                name, ours, baseline[name], test["loss"] or np.nan, baseline["loss"],
-            )  # fmt: skip
+        margin = sign * (ours[0] - theirs[0]) if np.isfinite(ours[1]) else np.nan
+        if np.isnan(theirs[1]) or margin > 0 or (margin == 0 and ours[1] <= theirs[1]):
+            return
+        own_loss = self.metrics.get(CUSTOM_LOSS)
+        if own_loss is not None:
+            to_beat = scoring.objective(self.labels, constant(np.zeros(0)))
+            if to_beat is None or own_loss <= to_beat:
+                return
+        log.warning(
+            "The model is worse than a constant prediction (%stest %s %.4g against %.4g, loss "
+            "%.4g against %.4g); try another --learning_rate, or train for longer.",
+            "with the class weights, " * bool(len(weights)),
+            task.headline, ours[0], theirs[0], ours[1], theirs[1],
+        )  # fmt: skip
 
 
 def _spread(scores: pd.Series, higher_is_better: bool) -> Metrics:

@@ -141,8 +141,16 @@ class Task(abc.ABC):
     ) -> tuple[np.ndarray, np.ndarray]:
         """The arguments of --metrics."""
 
+    def headline_and_loss(
+        self, y: np.ndarray, outputs: np.ndarray, class_weights: np.ndarray
+    ) -> tuple[float, float]:
+        """Both with each example counted by its class's weight. An undefined figure is NaN."""
+        metrics = self.score(y, outputs)
+        headline, loss = np.array([metrics[self.headline], metrics["loss"]], float)
+        return headline, loss
+
     @abc.abstractmethod
-    def constant_output(self, y: np.ndarray) -> np.ndarray:
+    def constant_output(self, y: np.ndarray, class_weights: np.ndarray) -> np.ndarray:
         """The best output for a model that cannot see the features."""
 
     @abc.abstractmethod

@@ -147,8 +147,21 @@ class Classification(Task):
     ) -> tuple[np.ndarray, np.ndarray]:
         return y.copy(), probabilities(outputs)
 
-    def constant_output(self, y: np.ndarray) -> np.ndarray:
-        return np.log(np.bincount(y, minlength=len(self.classes)).clip(1e-9))
+    def headline_and_loss(
+        self, y: np.ndarray, outputs: np.ndarray, class_weights: np.ndarray
+    ) -> tuple[float, float]:
+        if not len(class_weights):
+            return super().headline_and_loss(y, outputs, class_weights)
+        y, outputs = y[self.is_known(y)], outputs[self.is_known(y)]
+        weights, losses = class_weights[y], -_log_softmax(outputs)[np.arange(len(y)), y]
+        if not weights.any():
+            return np.nan, np.nan
+        accuracy, loss = np.average([outputs.argmax(axis=1) == y, losses], 1, weights)
+        return accuracy, loss
+
+    def constant_output(self, y: np.ndarray, class_weights: np.ndarray) -> np.ndarray:
+        weights = class_weights[y] if len(class_weights) else None
+        return np.log(np.bincount(y, weights, len(self.classes)).clip(1e-9))
 
     def prediction_columns(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         names = [f"probability_{name}" for name in self.classes]

@@ -98,7 +98,7 @@ class Regression(Task):
         shape = (len(y),) if self.width == 1 else y.shape
         return self.unscaled(y).reshape(shape), self.unscaled(outputs).reshape(shape)
 
-    def constant_output(self, y: np.ndarray) -> np.ndarray:
+    def constant_output(self, y: np.ndarray, class_weights: np.ndarray) -> np.ndarray:
         return y.mean(axis=0)
 
     def prediction_columns(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
