@@ -119,6 +119,8 @@ class Trainer:
         horizon = run.stored_setting("horizon") if run else None
         data, config = load_data(self.config.with_defaults(horizon=horizon))
         of_format_1 = run is not None and run.is_of_format_1
+        if of_format_1:  # Where tables now get the stability guard, it clipped.
+            config = config.with_defaults(clip_norm=1.0)
         this_run = identity.identity(config, data.fingerprint, of_format_1)
         if run:
             run.check_same_run(this_run)

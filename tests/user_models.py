@@ -135,3 +135,32 @@ def reporting_step(model, optimizer, x, y, metrics):
 
 def failing_step(model, optimizer, x, y):
     raise KeyError("my own mistake")
+
+
+def plain_step(model, optimizer, x, y):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(x)))
+    variables = model.trainable_weights
+    optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables))
+    return {"loss": loss}
+
+
+def standard_model_fn(features, labels, mode, params):
+    """Softmax regression on the columns and with the optimiser that the flags give."""
+    v1, columns = tf.compat.v1, params["feature_columns"]
+    x = tf.concat([v1.feature_column.input_layer(features, [column]) for column in columns], 1)
+    zeros = {"initializer": v1.zeros_initializer(), "use_resource": True}
+    variables = [
+        v1.get_variable("kernel", [x.shape[1], 3], **zeros),
+        v1.get_variable("bias", 3, **zeros),
+    ]
+    logits = x @ variables[0] + variables[1]
+    if mode == tf.estimator.ModeKeys.PREDICT:
+        return tf.estimator.EstimatorSpec(mode, {"logits": logits})
+    loss, optimizer = (
+        v1.losses.sparse_softmax_cross_entropy(labels, logits),
+        params["make_optimizer"](),
+    )
+    optimizer.iterations = v1.train.get_global_step()
+    step = optimizer.apply_gradients(zip(tf.gradients(loss, variables), variables))
+    return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 
+from fedtrain.algorithms import stability
 from fedtrain.algorithms.optimizers import MOMENTUM
 from fedtrain.algorithms.schedules import Schedule
 from fedtrain.bridge import tf
@@ -27,6 +29,7 @@ Pairs = list[tuple[tf.Tensor, tf.Variable]]
 class OptimizerSettings:
     optimizer: str
     clip_norm: float | None
+    stability_guard: bool
     weight_decay: float
     schedule: Schedule
 
@@ -56,6 +59,25 @@ def make_optimizer(settings: OptimizerSettings) -> tf.keras.optimizers.legacy.Op
     schedule = settings.schedule
     rate = schedule.learning_rate if schedule.schedule == "constant" else _KerasSchedule(schedule)
     return _OPTIMIZERS[settings.optimizer](rate, gradient_transformers=[adjust])
+
+
+def guarded(
+    optimizer: tf.keras.optimizers.legacy.Optimizer, squared_norms: tf.Tensor
+) -> tf.keras.optimizers.legacy.Optimizer:
+    """A copy that shares the variables, with the stability guard for a batch of such rows."""
+    replicas = tf.distribute.get_replica_context()
+    mean_squared_norm = replicas.all_reduce("MEAN", tf.reduce_mean(squared_norms))
+
+    result = copy.copy(optimizer)
+
+    def scale(pairs: Pairs) -> Pairs:
+        rate = result.learning_rate
+        rate = rate(result.iterations) if callable(rate) else rate
+        factor = stability.factor(mean_squared_norm, rate)
+        return [(g if g is None else tf.scalar_mul(factor, g), v) for g, v in pairs]
+
+    result.gradient_transformers = [scale, *optimizer.gradient_transformers]
+    return result
 
 
 def diverged(step: int) -> RunError:

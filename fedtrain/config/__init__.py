@@ -95,6 +95,11 @@ class Config(
         return self.backend == "fedprox"
 
     @property
+    def stability_guard(self) -> bool:
+        """Once the data is read, --clip_norm is still unset only for a table."""
+        return self.clip_norm is None
+
+    @property
     def target_step(self) -> int:
         """The round or step at which the run is finished."""
         return self.rounds if self.federated else self.steps

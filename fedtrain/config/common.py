@@ -213,9 +213,10 @@ class OptimizerSettings:
         within=NOT_NEGATIVE,
     )  # fmt: skip
     shuffle: bool = option(True, boolean, "Visit the examples in a new order each epoch.")
-    clip_norm: float = option(
+    clip_norm: float | None = option(
         None, number,
-        "Largest norm of a batch's gradient; 0 does not clip. Default: 1 for tables, otherwise 0.",
+        "Largest norm of a batch's gradient; 0 does not clip. Default: 0, and tables then get the "
+        "stability guard, which any value given here turns off.",
         within=NOT_NEGATIVE,
     )  # fmt: skip
     weight_decay: float = option(

@@ -115,7 +115,7 @@ def prepare(config: Config, schema: Schema | None = None) -> tuple[Dataset, Conf
     if test_source is not None and config.test_fraction:
         raise UserError("--test_fraction would be ignored: there is a test set. Remove it.")
     config = dataclasses.replace(config, task=task).with_defaults(
-        test_fraction=0.2 if test_source is None else 0.0, clip_norm=1.0 if kinds else 0.0
+        test_fraction=0.2 if test_source is None else 0.0, clip_norm=None if kinds else 0.0
     )
 
     reading, split = config.select(Reading), _split(examples, config)

@@ -36,6 +36,7 @@ def summarise(
         "validation": by_step.get(exported_step, {}).get("validation"),
         "per_client": tested.spread,
         "privacy": by_step.get(step, {}).get("privacy"),
+        "stability_guard": config.stability_guard,
         "data": data.describe(),
         "options": identity.portable_options(config),
         "versions": {

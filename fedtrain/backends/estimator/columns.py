@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.algorithms import stability
 from fedtrain.bridge import tf
 from fedtrain.data.schema import ARRAY_KEY, Column, Schema
 from fedtrain.data.tables import encoding
@@ -64,6 +65,16 @@ class Columns:
     @property
     def width(self) -> int:
         return sum(column.variable_shape.num_elements() for column in self.dense)
+
+    def squared_norms(self, features: dict[str, tf.Tensor]) -> tf.Tensor:
+        """Each row's, for the stability guard. A column with weights of its own counts as 1."""
+        fixed = [column for column in self.dense if not hasattr(column, "dimension")]
+        one_hot = float(len(self.dense) - len(fixed) + len(self.sparse))
+        if not fixed:
+            return tf.constant([one_hot])
+        return one_hot + stability.squared_norms(
+            tf.compat.v1.feature_column.input_layer(features, fixed)
+        )
 
 
 def make_columns(settings: ColumnSettings, schema: Schema) -> Columns:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain.backends.central import OptimizerSettings, make_optimizer
+from fedtrain.backends.central import OptimizerSettings, guarded, make_optimizer
 from fedtrain.backends.estimator.columns import ColumnSettings, features_of, make_columns
 from fedtrain.backends.estimator.variables import from_groups
 from fedtrain.bridge import tf
@@ -97,7 +97,9 @@ class ModelFn:
         if mode == Modes.TRAIN:
             _note_batch(loss, labels)
             objective = tf.reduce_mean(self.loss.weighted(labels, losses)) + penalty
-            train_op = self._train_op(objective / tf.distribute.get_strategy().num_replicas_in_sync)
+            train_op = self._train_op(
+                objective / tf.distribute.get_strategy().num_replicas_in_sync, features
+            )
         return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
 
     def _logits(self, features: dict[str, tf.Tensor], training: bool) -> tuple[Any, Any]:
@@ -124,8 +126,15 @@ class ModelFn:
         logits, penalty = call_on(self._passes[training], [x], self._keras.weights, handles)
         return logits + wide, penalty
 
-    def _train_op(self, objective: tf.Tensor) -> Any:
-        optimizer, variables = make_optimizer(self._settings.optimizer), v1.trainable_variables()
+    def _optimizer(self, features: dict[str, tf.Tensor]) -> tf.keras.optimizers.legacy.Optimizer:
+        optimizer = make_optimizer(self._settings.optimizer)
+        if not self._settings.optimizer.stability_guard:
+            return optimizer
+        columns = make_columns(self._settings.columns, self._schema)
+        return guarded(optimizer, columns.squared_norms(features))
+
+    def _train_op(self, objective: tf.Tensor, features: dict[str, tf.Tensor]) -> tf.Operation:
+        optimizer, variables = self._optimizer(features), v1.trainable_variables()
         optimizer.iterations = v1.train.get_global_step()
         return optimizer.apply_gradients(zip(tf.gradients(objective, variables), variables))
 
@@ -138,7 +147,7 @@ class ModelFn:
             "num_outputs": task.num_outputs,
             "learning_rate": settings.optimizer.schedule.learning_rate,
             "batch_size": settings.batch_size,
-            "make_optimizer": lambda: make_optimizer(settings.optimizer),
+            "make_optimizer": lambda: self._optimizer(arguments["features"]),
         }
         accepted = inspect.signature(function).parameters
         spec = function(**{name: value for name, value in arguments.items() if name in accepted})

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fedtrain.algorithms import base, fedprox
+from fedtrain.algorithms import base, fedprox, stability
 from fedtrain.algorithms.checked import CheckedAlgorithm
 from fedtrain.algorithms.optimizers import CLIENT_OPTIMIZERS, MOMENTUM
 from fedtrain.algorithms.properties import Properties
@@ -22,6 +22,7 @@ from fedtrain.tasks.losses import Loss
 class StepSettings:
     optimizer: str
     clip_norm: float | None
+    stability_guard: bool
     weight_decay: float
     proximal: bool
     private: bool
@@ -102,6 +103,9 @@ class LocalTraining:
         batch = batch._replace(y=self.labels(batch.y, assignment))
         losses, gradients, statistics = self.training_pass(local.weights, batch, assignment, step)
 
+        if settings.stability_guard:
+            mean_squared_norm = tf.reduce_sum(stability.squared_norms(batch.x) * batch.shares)
+            gradients = _times(stability.factor(mean_squared_norm, rate), gradients)
         if settings.clip_norm:
             norm = tf.maximum(self.gradient_norm(gradients), settings.clip_norm)
             gradients = _times(settings.clip_norm / norm, gradients)

@@ -7,6 +7,8 @@ import inspect
 import math
 from collections.abc import Callable
 
+from fedtrain.algorithms import stability
+from fedtrain.backends import central
 from fedtrain.backends.cluster.job import Job, file_of
 from fedtrain.backends.parameter_server.sharding import ShardedModel
 from fedtrain.bridge import tf
@@ -85,9 +87,15 @@ def several_steps(
     """A function of (iterator, count) that joins its steps' outputs along the first axis."""
     step = _step_function(job, strategy, loss)
 
+    def on_worker(x: tf.Tensor, y: tf.Tensor) -> Outputs:
+        optimizer = sharded.optimizer
+        if job.config.stability_guard:
+            optimizer = central.guarded(optimizer, stability.squared_norms(x))
+        return step(sharded.model, optimizer, x, y)
+
     def one_step(iterator: tf.data.Iterator) -> Outputs:
         x, y = next(iterator)
-        outputs = strategy.run(lambda x, y: step(sharded.model, sharded.optimizer, x, y), (x, y))
+        outputs = strategy.run(on_worker, (x, y))
         if not isinstance(outputs, dict) or "loss" not in outputs:
             raise UserError('--step_fn must return a dict with the batch\'s mean "loss".')
         outputs = {**outputs, "loss": tf.reduce_mean(outputs["loss"]), EXAMPLES: tf.shape(y)[0]}
