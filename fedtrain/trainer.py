@@ -16,7 +16,7 @@ from fedtrain.data.dataset import Dataset, prepare
 from fedtrain.errors import Interrupted, RunError, UserError, first_line
 from fedtrain.reports.run_page import write_report
 from fedtrain.reports.summary import summarise
-from fedtrain.runs import identity, storage
+from fedtrain.runs import identity, resuming, storage
 from fedtrain.runs.callbacks import Callback, Record, RunInfo
 from fedtrain.runs.checkpoints import Checkpoint, Checkpoints
 from fedtrain.runs.directory import RunDirectory
@@ -156,6 +156,7 @@ class Trainer:
             raise UserError(
                 f"{run.path} is already at {config.step_name} {start}; ask for at least as many."
             )
+        resuming.roll_back(run, start, config.step_name, config.early_stopping)
         storage.write_text(run.flags, identity.flagfile(config))
         run.summary.unlink(missing_ok=True)  # It would describe another model than the next export.
         recorder = Recorder(run, start, self._callbacks, config.early_stopping)

@@ -80,6 +80,12 @@ def check_shapes(
         )
 
 
+def numbered(folder: Path, stem: str) -> list[int]:
+    """The numbers of the files STEM-NUMBER.npz, in ascending order."""
+    found = (re.fullmatch(rf"{stem}-(\d+)\.npz", path.name) for path in folder.iterdir())
+    return sorted(int(match[1]) for match in found if match)
+
+
 class Checkpoints:
     """The latest few in one folder."""
 
@@ -105,8 +111,7 @@ class Checkpoints:
         return Checkpoint(step, read_arrays(path, storage.TRAINING_FORMAT) if step else {}, path)
 
     def steps(self) -> list[int]:
-        found = (re.fullmatch(r"step-(\d+)\.npz", path.name) for path in self.folder.iterdir())
-        return sorted(int(match[1]) for match in found if match)
+        return numbered(self.folder, "step")
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}.npz"
