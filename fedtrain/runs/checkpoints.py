@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import errno
 import logging
+import lzma
 import re
 import tokenize
 import zipfile
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from fedtrain.errors import UserError, first_line
+from fedtrain.errors import RunError, UserError, first_line
 from fedtrain.runs import storage
 from fedtrain.runs.archives import GivenGroups, Groups, read_arrays, write_arrays
 from fedtrain.runs.client_states import ClientStates
@@ -22,7 +25,7 @@ log = logging.getLogger(__name__)
 KEPT = 3
 _CLIENT_STATES = "client_states"
 _DAMAGE = (OSError, ValueError, KeyError, EOFError, RuntimeError, SyntaxError, zipfile.BadZipFile,
-           tokenize.TokenError)  # fmt: skip
+           tokenize.TokenError, zlib.error, lzma.LZMAError)  # fmt: skip
 
 
 class Snapshot(NamedTuple):
@@ -58,12 +61,20 @@ class Checkpoint(NamedTuple):
 
 
 def read_or_set_aside(path: Path) -> Groups | None:
-    """A damaged file is renamed, with a warning."""
+    """A damaged file is renamed, with a warning. One that is only out of reach stays."""
     try:
         return read_arrays(path, storage.TRAINING_FORMAT)
     except UserError:
         raise
     except _DAMAGE as error:
+        # zipfile turns some failures of the system into its own error. It also seeks to offsets
+        # that it has read from the file, so an invalid argument does mean damage.
+        for cause in (error, error.__context__):
+            if isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL):
+                raise RunError(
+                    f"Cannot read {path}: {cause.strerror}. Repeat the command once it can be "
+                    "read, or remove the file to go on without it."
+                ) from error
         log.warning("%s is damaged (%s); going on without it.", path, first_line(error))
         path.replace(path.with_suffix(".damaged"))
         return None

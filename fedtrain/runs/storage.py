@@ -78,6 +78,8 @@ def read_json(path: Path, newest: int = RESULT_FORMAT) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
         version = content["format_version"]
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UserError(f"{path} is damaged ({first_line(error)}); restore it.") from None
     check_version(version, newest, path)
