@@ -21,7 +21,7 @@ from fedtrain.runs.callbacks import Callback, Record, RunInfo
 from fedtrain.runs.checkpoints import Checkpoint, Checkpoints
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.early_stopping import BestModel
-from fedtrain.runs.recorder import Recorder, read_history
+from fedtrain.runs.recorder import Recorder
 from fedtrain.runs.result import Result
 from fedtrain.serving import exported, warm_start
 from fedtrain.serving.testing import ClientOutputs, Testing
@@ -126,7 +126,8 @@ class Trainer:
             run.check_same_run(this_run)
             if summary := run.finished_summary(config.target_step):
                 log.info("%s has finished, at %s %d.", run.path, config.step_name, summary["step"])
-                return Result(run.path, summary, read_history(run.metrics))
+                history = resuming.history_of_finished(run, summary["step"], config.step_name)
+                return Result(run.path, summary, history)
 
         refuse_lapses(warm_start_lapses(config), run)
         backend = self._load_backend()(config, data)

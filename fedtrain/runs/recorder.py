@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
@@ -18,15 +19,13 @@ from fedtrain.tasks.metrics import Metrics
 
 
 def read_history(path: Path) -> list[Record]:
-    """Every whole line; a kill can leave half of the last one."""
+    """Reads every whole record. A kill can leave half of the last line, which is left out."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     history = []
     for line in lines:
-        try:
+        with contextlib.suppress(ValueError):
             history.append(json.loads(line))
-        except ValueError:
-            continue
-    return history
+    return [record for record in history if isinstance(record, dict) and "step" in record]
 
 
 def _line(record: Record) -> str:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 
+from fedtrain.runs import storage
+from fedtrain.runs.callbacks import Record
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.early_stopping import BestModel, best_validation, loss_of
 from fedtrain.runs.recorder import read_history
@@ -12,12 +14,53 @@ log = logging.getLogger(__name__)
 
 
 def roll_back(run: RunDirectory, start: int, step_name: str, patience: int) -> None:
-    """Makes the best model that of the checkpoint of step `start`."""
+    """Prepares to go on from the checkpoint of step `start`, or from nothing if that is 0."""
     history = read_history(run.metrics)
+    reached = max((record["step"] for record in history), default=0)
+    if run.summary.exists():
+        reached = max(reached, storage.read_json(run.summary)["step"])
+    if reached > start:
+        log.warning(
+            "%s holds no checkpoint%s, although the run had reached %s %d. That part is trained "
+            "again.",
+            run.checkpoints, f" after {step_name} {start}" if start else "", step_name, reached,
+        )  # fmt: skip
+    history = [record for record in history if record["step"] <= start]
+    _warn_of_lost_records(run, history, start, step_name)
+
     best = BestModel(run.checkpoints, patience).roll_back(start)
-    loss, step = best_validation([record for record in history if record["step"] <= start])
+    loss, step = best_validation(history)
     if patience and loss < loss_of(best):
         log.warning(
             "The best model so far, of %s %d, is missing from %s, so a worse one may be exported.",
             step_name, step, run.checkpoints,
         )  # fmt: skip
+
+
+def history_of_finished(run: RunDirectory, step: int, step_name: str) -> list[Record]:
+    """The records of a run that has finished at `step`."""
+    history = read_history(run.metrics)
+    _warn_of_lost_records(run, history, step, step_name)
+    if not run.export.exists():
+        log.warning(
+            "%s is missing; delete summary.json and repeat the command to export again.", run.export
+        )
+    return history
+
+
+def _warn_of_lost_records(
+    run: RunDirectory, history: list[Record], step: int, step_name: str
+) -> None:
+    """A checkpoint is written after its record, so the records must reach `step`."""
+    last = history[-1]["step"] if history else 0
+    if last < step:
+        lost = f"after {step_name} {last}, up to {step}"
+    elif step_name == "round" and len(history) < step:  # Only rounds have a record each.
+        lost = f"of {step - len(history)} earlier round(s)"
+    else:
+        return
+    log.warning(
+        "%s lacks the records %s. The model is whole, but the curves, the summary and early "
+        "stopping go without them.",
+        run.metrics, lost,
+    )  # fmt: skip

@@ -1,9 +1,15 @@
 """A run resumes from a folder in which something is missing, out of reach, or too new."""
 
 import os
+import shutil
 from pathlib import Path
 
-from tests.helpers import assert_close, clients, exported_weights
+import numpy as np
+import pytest
+
+import fedtrain
+from fedtrain.runs.checkpoints import Checkpoints
+from tests.helpers import assert_close, clients, exported_weights, records, weights
 
 RUN = {"data": clients((20, 30))[1], "checkpoint_every": 2, "eval_every": 1, "run_dir": "run"}
 
@@ -30,3 +36,82 @@ def test_only_the_best_models_that_a_checkpoint_needs_are_kept(fit, caplog):
         path.unlink()
     fit(rounds=11, early_stopping=9, **RUN)
     assert "The best model so far, of round 10, is missing" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "name", ["checkpoints/step-00000004.npz", "checkpoints/best.npz", "run.json"]
+)
+def test_a_file_that_is_out_of_reach_for_a_while_is_not_taken_for_damaged(fit, name):
+    options = {**RUN, "early_stopping": 9}
+    fit(rounds=4, **options)
+    path, content = Path("run", name), Path("run", name).read_bytes()
+    path.unlink()
+    path.mkdir()  # Reading it now fails in the operating system.
+    with pytest.raises((fedtrain.RunError, fedtrain.UserError), match=f"Cannot read {path}: Is a"):
+        fit(rounds=5, **options)
+    assert path.is_dir() and len(records("run")) == 4
+    path.rmdir()
+    path.write_bytes(content)
+    assert fit(rounds=5, **options).step == 5
+
+
+def test_any_changed_byte_is_damage_or_changes_nothing(fit):
+    fit(rounds=2, **RUN)
+    path = Path("run/checkpoints/step-00000002.npz")
+    content, expected = path.read_bytes(), weights("run")
+    for position in np.random.default_rng(0).choice(len(content), 400, replace=False):
+        changed = bytearray(content)
+        changed[position] ^= 1 << position % 8
+        path.write_bytes(changed)
+        found = Checkpoints(path.parent).latest()
+        assert path.exists() == bool(found.step)
+        if found.step:
+            assert_close(found.groups["weights"], expected, atol=0)
+
+
+def cut_records():
+    lines = Path("run/metrics.jsonl").read_text().splitlines(keepends=True)
+    Path("run/metrics.jsonl").write_text(lines[0] + lines[1][:20])
+
+
+def spoil_a_record():
+    lines = Path("run/metrics.jsonl").read_text().splitlines(keepends=True)
+    Path("run/metrics.jsonl").write_text("".join([lines[0], "17\n", *lines[2:]]))
+
+
+@pytest.mark.parametrize(
+    "loss, message, steps",
+    [
+        (cut_records, "metrics.jsonl lacks the records after round 1, up to 4", [1, 5]),
+        (lambda: os.remove("run/metrics.jsonl"), "lacks the records after round 0, up to 4", [5]),
+        (spoil_a_record, "metrics.jsonl lacks the records of 1 earlier round(s)", [1, 3, 4, 5]),
+        (
+            lambda: shutil.rmtree("run/checkpoints"),
+            "checkpoints holds no checkpoint, although the run had reached round 4",
+            [1, 2, 3, 4, 5],
+        ),
+        (
+            lambda: os.remove("run/checkpoints/step-00000004.npz"),
+            "checkpoints holds no checkpoint after round 2, although the run had reached round 4",
+            [1, 2, 3, 4, 5],
+        ),
+    ],
+)
+def test_a_resumed_run_says_what_is_missing(fit, caplog, loss, message, steps):
+    fit(rounds=4, **RUN)
+    assert not caplog.text
+    loss()
+    assert [record["step"] for record in fit(rounds=5, **RUN).history] == steps
+    assert message in caplog.text
+
+
+@pytest.mark.charts
+def test_a_finished_run_says_what_is_missing(train, caplog):
+    expected = train(rounds=2, **RUN).test
+    os.remove("run/metrics.jsonl")
+    shutil.rmtree("run/export")
+    train(rounds=2, **RUN)
+    assert "lacks the records after round 0" in caplog.text
+    assert "export is missing; delete summary.json" in caplog.text
+    os.remove("run/summary.json")
+    assert train(rounds=2, **RUN).test == expected
