@@ -1,6 +1,8 @@
+import gc
 import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import psutil
@@ -142,3 +144,15 @@ def test_without_tff_auto_compiles_and_tff_says_how_to_install():
 
 def test_the_makefile_installs_the_same_tff():
     assert f"TFF := {tff_install.TFF}" in (helpers.ROOT / "Makefile").read_text()
+
+
+def test_runs_leave_no_thread_or_descriptor_behind(fit):
+    def in_use():
+        gc.collect()
+        return np.array([threading.active_count(), psutil.Process().num_fds()])
+
+    fit(engine="tff", data=clients()[1], rounds=1)
+    before = in_use()
+    for _ in range(3):
+        fit(engine="tff", data=clients()[1], rounds=1)
+    helpers.wait_for(lambda: (in_use() <= before).all(), 10)

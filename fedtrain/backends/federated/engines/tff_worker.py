@@ -6,6 +6,8 @@ restarts it for ever, so this starts it and connects through `tff.framework`.
 
 from __future__ import annotations
 
+import asyncio
+import concurrent.futures
 import contextlib
 import logging
 import tempfile
@@ -94,10 +96,12 @@ def tff_runtime(onednn: bool) -> Iterator[None]:
             port,
         )
         channel = grpc.insecure_channel(f"127.0.0.1:{port}", _CHANNEL_OPTIONS)
+        stack.callback(channel.close)
         stub = _Stub(channel, worker)
         stack.callback(setattr, stub, "closed", True)
         _wait_until_ready(channel, worker)
-        stack.enter_context(tff.framework.get_context_stack().install(_context(stub)))
+        context = stack.enter_context(contextlib.closing(_Context(stub)))
+        stack.enter_context(tff.framework.get_context_stack().install(context))
         yield
 
 
@@ -113,23 +117,34 @@ def _wait_until_ready(channel: grpc.Channel, worker: Child) -> None:
         time.sleep(0.01)
 
 
-def _compile(computation: Any) -> Any:
+def _compile(computation: tff.Computation) -> tff.Computation:
     """The runtime has no cryptography, so secure sums become sums with the same range checks."""
     if "secure" in computation.to_building_block().compact_representation():
         computation = tff.backends.test.replace_secure_intrinsics_with_bodies(computation)
     return tff.backends.native.desugar_and_transform_to_native(computation)
 
 
-def _context(stub: _Stub) -> Any:
-    def executor(cardinalities: dict[Any, int]) -> Any:
-        # Values are freed one by one: TFF's batches of 20 would keep 20 rounds' data alive.
-        remote = tff.framework.RemoteExecutor(stub, dispose_batch_size=1)
-        remote.set_cardinalities({tff.CLIENTS: 0, **cardinalities})
-        return remote
+class _Context(tff.framework.SyncContext):
+    """TFF's own synchronous context would leave a thread and its event loop behind for ever."""
 
-    return tff.framework.SyncExecutionContext(
-        executor_fn=tff.framework.ResourceManagingExecutorFactory(executor),
-        compiler_fn=_compile,
-        transform_args=tff.tensorflow.transform_args,
-        transform_result=tff.tensorflow.transform_result,
-    )
+    def __init__(self, stub: _Stub) -> None:
+        def executor(cardinalities: dict[object, int]) -> tff.framework.RemoteExecutor:
+            # Values are freed one by one: TFF's batches of 20 would keep 20 rounds' data alive.
+            remote = tff.framework.RemoteExecutor(stub, dispose_batch_size=1)
+            remote.set_cardinalities({tff.CLIENTS: 0, **cardinalities})
+            return remote
+
+        self._context = tff.framework.AsyncExecutionContext(
+            executor_fn=tff.framework.ResourceManagingExecutorFactory(executor),
+            compiler_fn=_compile,
+            transform_args=tff.tensorflow.transform_args,
+            transform_result=tff.tensorflow.transform_result,
+        )
+        # The caller's thread may already run an event loop, as a notebook's does.
+        self._thread = concurrent.futures.ThreadPoolExecutor(1)
+
+    def invoke(self, comp: tff.Computation, arg: object) -> object:
+        return self._thread.submit(asyncio.run, self._context.invoke(comp, arg)).result()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
