@@ -86,6 +86,8 @@ class ClusterSettings:
         within=POSITIVE, scopes=(CENTRAL,), may_change=True,
     )  # fmt: skip
     cluster_timeout: float = option(
-        120.0, number, "Seconds to wait for a task that has not started or has gone silent.",
+        120.0, number,
+        "Seconds to wait for a task that has not started, or for a task or TFF's worker that has "
+        "gone silent.",
         within=POSITIVE, may_change=True,
     )  # fmt: skip

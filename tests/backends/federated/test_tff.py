@@ -1,4 +1,5 @@
 import gc
+import os
 import signal
 import subprocess
 import sys
@@ -20,7 +21,7 @@ def stock(builder, keras_model, loss, datasets, rounds):
     def model_fn():
         return tff.learning.models.from_keras_model(keras_model(), loss, datasets[0].element_spec)
 
-    with tff_runtime(onednn=False):
+    with tff_runtime(onednn=False, timeout=120):
         process = builder(model_fn)
         state = process.initialize()
         for _ in range(rounds):
@@ -156,3 +157,23 @@ def test_runs_leave_no_thread_or_descriptor_behind(fit):
     for _ in range(3):
         fit(engine="tff", data=clients()[1], rounds=1)
     helpers.wait_for(lambda: (in_use() <= before).all(), 10)
+
+
+def test_a_frozen_worker_is_given_up_and_the_last_round_is_kept(fit, hurry):
+    class Freeze(fedtrain.Callback):
+        def on_record(self, record):
+            if record["step"] == 3:
+                workers()[0].suspend()
+                hurry(100)
+
+    with pytest.raises(fedtrain.RunError, match="TFF's worker has been silent for 120 s"):
+        fit(engine="tff", run_dir="run", data=clients()[1], callbacks=[Freeze()])
+    assert not workers() and os.listdir("run/checkpoints") == ["step-00000003.npz"]
+
+
+@pytest.mark.slow
+def test_a_round_may_take_longer_than_the_timeout(fit):
+    result = fit(
+        engine="tff", data=clients()[1], local_steps=200_000, rounds=1, cluster_timeout=0.1
+    )
+    assert result.history[0]["train"]["clients"] == 4

@@ -110,7 +110,7 @@ class TffEngine:
         self._stack = contextlib.ExitStack()
         settings = computations.settings
         onednn = kernels.wants_onednn(settings.model, federation.schema.input_shape)
-        self._stack.enter_context(tff_runtime(onednn))
+        self._stack.enter_context(tff_runtime(onednn, settings.cluster_timeout))
 
     def client_data(self, round_number: int) -> list[Block]:
         """The second argument of `process.next` for a round, counted from 1."""

@@ -9,23 +9,25 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import logging
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import grpc
 
 from fedtrain.backends.federated.engines._tff import tff
 from fedtrain.errors import RunError, first_line
-from fedtrain.system import kernels
+from fedtrain.system import clock, kernels
 from fedtrain.system.processes import Child, free_ports
 
 log = logging.getLogger(__name__)
 
 _START_SECONDS = 60
+_PING_SECONDS = 1
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
@@ -35,41 +37,81 @@ _CHANNEL_OPTIONS = [
 ]
 
 
+class _Watchdog(threading.Thread):
+    """Stops a worker that has frozen, which makes the calls that wait for it fail.
+
+    A round may take any time, so the calls themselves have no deadline. But a worker that is only
+    busy still answers at once that it has no such method as the one that is called here.
+    """
+
+    def __init__(self, channel: grpc.Channel, worker: Child, timeout: float) -> None:
+        super().__init__(daemon=True)
+        self.failure: str | None = None
+        self._ping = channel.unary_unary("/fedtrain/Ping")
+        self._worker = worker
+        self._timeout = timeout
+        self._is_closed = threading.Event()
+
+    def run(self) -> None:
+        # The silence counts from the first missed answer, since this process may have been paused.
+        silent_since = None
+        while not self._is_closed.wait(_PING_SECONDS):
+            if self._is_answered():
+                silent_since = None
+            elif silent_since is None:
+                silent_since = clock.now()
+            elif clock.now() - silent_since > self._timeout:
+                self.failure = (
+                    f"TFF's worker has been silent for {self._timeout:g} s (--cluster_timeout)."
+                )
+                return self._worker.stop()
+
+    def _is_answered(self) -> bool:
+        try:
+            self._ping(b"", timeout=_PING_SECONDS)
+        except grpc.RpcError as error:
+            return error.code() != grpc.StatusCode.DEADLINE_EXCEEDED
+        return True
+
+    def close(self) -> None:
+        self._is_closed.set()
+        self.join()
+
+
 class _Stub(tff.framework.RemoteExecutorGrpcStub):
     """Fails where TFF's stub would ask for endless retries."""
 
-    def __init__(self, channel: grpc.Channel, worker: Child) -> None:
+    def __init__(self, channel: grpc.Channel, worker: Child, watchdog: _Watchdog) -> None:
         super().__init__(channel)
         self.closed = False
+        self._worker, self._watchdog = worker, watchdog
         for name in ("get_executor", "create_value", "create_struct", "create_call", "compute"):
-            setattr(self, name, self._failing(getattr(self, name), worker))
+            setattr(self, name, functools.partial(self._call, getattr(self, name)))
 
-    def _failing(self, method: Any, worker: Child) -> Any:
-        def call(request: Any) -> Any:
-            if self.closed:
-                raise RunError("TFF's worker has been stopped; stay within the `with` block.")
-            try:
-                return method(request)
-            except (grpc.RpcError, tff.framework.RetryableError) as error:
-                time.sleep(0.2)  # a dying process closes its sockets before it can be waited for
-                if worker.status is not None:
-                    raise RunError(f"{worker.obituary()} Repeat the command to resume.") from None
-                details = error.details() if isinstance(error, grpc.Call) else str(error)
-                raise RunError(f"TFF failed: {first_line(Exception(details))}") from error
+    def _call(self, method: Callable[[object], object], request: object) -> object:
+        if self.closed:
+            raise RunError("TFF's worker has been stopped; stay within the `with` block.")
+        try:
+            return method(request)
+        except (grpc.RpcError, tff.framework.RetryableError) as error:
+            time.sleep(0.2)  # A dying process closes its sockets before it can be waited for.
+            if self._worker.status is not None:
+                failure = self._watchdog.failure or self._worker.obituary()
+                raise RunError(f"{failure} Repeat the command to resume.") from None
+            details = error.details() if isinstance(error, grpc.Call) else str(error)
+            raise RunError(f"TFF failed: {first_line(Exception(details))}") from error
 
-        return call
-
-    def dispose(self, request: Any) -> None:
+    def dispose(self, request: object) -> None:
         with contextlib.suppress(grpc.RpcError, tff.framework.RetryableError, ValueError):
             super().dispose(request)  # finalisers call this, also after the worker has gone
 
-    def dispose_executor(self, request: Any) -> None:
+    def dispose_executor(self, request: object) -> None:
         with contextlib.suppress(ValueError):
             super().dispose_executor(request)
 
 
 @contextlib.contextmanager
-def tff_runtime(onednn: bool) -> Iterator[None]:
+def tff_runtime(onednn: bool, timeout: float) -> Iterator[None]:
     """In this block TFF computations run on a worker that ends with the block or the process."""
     binary = Path(tff.__file__).parent / "data" / "worker_binary"
     [port] = free_ports(1)
@@ -97,20 +139,23 @@ def tff_runtime(onednn: bool) -> Iterator[None]:
         )
         channel = grpc.insecure_channel(f"127.0.0.1:{port}", _CHANNEL_OPTIONS)
         stack.callback(channel.close)
-        stub = _Stub(channel, worker)
+        watchdog = _Watchdog(channel, worker, timeout)
+        stub = _Stub(channel, worker, watchdog)
         stack.callback(setattr, stub, "closed", True)
         _wait_until_ready(channel, worker)
+        watchdog.start()
+        stack.callback(watchdog.close)
         context = stack.enter_context(contextlib.closing(_Context(stub)))
         stack.enter_context(tff.framework.get_context_stack().install(context))
         yield
 
 
 def _wait_until_ready(channel: grpc.Channel, worker: Child) -> None:
-    ready, deadline = grpc.channel_ready_future(channel), time.monotonic() + _START_SECONDS
+    ready, deadline = grpc.channel_ready_future(channel), clock.now() + _START_SECONDS
     while not ready.done():
         if worker.status is not None:
             raise RunError(worker.obituary())
-        if time.monotonic() > deadline:
+        if clock.now() > deadline:
             raise RunError(
                 f"TFF's worker did not answer in {_START_SECONDS} s; use --engine=compiled."
             )
