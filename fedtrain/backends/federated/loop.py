@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from fedtrain.backends.federated import stored
 from fedtrain.backends.federated.diagnostics import Diagnostics, DiagnosticsSettings
+from fedtrain.backends.federated.divergence import Divergence
 from fedtrain.backends.federated.engines.base import Engine
 from fedtrain.backends.federated.exchange import Exchange
 from fedtrain.backends.federated.federation import Federation
@@ -49,6 +50,9 @@ class RoundLoop:
         self._federation, self._engine, self._settings = federation, engine, settings
         self._monitor = Monitor(settings.intervals, run, start, reporter)
         self._diagnostics = Diagnostics(federation, settings.diagnostics)
+        self._divergence = Divergence(
+            len(federation.clients), start, settings.intervals.target_step
+        )
         self._warned: set[str] = set()
         self._state = engine.initial_state()
         self._states = federation.client_states(run.checkpoints)
@@ -86,6 +90,7 @@ class RoundLoop:
         exchange = Exchange(federation, federation.planner.plan(number), self._states)
         state, metrics = self._engine.train_round(self._state, exchange)
         seconds, states = time.perf_counter() - started, exchange.new_states
+        self._divergence.check(exchange.plan, int(metrics["diverged"]), state.weights)
         train = self._train_metrics(exchange.plan, metrics)
         record: Record = {"step": number, "seconds": seconds, "train": train}
         if federation.privacy:
@@ -99,11 +104,6 @@ class RoundLoop:
 
     def _train_metrics(self, plan: Round, metrics: dict[str, float]) -> Metrics:
         diverged = int(metrics["diverged"])
-        if diverged and diverged == len(plan.work):
-            raise RunError(
-                f"Every client of round {plan.number} diverged. Lower --learning_rate, set "
-                "--clip_norm, or scale the features. The last good checkpoint is kept."
-            )
         if diverged:
             self._warn_once(
                 "%d client(s) diverged in round %d and were left out; `diverged` in metrics.jsonl "

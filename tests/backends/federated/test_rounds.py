@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 
@@ -94,6 +96,25 @@ def test_when_all_diverge_the_last_good_round_is_kept(fit):
         fit(data=clients(classes=0)[1], learning_rate=5, run_dir="run", checkpoint_every=1000)
     assert len(records("run")) > 1
     assert all(np.isfinite(w).all() for w in weights("run"))
+
+
+def test_one_client_a_round_may_diverge_unless_that_keeps_happening(fit):
+    _, (x, y, owner) = clients((6,) * 20, classes=0)
+    options = {"clients_per_round": 1, "batch_size": 2, "learning_rate": 0.01, **NO_SPLIT}
+    some = np.where((owner % 3 == 0)[:, None], x * 1e18, x)
+    trained = [r["train"] for r in fit(data=(some, y, owner), rounds=60, **options).history]
+    assert 10 < sum(train["diverged"] for train in trained) < 30
+    assert trained[-1]["clients"] + trained[-1]["diverged"] == 1 and len(trained) == 60
+    with pytest.raises(fedtrain.RunError, match="round 10 diverged, as had the 9 before them"):
+        fit(data=(x * 1e18, y, owner), **options)
+    with pytest.raises(fedtrain.RunError, match="Every client of round 3 diverged"):
+        fit(data=(x * 1e18, y, owner), rounds=3, **options)
+
+
+def test_weights_that_the_server_blows_up_are_not_saved(fit):
+    with pytest.raises(fedtrain.RunError, match="server's weights diverged in round 1"):
+        fit(data=clients()[1], server_learning_rate=1e39, checkpoint_every=1, run_dir="run")
+    assert not os.listdir("run/checkpoints")
 
 
 def test_a_model_worse_than_a_constant_says_so(train, caplog):
