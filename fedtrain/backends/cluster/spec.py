@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import os
 from typing import NamedTuple
@@ -37,6 +38,11 @@ class Cluster:
         """The workers and parameter servers."""
         counts = {kind: len(self.addresses.get(kind, ())) for kind in ("ps", "worker")}
         return [Task(kind, number) for kind, count in counts.items() for number in range(count)]
+
+    @property
+    def hosts(self) -> list[str]:
+        addresses = itertools.chain(*self.addresses.values())
+        return sorted({address.rpartition(":")[0].strip("[]") for address in addresses})
 
     def tf_config(self, task: Task) -> str:
         role = {"cluster": self.addresses, "task": {"type": task.type, "index": task.number}}

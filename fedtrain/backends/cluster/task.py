@@ -28,7 +28,7 @@ def start(board: Board, cluster: spec.Cluster, task: spec.Task) -> Child:
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "PYTHONUNBUFFERED": "1",
         "GRPC_FAIL_FAST": "use_caller",  # an inherited "false" would hide a dead task for ever
-        "no_proxy": "*",
+        "no_grpc_proxy": ",".join(cluster.hosts),  # gRPC would send even these to `http_proxy`.
     }
     program = f"from {__name__} import main; main()"
     command = [sys.executable, "-c", program, *place, task.type, str(task.number)]

@@ -1,8 +1,12 @@
+import contextlib
+import socket
+import threading
+
 import psutil
 import pytest
 
 import fedtrain
-from tests.helpers import assert_close, task, weights
+from tests.helpers import assert_close, clients, task, weights
 
 
 @pytest.mark.slow
@@ -21,3 +25,21 @@ def test_workers_give_the_one_process_result_although_one_is_killed(train, caplo
     assert_close(weights(spread), weights(alone))
     assert [record["step"] for record in spread.history] == list(range(1, 16))
     assert not psutil.Process().children()
+
+
+@pytest.mark.slow
+def test_a_cluster_does_not_go_through_a_proxy(fit, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        for name in ("http_proxy", "https_proxy", "grpc_proxy"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_grpc_proxy", "example.org")
+
+        def give_up():
+            # A task that has connected would wait for the proxy's answer for ever.
+            with contextlib.suppress(OSError):
+                proxy.accept()
+                task("chief").kill()
+
+        threading.Thread(target=give_up, daemon=True).start()
+        assert fit(data=clients()[1], num_workers=1, rounds=2).step == 2
+        proxy.shutdown(socket.SHUT_RDWR)
