@@ -9,7 +9,7 @@ import os
 from typing import NamedTuple
 
 from fedtrain.config import Config
-from fedtrain.errors import UserError
+from fedtrain.errors import UserError, listing
 from fedtrain.system.processes import free_ports
 
 
@@ -68,12 +68,19 @@ def parse_tf_config() -> Cluster | None:
     """The cluster in TF_CONFIG with this process's role, or None if it names no cluster."""
     try:
         content = json.loads(os.environ.get("TF_CONFIG") or "{}")
+        if "sparseCluster" in content:
+            raise UserError(
+                "TF_CONFIG has a sparseCluster, but each task must know all the others. Give the "
+                "whole cluster; in Kubeflow, set enableDynamicWorker to false."
+            )
         if not content.get("cluster"):
             return None
         jobs = {kind: list(hosts) for kind, hosts in content["cluster"].items() if hosts}
         task = Task(content["task"]["type"], int(content["task"].get("index", 0)))
         if not all(host.rpartition(":")[2].isdigit() for hosts in jobs.values() for host in hosts):
             raise ValueError("an address lacks its port")
+    except UserError:
+        raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(
             f"TF_CONFIG is malformed ({error}); it must be JSON like "
@@ -81,12 +88,27 @@ def parse_tf_config() -> Cluster | None:
             '"task": {"type": "worker", "index": 0}}.'
         ) from None
     jobs.pop("evaluator", None)
-    cluster = Cluster(jobs, (task,))
-    if set(jobs) - {"chief", "worker", "ps"} or len(jobs.get("chief", ())) != 1:
-        raise UserError("TF_CONFIG's cluster must list one chief, and otherwise workers and ps.")
-    if task not in (CHIEF, EVALUATOR, *cluster.servers):
+    if unknown := sorted(set(jobs) - {"chief", "master", "worker", "ps"}):
+        raise UserError(
+            f"TF_CONFIG's cluster has {listing(unknown)}; use chief (or master), worker, ps and "
+            "evaluator."
+        )
+    if task != EVALUATOR and not 0 <= task.number < len(jobs.get(task.type, ())):
         raise UserError(f"TF_CONFIG names the task {task}, which its cluster does not have.")
-    return cluster
+    return _with_a_chief(jobs, task)
+
+
+def _with_a_chief(jobs: dict[str, list[str]], task: Task) -> Cluster:
+    """Older schedulers call the chief `master`. Where there is neither, it is the first worker."""
+    chiefs = jobs.pop("chief", []) + jobs.pop("master", [])
+    if not chiefs and "worker" in jobs:
+        chiefs = [jobs["worker"].pop(0)]
+        if task.type == "worker":
+            task = Task("worker", task.number - 1) if task.number else CHIEF
+    if len(chiefs) != 1:
+        raise UserError("TF_CONFIG's cluster must list one chief or master, or else workers.")
+    jobs = {kind: hosts for kind, hosts in {"chief": chiefs, **jobs}.items() if hosts}
+    return Cluster(jobs, (CHIEF if task.type == "master" else task,))
 
 
 def from_environment(config: Config) -> Cluster | None:
@@ -100,7 +122,10 @@ def from_environment(config: Config) -> Cluster | None:
         raise UserError("--mirrored would be ignored with TF_CONFIG. Remove it.")
     for kind, needed in (("worker", config.backend != "estimator"), ("ps", not config.federated)):
         if needed and kind not in cluster.addresses:
-            raise UserError(f"TF_CONFIG's cluster needs a {kind} for --backend={config.backend}.")
+            raise UserError(
+                f"TF_CONFIG's cluster needs a {kind} beside its chief for --backend="
+                f"{config.backend}. Without a chief or master, the first worker is the chief."
+            )
     for name, kind in (("num_workers", "worker"), ("num_ps", "ps")):
         if getattr(config, name) not in (None, len(cluster.addresses.get(kind, ()))):
             raise UserError(f"--{name} disagrees with TF_CONFIG. Remove it.")

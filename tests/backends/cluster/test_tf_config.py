@@ -13,13 +13,17 @@ from tests import helpers
 
 
 @contextlib.contextmanager
-def roles(names, *flags):
-    addresses = [f"127.0.0.1:{port}" for port in free_ports(3)]
-    cluster = {kind: [address] for kind, address in zip(("chief", "worker", "ps"), addresses)}
-    processes = {}
+def roles(names, *flags, kinds=("chief", "worker", "ps")):
+    """`names` are the tasks to start, such as ps or worker-1. `kinds` lists the cluster's."""
+    cluster, processes = {}, {}
+    for kind, port in zip(kinds, free_ports(len(kinds))):
+        cluster.setdefault(kind, []).append(f"127.0.0.1:{port}")
     try:
         for name in names:
-            role = json.dumps({"cluster": cluster, "task": {"type": name, "index": 0}})
+            kind, _, index = name.partition("-")
+            role = json.dumps(
+                {"cluster": cluster, "task": {"type": kind, "index": int(index or 0)}}
+            )
             environment = {**os.environ, "TF_CONFIG": role, "GRPC_FAIL_FAST": "false"}
             processes[name] = helpers.start(
                 "--run_dir=run", *flags, log=f"{name}.log", env=environment
@@ -58,6 +62,18 @@ def test_a_ps_that_never_starts_is_named():
     assert "ps-0 did not start within 25 s" in Path("chief.log").read_text()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "backend, names", [("estimator", ["master", "ps"]), ("fedavg", ["worker-0", "worker-1"])]
+)
+def test_a_master_or_else_the_first_worker_is_the_chief(backend, names):
+    kinds = [name.partition("-")[0] for name in names]
+    with roles(names, f"--backend={backend}", "--data=iris", kinds=kinds) as processes:
+        assert statuses(processes) == dict.fromkeys(names, 0), Path(f"{names[0]}.log").read_text()
+    assert json.loads(Path("run/summary.json").read_text())["test"]["accuracy"] > 0.8
+    assert "Test metrics" in Path(f"{names[0]}.log").read_text()
+
+
 def test_a_role_gives_up_on_a_chief_that_never_comes():
     with roles(["ps"], "--backend=estimator", "--cluster_timeout=1") as processes:
         assert statuses(processes) == {"ps": 1}
@@ -74,7 +90,19 @@ GOOD = {"chief": ["a:1"], "worker": ["a:2"], "ps": ["a:3"]}
         ("{cluster", [], "malformed"),
         ({"cluster": GOOD}, [], "malformed"),
         ({"cluster": GOOD, "task": {"type": "worker", "index": 1}}, [], "worker-1"),
-        ({"cluster": {"worker": ["a:1"]}, "task": {"type": "worker"}}, [], "one chief"),
+        ({"cluster": {"ps": ["a:1"]}, "task": {"type": "ps"}}, [], "one chief"),
+        ({"cluster": {**GOOD, "master": ["a:4"]}, "task": {"type": "ps"}}, [], "one chief"),
+        ({"cluster": {**GOOD, "learner": ["a:4"]}, "task": {"type": "ps"}}, [], "has 'learner'"),
+        (
+            {"cluster": {"worker": ["a:1"]}, "task": {"type": "worker"}},
+            ["--run_dir=r"],
+            "needs a ps",
+        ),
+        (
+            {"sparseCluster": {"worker": {"0": "a:1"}}, "task": {"type": "worker"}},
+            [],
+            "sparseCluster",
+        ),
         ({"cluster": GOOD, "task": {"type": "ps"}}, [], "set --run_dir"),
         ({"cluster": GOOD, "task": {"type": "ps"}}, ["--run_dir=r", "--num_ps=2"], "disagrees"),
     ],
