@@ -14,6 +14,7 @@ from fedtrain.backends.estimator.serving import PredictionGraph
 from fedtrain.backends.estimator.training import Training
 from fedtrain.backends.estimator.variables import from_groups
 from fedtrain.bridge import tf
+from fedtrain.bridge.estimator import without_deprecation_warnings
 from fedtrain.config import Config
 from fedtrain.data.dataset import Dataset
 from fedtrain.data.loading import raw_inputs
@@ -28,6 +29,7 @@ from fedtrain.trainer import Backend
 
 
 class EstimatorBackend(Backend):
+    @without_deprecation_warnings()
     def __init__(self, config: Config, data: Dataset) -> None:
         self._cluster = spec.from_environment(config)
         if not self._cluster and (config.num_workers or config.num_ps):
@@ -75,6 +77,7 @@ class EstimatorBackend(Backend):
                     f"{run_dir} has other feature columns ({name}); use the same flags."
                 )
 
+    @without_deprecation_warnings()
     def train(
         self, run: RunDirectory, start: int, recorder: Recorder, signals: StopSignals
     ) -> None:
@@ -106,6 +109,7 @@ class EstimatorBackend(Backend):
             f"{__package__}.training:run_task", self.config, data.schema, run, start, arrays, texts
         )
 
+    @without_deprecation_warnings()
     def servable(self, checkpoint: Checkpoint) -> Servable:
         self._graph.load(from_groups(checkpoint.groups))
         return self._graph.servable()

@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -159,3 +163,30 @@ def test_100_mb_of_arrays_stay_out_of_the_graph(train, tmp_path):
 def test_divergence_is_explained(train):
     with pytest.raises(fedtrain.RunError, match="diverged after step 0. Lower --learning_rate"):
         train(data=clients(classes=0)[1], optimizer="sgd", learning_rate=50, **ESTIMATOR)
+
+
+SCRIPT = """
+import tensorflow as tf
+
+import fedtrain
+
+
+def columns():
+    return [tf.feature_column.indicator_column(
+        tf.feature_column.categorical_column_with_identity("own", 2)
+    )]
+
+
+fedtrain.train(backend="estimator", data="iris", model="wide_deep", steps=5)
+columns()
+"""
+
+
+@pytest.mark.slow
+def test_a_script_that_imported_tensorflow_gets_only_its_own_deprecation_warnings():
+    Path("script.py").write_text(SCRIPT)
+    done = subprocess.run(
+        [sys.executable, "script.py"], capture_output=True, text=True, timeout=200
+    )
+    warned = [line for line in done.stderr.splitlines() if "deprecated" in line]
+    assert done.returncode == 0 and warned and all("script.py" in line for line in warned), warned
