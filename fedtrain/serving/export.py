@@ -15,6 +15,7 @@ from fedtrain.data.tables.sentences import SavedModelEncoder
 from fedtrain.runs import storage
 from fedtrain.runs.archives import GivenGroups, write_arrays
 from fedtrain.serving.exported import SCHEMA_FILE, WEIGHTS_FILE, Notes
+from fedtrain.system import paths
 
 Tensors = dict[str, tf.Tensor]
 
@@ -68,7 +69,7 @@ def write_export(folder: Path, servable: Servable, schema: Schema, notes: Notes)
     }
     with storage.replacing_folder(folder) as partial:
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        tf.saved_model.save(root, str(partial), signatures, options)
+        tf.saved_model.save(root, paths.for_tensorflow(partial), signatures, options)
         (partial / SCHEMA_FILE).parent.mkdir()
         write_arrays(partial / WEIGHTS_FILE, servable.weights)
         storage.write_json(

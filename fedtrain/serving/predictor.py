@@ -20,6 +20,7 @@ from fedtrain.data.reading import Reading
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError, first_line, listing
 from fedtrain.serving import exported
+from fedtrain.system import paths
 from fedtrain.tasks import metrics
 from fedtrain.tasks.scoring import Scoring, ScoringSettings
 
@@ -109,7 +110,7 @@ class Predictor:
         from fedtrain.bridge import tf
 
         try:
-            return tf.saved_model.load(str(self._folder))
+            return tf.saved_model.load(paths.for_tensorflow(self._folder))
         except (OSError, ValueError, RuntimeError, IndexError, tf.errors.OpError) as error:
             raise UserError(
                 f"{self._folder} is damaged ({first_line(error)}); delete the run's summary.json "

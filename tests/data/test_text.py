@@ -10,6 +10,7 @@ from fedtrain.bridge import tf
 from fedtrain.data import spill
 from fedtrain.data.tables import sentences
 
+ENCODER = "encoder [v2]"
 ODD = ["très\u00a0bien, café", "", "  GOOD  ", "日本語 😀", "x " * 1000]
 
 
@@ -48,19 +49,19 @@ class Counts(tf.Module):
 
 @pytest.mark.parametrize("options", [{"rounds": 10}, {"backend": "estimator", "steps": 100}])
 def test_a_saved_model_encoder_is_cached_and_exported(train, reviews, options):
-    tf.saved_model.save(Counts(), "encoder")
-    result = train(data=reviews, label="y", text_encoder="encoder", **options)
+    tf.saved_model.save(Counts(), ENCODER)
+    result = train(data=reviews, label="y", text_encoder=ENCODER, **options)
     assert result.test["accuracy"] > 0.9
 
     [path] = spill.cache_folder().iterdir()
     with sqlite3.connect(path) as cache:
         cache.execute("UPDATE vectors SET vector = ?", [np.full(3, 7, np.float32).tobytes()])
-    assert sentences.embed("encoder", [reviews.text[0], "good café"]).tolist() == [
+    assert sentences.embed(ENCODER, [reviews.text[0], "good café"]).tolist() == [
         [7] * 3,
         [2, 0, 2],
     ]
 
-    shutil.rmtree("encoder")
+    shutil.rmtree(ENCODER)
     assert served(result, ["so good", "so bad"]).argmax(axis=1).tolist() == [1, 0]
     assert fedtrain.load_model(result.run_dir).evaluate(reviews)["accuracy"] > 0.9
 

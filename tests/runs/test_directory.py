@@ -91,3 +91,18 @@ def test_someone_elses_files_are_left_alone(train, name):
         train(rounds=1, **RUN)
     assert [path for path in Path("run").rglob("*") if path.is_file()] == [theirs]
     assert json.loads(theirs.read_text()) == {"format_version": 1}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rounds": 2},
+        {"backend": "estimator", "steps": 20},
+        helpers.slow({"backend": "estimator", "steps": 20, "num_workers": 1}),
+        helpers.slow({"backend": "parameter_server", "steps": 20, "num_workers": 1}),
+    ],
+)
+def test_a_path_that_looks_like_a_glob_is_only_a_path(train, options):
+    result = train(data="iris", run_dir="study [2024]/is it *?/run", **options)
+    assert result.summary["validation"]["num_examples"] == 15
+    assert len(fedtrain.load_model(result.run_dir).predict("iris")) == 150

@@ -6,10 +6,12 @@ import dataclasses
 import itertools
 import json
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 from fedtrain.config import Config
 from fedtrain.errors import UserError, listing
+from fedtrain.system import paths
 from fedtrain.system.processes import free_ports
 
 
@@ -118,6 +120,12 @@ def from_environment(config: Config) -> Cluster | None:
         return None
     if not config.run_dir:
         raise UserError("With TF_CONFIG, set --run_dir to a folder that all the tasks share.")
+    # A link to the folder would exist on one machine only, and the servers write its checkpoints.
+    if config.backend == "estimator" and paths.looks_like_a_glob(Path(config.run_dir).expanduser()):
+        raise UserError(
+            "Estimator reads *, ?, [ and \\ in a path as a pattern. With TF_CONFIG, give --run_dir "
+            "an absolute path without them; a symbolic link will do."
+        )
     if config.mirrored:
         raise UserError("--mirrored would be ignored with TF_CONFIG. Remove it.")
     for kind, needed in (("worker", config.backend != "estimator"), ("ps", not config.federated)):

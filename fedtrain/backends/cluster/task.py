@@ -16,13 +16,13 @@ from fedtrain.backends.cluster.board import Board, Link
 from fedtrain.backends.cluster.job import Job
 from fedtrain.errors import RunError, UserError
 from fedtrain.runs.directory import RunDirectory
-from fedtrain.system import kernels
+from fedtrain.system import kernels, paths
 from fedtrain.system.processes import Child
 
 
 def start(board: Board, cluster: spec.Cluster, task: spec.Task) -> Child:
     board.run.logs.mkdir(exist_ok=True)
-    place = [str(board.run.path.absolute()), board.attempt]
+    place = [paths.for_tensorflow(board.run.path), board.attempt]
     environment = {
         "TF_CONFIG": cluster.tf_config(task),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),

@@ -24,6 +24,7 @@ from fedtrain.runs.checkpoints import Checkpoint
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.recorder import Recorder
 from fedtrain.serving.export import Servable
+from fedtrain.system import paths
 from fedtrain.system.signals import StopSignals
 from fedtrain.trainer import Backend
 
@@ -89,10 +90,11 @@ class EstimatorBackend(Backend):
                 cluster = spec.on_this_machine(config, evaluator)
             return run_tasks(job, cluster, recorder, signals)
         shutil.rmtree(run.cluster, ignore_errors=True)
+        scratch = RunDirectory(paths.for_tensorflow(run.path)).cluster
         try:
             with signals.held():
                 should_stop = lambda: recorder.stop_requested or signals.pending  # noqa: E731
-                Training(job, recorder, self._model_fn, run.cluster, should_stop).run()
+                Training(job, recorder, self._model_fn, scratch, should_stop).run()
         finally:
             shutil.rmtree(run.cluster, ignore_errors=True)
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from fedtrain.data import spill
 from fedtrain.errors import UserError, first_line
+from fedtrain.system import paths
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class SavedModelEncoder:
     def loaded(self) -> Any:
         from fedtrain.bridge import tf
 
-        return tf.saved_model.load(str(self._folder))
+        return tf.saved_model.load(paths.for_tensorflow(self._folder))
 
     def __call__(self, texts: Any) -> Any:
         from fedtrain.bridge import tf

@@ -104,6 +104,7 @@ GOOD = {"chief": ["a:1"], "worker": ["a:2"], "ps": ["a:3"]}
             "sparseCluster",
         ),
         ({"cluster": GOOD, "task": {"type": "ps"}}, [], "set --run_dir"),
+        ({"cluster": GOOD, "task": {"type": "ps"}}, ["--run_dir=a[1]"], "as a pattern"),
         ({"cluster": GOOD, "task": {"type": "ps"}}, ["--run_dir=r", "--num_ps=2"], "disagrees"),
     ],
 )
