@@ -110,3 +110,9 @@ def test_ftrl_starts_from_the_models_weights_and_keeps_them_as_the_rate_falls(tr
         squares = [n + g**2 for n, g in zip(squares, gradients)]
         model = [w - rate * g / np.sqrt(n) for w, g, n in zip(model, gradients, squares)]
     assert_close(exported_weights(result), model)
+
+
+def test_fine_tuning_follows_a_run_that_has_spent_its_budget(train):
+    result = train(data="iris", rounds=2, update_clip_norm=1, target_epsilon=8, finetune_epochs=1)
+    assert result.summary["privacy"]["epsilon"] == pytest.approx(8, rel=1e-3)
+    assert result.summary["per_client"]["finetuned"]["mean"] > 0.5
