@@ -25,7 +25,7 @@ from fedtrain.runs.recorder import Recorder
 from fedtrain.runs.result import Result
 from fedtrain.serving import exported, warm_start
 from fedtrain.serving.testing import ClientOutputs, Testing
-from fedtrain.system import kernels, references
+from fedtrain.system import kernels, memory, references
 from fedtrain.system.signals import StopSignals
 from fedtrain.tasks.scoring import Scoring, ScoringSettings
 
@@ -105,6 +105,7 @@ class Trainer:
         self._load_backend = load_backend
         self._callbacks = tuple(callbacks)
 
+    @memory.explaining_exhaustion()
     def fit(self) -> Result:
         """Trains, or resumes, or returns the result of a run that had finished.
 

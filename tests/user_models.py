@@ -164,3 +164,19 @@ def standard_model_fn(features, labels, mode, params):
     optimizer.iterations = v1.train.get_global_step()
     step = optimizer.apply_gradients(zip(tf.gradients(loss, variables), variables))
     return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step)
+
+
+def enormous(input_shape, num_outputs):
+    stack = [layers.Dense(300_000), layers.Dense(3_000_000), layers.Dense(num_outputs)]
+    return tf.keras.Sequential(stack)
+
+
+class Greedy(layers.Layer):
+    """While training, it asks for a petabyte."""
+
+    def call(self, x, training=False):
+        return x + tf.reduce_sum(tf.tile(x, [2**22, 2**22])) if training else x
+
+
+def greedy(input_shape, num_outputs):
+    return tf.keras.Sequential([Greedy(), layers.Dense(num_outputs)])

@@ -43,9 +43,12 @@ def integer(value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Integral):
         raise ValueError("a whole number")
     try:
-        return int(value)
+        result = int(value)
     except ValueError:
         raise ValueError("a whole number") from None
+    if abs(result) >= 2**63:
+        raise ValueError("a whole number that fits 64 bits")
+    return result
 
 
 def number(value: Any) -> float:
@@ -85,7 +88,7 @@ def names(value: Any) -> tuple[str, ...]:
 
 def integers(value: Any) -> tuple[int, ...]:
     try:
-        return tuple(int(item) for item in names(value))
+        return tuple(map(integer, names(value)))
     except ValueError:
         raise ValueError("whole numbers separated by commas") from None
 

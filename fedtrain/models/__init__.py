@@ -15,7 +15,7 @@ from fedtrain.errors import UserError, first_line
 from fedtrain.models.builtin import BUILDERS, LayerSettings
 from fedtrain.runs.checkpoints import check_shapes
 from fedtrain.serving import exported, warm_start
-from fedtrain.system import references
+from fedtrain.system import memory, references
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,15 +84,17 @@ def _built(
 ) -> tf.keras.Model:
     shape = input_shape or schema.input_shape
     if isinstance(settings.model, str) and settings.model in BUILDERS:
-        with _seeded(settings.seed):
+        with _seeded(settings.seed), _within_memory("lower --hidden_units"):
             return BUILDERS[settings.model](shape, outputs, settings.layers)
 
     function = references.load(settings.model, "--model")
     try:
-        with _seeded(settings.seed):
+        with _seeded(settings.seed), _within_memory("use a smaller --model"):
             model = function(shape, outputs)
             is_model = isinstance(model, tf.keras.Model)
             logits = model(tf.zeros([2, *shape]), training=False) if is_model else None
+    except memory.TooLarge as error:
+        raise UserError(_cause(error)) from None
     except Exception as error:
         raise UserError(
             f"--model failed for input shape {shape} and {outputs} outputs with "
@@ -116,6 +118,19 @@ def _cause(error: Exception) -> str:
     if paragraphs[0].startswith("Exception encountered") and len(paragraphs) > 1:
         return paragraphs[1].splitlines()[0][:300]
     return first_line(error)
+
+
+def _within_memory(remedy: str) -> contextlib.AbstractContextManager[None]:
+    """Counts a model's weights as they are asked for, before any memory is taken for them."""
+    count = 0
+
+    def create(create_next: Callable[..., tf.Variable], **arguments: object) -> tf.Variable:
+        nonlocal count
+        count += tf.TensorShape(arguments.get("shape")).num_elements() or 0
+        memory.check_weights_fit(count, remedy)
+        return create_next(**arguments)
+
+    return tf.variable_creator_scope(create)
 
 
 @contextlib.contextmanager

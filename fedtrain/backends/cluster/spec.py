@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from fedtrain.config import Config
 from fedtrain.errors import UserError, listing
-from fedtrain.system import paths
+from fedtrain.system import memory, paths
 from fedtrain.system.processes import free_ports
+
+_LEAST_BYTES_PER_TASK = 10**8  # Importing TensorFlow takes more than this.
 
 
 class Task(NamedTuple):
@@ -117,6 +119,9 @@ def from_environment(config: Config) -> Cluster | None:
     """Like `parse_tf_config`, and refuses flags that do not go with it."""
     cluster = parse_tf_config()
     if cluster is None:
+        count = (config.num_workers or 0) + (config.num_ps or 0)
+        remedy = "lower --num_workers or --num_ps"
+        memory.check_fits(count * _LEAST_BYTES_PER_TASK, f"{count:,} tasks", remedy)
         return None
     if not config.run_dir:
         raise UserError("With TF_CONFIG, set --run_dir to a folder that all the tasks share.")

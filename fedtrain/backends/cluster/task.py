@@ -16,7 +16,7 @@ from fedtrain.backends.cluster.board import Board, Link
 from fedtrain.backends.cluster.job import Job
 from fedtrain.errors import RunError, UserError
 from fedtrain.runs.directory import RunDirectory
-from fedtrain.system import kernels, paths
+from fedtrain.system import kernels, memory, paths
 from fedtrain.system.processes import Child
 
 
@@ -72,7 +72,8 @@ def _run(run_dir: str, attempt: str, kind: str, number: str) -> int:
     kernels.choose_kernels(job.config.model, job.schema.input_shape)
     print(f"{task} started as process {os.getpid()}")
     try:
-        pkgutil.resolve_name(job.entry)(job, link)
+        with memory.explaining_exhaustion():
+            pkgutil.resolve_name(job.entry)(job, link)
     except Exception as error:
         traceback.print_exc()
         if isinstance(error, RunError | UserError):

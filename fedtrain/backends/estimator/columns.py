@@ -12,7 +12,7 @@ from fedtrain.bridge import tf
 from fedtrain.data.schema import ARRAY_KEY, Column, Schema
 from fedtrain.data.tables import encoding
 from fedtrain.errors import UserError, listing, suggestion
-from fedtrain.system import references
+from fedtrain.system import memory, references
 
 fc = tf.feature_column
 _CROSSING_BUCKETS = 10  # for a crossed number when --num_buckets is 0
@@ -83,6 +83,7 @@ def make_columns(settings: ColumnSettings, schema: Schema) -> Columns:
         return _own_columns(settings.feature_columns)
     if not schema.is_table:
         return Columns([fc.numeric_column(ARRAY_KEY, schema.shape)], [])
+    _check_size(settings, schema)
     dense, sparse = [], []
     for column in schema.columns:
         if column.is_scalar:
@@ -101,6 +102,15 @@ def make_columns(settings: ColumnSettings, schema: Schema) -> Columns:
     return Columns(
         dense, sparse + [_crossed(cross, settings, schema) for cross in settings.crosses]
     )
+
+
+def _check_size(settings: ColumnSettings, schema: Schema) -> None:
+    categories = sum(c.width for c in schema.columns if c.kind in ("category", "hashed"))
+    crossed = len(settings.crosses) * settings.cross_buckets * schema.task.num_outputs
+    memory.check_weights_fit(categories * settings.embedding_width, "lower --embedding_width")
+    memory.check_weights_fit(crossed, "lower --cross_buckets")
+    # Working out a column's cuts takes three arrays of doubles.
+    memory.check_fits(24 * settings.num_buckets, "Cutting a column", "lower --num_buckets")
 
 
 def _categorical(column: Column) -> Any:

@@ -123,6 +123,9 @@ class Federation:
         """Refuses whatever would fail or mislead later, so that it shows before any training."""
         compatibility.check(self.pieces, self.setup)
         self.planner.cohort(1)
+        self.planner.check_size("--local_steps" if self._config.local_steps else "--local_epochs")
+        if self._config.finetune_epochs:
+            self.planner.check_size("--finetune_epochs", self._config.finetune_epochs)
         try:
             self.blocks.train  # noqa: B018
         except UserError:

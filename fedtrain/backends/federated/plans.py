@@ -11,7 +11,10 @@ import numpy as np
 from fedtrain.algorithms.schedules import Schedule
 from fedtrain.data.clients import Batches, ClientData, Clients
 from fedtrain.data.examples import Examples
-from fedtrain.system import seeds
+from fedtrain.errors import UserError
+from fedtrain.system import memory, seeds
+
+_MOST_STEPS = 2**31 - 1
 
 # An algorithm's own `sample`.
 Sampler = Callable[[int, np.ndarray, int, np.random.Generator], list[int]]
@@ -102,6 +105,19 @@ class Planner:
         """Full work for each of `clients`, as a round 0 that training does not have."""
         work = [self._work(0, client, False) for client in clients]
         return Round(0, self._settings.schedule.learning_rate, work, len(work), 0)
+
+    def check_size(self, flag: str, local_epochs: int | None = None) -> None:
+        """Refuses a round whose plan could not be held. `local_epochs` overrides the run's own."""
+        size = int(self.sizes.max())
+        batch_size = self.batch_size or size
+        steps = local_epochs * -(-size // batch_size) if local_epochs else self._steps(size)
+        if steps > _MOST_STEPS:
+            raise UserError(
+                f"The largest client would take {steps:,} steps in a round, and {_MOST_STEPS:,} "
+                f"can be counted; lower {flag}."
+            )
+        # Each visit of an example is a 4-byte position, in the plan and again in a block.
+        memory.check_fits(8 * steps * batch_size, f"The plan of {steps:,} steps", f"lower {flag}")
 
     def _steps(self, size: int) -> int:
         """How many steps a client of this size takes, unless it straggles."""

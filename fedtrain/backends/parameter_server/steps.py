@@ -49,7 +49,7 @@ def worker_dataset(job: Job, workers: int) -> tf.data.Dataset:
         )
         return expand(job.schema, x), y
 
-    return dataset.batch(config.batch_size or rows).repeat().map(decode).prefetch(2)
+    return dataset.batch(min(config.batch_size or rows, rows)).repeat().map(decode).prefetch(2)
 
 
 def _default_step(

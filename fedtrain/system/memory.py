@@ -1,0 +1,51 @@
+"""Refuses what cannot fit into this machine's memory, and explains running out of it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+from fedtrain.errors import RunError, UserError, first_line
+
+# TensorFlow raises the same error for a full disk, so only its text tells the two apart.
+_OUT_OF_MEMORY = re.compile("OOM when allocating.*|Out of memory.*")
+
+
+_MESSAGE = "The run ran out of memory"
+
+
+class TooLarge(UserError):
+    """A request that cannot fit, whatever else the machine is doing."""
+
+
+def check_fits(least_bytes: float, subject: str, remedy: str) -> None:
+    """`least_bytes` must be a lower bound, so that nothing is refused that could have run."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if least_bytes > total:
+        raise TooLarge(
+            f"{subject} would take at least {least_bytes / 1e9:,.0f} GB of memory, and this "
+            f"machine has {total / 1e9:,.0f} GB; {remedy}."
+        )
+
+
+def check_weights_fit(count: int, remedy: str) -> None:
+    """Training holds at least the variables, their gradients and the copy that is saved."""
+    check_fits(3 * 4 * count, f"A model of {count:,} weights or more", remedy)
+
+
+@contextlib.contextmanager
+def explaining_exhaustion() -> Iterator[None]:
+    """Gives NumPy's, TensorFlow's and TFF's ways of running out of memory one message."""
+    try:
+        yield
+    except Exception as error:
+        found = _OUT_OF_MEMORY.search(f"{error}\n{error.__cause__}")
+        if _MESSAGE in str(error) or not (found or isinstance(error, MemoryError)):
+            raise
+        raise RunError(
+            f"{_MESSAGE} ({found[0][:200] if found else first_line(error)}). Lower --batch_size "
+            "or --clients_per_round, use a smaller model, or free some memory. Checkpoints that "
+            "were written are kept."
+        ) from error

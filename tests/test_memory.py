@@ -1,0 +1,42 @@
+"""What cannot fit is refused before training, and running out of memory says so."""
+
+import os
+
+import pytest
+
+import fedtrain
+from tests import user_models
+from tests.helpers import slow
+
+ESTIMATOR = {"backend": "estimator"}
+
+
+@pytest.mark.parametrize(
+    "options, remedy",
+    [
+        ({"model": "mlp", "hidden_units": "2000000,2000000"}, "lower --hidden_units"),
+        ({"model": "mlp", "hidden_units": "2000000,2000000", **ESTIMATOR}, "lower --hidden_units"),
+        ({"model": user_models.enormous}, "use a smaller --model"),
+        ({"local_epochs": 10**9}, "lower --local_epochs"),
+        ({"local_steps": 2 * 10**9, "batch_size": 0, "num_clients": 1}, "lower --local_steps"),
+        ({"finetune_epochs": 10**9}, "lower --finetune_epochs"),
+        ({"num_buckets": 10**12, **ESTIMATOR}, "lower --num_buckets"),
+        ({"crosses": "colour:site", "cross_buckets": 10**12, **ESTIMATOR}, "lower --cross_buckets"),
+        ({"embedding_width": 10**12, **ESTIMATOR}, "lower --embedding_width"),
+        ({"num_workers": 10**6}, "lower --num_workers"),
+        ({"steps": 10**30, **ESTIMATOR}, "--steps must be a whole number that fits"),
+    ],
+)
+def test_a_request_that_cannot_fit_is_refused(train, frame, options, remedy):
+    with pytest.raises(fedtrain.UserError, match=remedy) as refusal:
+        train(data=frame, label="y", run_dir="run", **options)
+    assert "\n" not in str(refusal.value) and not os.path.exists("run")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"engine": "tff"}, ESTIMATOR, slow({"backend": "parameter_server", "num_workers": 1})],
+)
+def test_running_out_of_memory_has_a_message_of_its_own(train, options):
+    with pytest.raises(fedtrain.RunError, match="^The run ran out of memory.*Lower --batch_size"):
+        train(data="iris", model=user_models.greedy, **options)
