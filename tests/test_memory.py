@@ -2,11 +2,11 @@
 
 import os
 
+import numpy as np
 import pytest
 
 import fedtrain
 from tests import user_models
-from tests.helpers import slow
 
 ESTIMATOR = {"backend": "estimator"}
 
@@ -33,10 +33,15 @@ def test_a_request_that_cannot_fit_is_refused(train, frame, options, remedy):
     assert "\n" not in str(refusal.value) and not os.path.exists("run")
 
 
+def test_numpy_running_out_of_memory_has_a_message_of_its_own(train):
+    with pytest.raises(fedtrain.RunError, match=r"^The run ran out of memory \(Unable to alloc"):
+        train(data="iris", metrics=lambda labels, predictions: np.empty(2**50))
+
+
+@pytest.mark.slow  # TensorFlow's allocator waits ten seconds for memory to come free.
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"engine": "tff"}, ESTIMATOR, slow({"backend": "parameter_server", "num_workers": 1})],
+    "options", [{}, {"engine": "tff"}, ESTIMATOR, {"backend": "parameter_server", "num_workers": 1}]
 )
-def test_running_out_of_memory_has_a_message_of_its_own(train, options):
+def test_tensorflow_running_out_of_memory_has_a_message_of_its_own(train, options):
     with pytest.raises(fedtrain.RunError, match="^The run ran out of memory.*Lower --batch_size"):
         train(data="iris", model=user_models.greedy, **options)
