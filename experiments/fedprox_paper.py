@@ -38,7 +38,7 @@ def train(args: argparse.Namespace) -> dict[Case, pd.Series]:
         sweeps = {
             (data, share, method): pool.submit(
                 fedtrain.sweep, {"seed": range(1 if args.quick else 5)},
-                rounds=2 if args.quick else 200, clients_per_round=10, local_epochs=20,
+                rounds=30 if args.quick else 200, clients_per_round=10, local_epochs=20,
                 batch_size=10, learning_rate=0.01, stragglers=share, eval_every=2 if share else 5,
                 track_global_loss=True, track_dissimilarity=not share, checkpoint_every=50,
                 run_dir=args.output / f"case-{index}", **DATA[data], **METHODS[method],

@@ -26,7 +26,7 @@ def main() -> None:
         for path in sorted(args.folder.glob("processed.*.data"))
     )
     patients["disease"] = patients.disease > 0
-    federated = {"backend": "fedavg", "engine": "compiled", "rounds": 3 if args.quick else 50}
+    federated = {"backend": "fedavg", "engine": "compiled", "rounds": 20 if args.quick else 50}
     steps = 50 if args.quick else 1000
     methods = {f"{name} alone": federated for name in patients.hospital.unique()}
     methods["federated"] = federated

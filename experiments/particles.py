@@ -44,7 +44,7 @@ def main() -> None:
     acceleration = SCALE * np.diff(triples, 2, axis=1)[:, 0, 1:-1].reshape(-1)
     result = fedtrain.train(
         backend="estimator", data=(features(triples[:, :2]).numpy(), acceleration), model="mlp",
-        hidden_units=[64, 64], steps=200 if args.quick else 10_000, eval_every=5000,
+        hidden_units=[64, 64], steps=1000 if args.quick else 10_000, eval_every=5000,
         run_dir=args.output / "run",
     )  # fmt: skip
     truth = simulate(20, WINDOW + horizon, rng)

@@ -10,12 +10,12 @@ import fedtrain
 
 def main() -> None:
     args = common.arguments("privacy", __doc__, fashion=True)
-    clients = 150 if args.quick else 3000
+    clients = 750 if args.quick else 3000
     budgets = [None, 2] if args.quick else [None, 0.25, 0.5, 1, 2, 8]
     swept = fedtrain.sweep(
         {"target_epsilon": budgets, "seed": range(1 if args.quick else 3)},
         data=args.data, num_clients=clients, clients_per_round=clients // 15,
-        rounds=2 if args.quick else 100, update_clip_norm=0.3, weighting="uniform", delta=1e-5,
+        rounds=100, update_clip_norm=0.3, weighting="uniform", delta=1e-5,
         run_dir=args.output,
     )  # fmt: skip
     runs = common.results(swept)

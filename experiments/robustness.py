@@ -29,7 +29,7 @@ def main() -> None:
         for name, defence in list(DEFENCES.items())[:: 4 if args.quick else 1]:
             swept = fedtrain.sweep(
                 {"seed": range(1 if args.quick else 3)}, data=args.data, num_clients=100,
-                clients_per_round=20, rounds=3 if args.quick else 30, learning_rate=0.03,
+                clients_per_round=20, rounds=60 if args.quick else 30, learning_rate=0.03,
                 run_dir=args.output / f"{row}-{name}", **faulty, **defence,
             )  # fmt: skip
             means.setdefault(fault, {})[name] = swept.table.test_accuracy[0]

@@ -28,10 +28,10 @@ def main() -> None:
         options = {
             "data": args.data, "partition": "dirichlet", "dirichlet_alpha": 0.1, "num_clients": 100,
             "model": "mlp", "hidden_units": 200, "batch_size": 20, "eval_every": 5,
-            "rounds": 2 if args.quick else 100, "checkpoint_every": 0,
+            "rounds": 60 if args.quick else 100, "checkpoint_every": 0,
             "run_dir": args.output / name, **method,
         }  # fmt: skip
-        rates, seeds = (rates[:1], [0]) if args.quick else (rates, [0, 1, 2])
+        rates, seeds = (rates[-1:], [0]) if args.quick else (rates, [0, 1, 2])
         tuned = fedtrain.sweep({"server_learning_rate": rates, "seed": [0]}, **options)
         best = tuned.runs[0][0].summary["options"]["server_learning_rate"]
         swept = fedtrain.sweep({"server_learning_rate": [best], "seed": seeds}, **options)

@@ -26,6 +26,7 @@ def test_examples(page, capsys, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     runpy.run_path(str(ROOT / "docs/sample_data.py"))
     for language, file, code in BLOCK.findall(page.read_text()):
+        capsys.readouterr()  # What an earlier block printed must not count for this one.
         if file:
             Path(file).write_text(code)
         elif language == "python":
@@ -36,7 +37,10 @@ def test_examples(page, capsys, monkeypatch):
                 program, *arguments = shlex.split(line)
                 assert os.path.basename(program) == "fedtrain"
                 status = main([*arguments, *SHORTER.get(page.name, [])])
-                assert status == 0, capsys.readouterr().err
+                printed = capsys.readouterr()
+                assert status == 0, printed.err
+                outputs = [a.partition("=")[2] for a in arguments if a.startswith("--output=")]
+                assert all(map(os.path.exists, outputs)) if outputs else printed.out, line
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -15,7 +15,8 @@ from tests.helpers import ROOT
 
 def hospitals(rng):
     for name in ("north", "south"):
-        rows = np.column_stack([rng.integers(1, 4, (40, 13)), np.arange(40) % 3])
+        rows = np.column_stack([rng.integers(1, 4, (100, 13)), np.arange(100) % 3])
+        rows[:, 0] += 20 * (rows[:, -1] > 0)  # The sick are older.
         lines = [",".join(map(str, row)).replace("3,3,3", "3,?,3") for row in rows]
         Path(f"processed.{name}.data").write_text("\n".join(lines))
 
@@ -33,27 +34,44 @@ def recordings(rng):
         wavfile.write(f"{digit}_s{speaker}_{take}.wav", 8000, (3000 * tone).astype(np.int16))
 
 
+# By script: what makes its data, its arguments, how many figures it draws, and for each of some
+# printed numbers the text before it and its range. No untrained model lies within a range.
+DIGITS = ["--data=digits"]
 CASES = {
-    "fedprox_paper": (None, [], r"90% stragglers, FedProx, mu 1 +test accuracy 0\.\d", 2),
-    "server_optimizers": (None, ["--data=digits"], r"SCAFFOLD .* accuracy 0\.\d", 1),
-    "privacy": (None, ["--data=digits"], r"epsilon 2 +noise +\d\.\d+ +accuracy 0\.\d", 1),
-    "robustness": (None, ["--data=digits"], r"Krum +test accuracy 0\.\d", 1),
-    "particles": (None, [], r"RMSE at step 20: 0\.\d", 1),
-    "heart_disease": (hospitals, ["."], r"pooled, parameter server +accuracy 0\.\d", 1),
-    "tweet_sentiment": (tweets, ["."], r"\npositive +\d+ +\d+ +\d+", 0),
-    "spoken_digits": (recordings, ["."], r"accuracy [01]\.\d+ on 4 recordings", 0),
-}
+    "fedprox_paper": (None, [], 2, {"90% stragglers, FedProx, mu 1 +test accuracy": (0.6, 1)}),
+    "server_optimizers": (
+        None, DIGITS, 1, {"FedYogi .* accuracy": (0.7, 1), "SCAFFOLD .* accuracy": (0.6, 1)}
+    ),
+    "privacy": (None, DIGITS, 1, {
+        "epsilon 2 +noise": (1.7, 1.8),
+        "epsilon 2 .* accuracy": (0.7, 1),
+        "still clipped: +accuracy": (0.7, 1),
+    }),
+    "robustness": (
+        None, DIGITS, 1, {"Krum +test accuracy": (0.6, 1), "mean +test accuracy": (0, 0.2)}
+    ),
+    "particles": (
+        None, [], 1, {"RMSE at step 20:": (0.001, 0.2), "predicting rest gives": (0.6, 0.9)}
+    ),
+    "heart_disease": (hospitals, ["."], 1, {
+        f"{method} +accuracy": (0.9, 1) for method in ("federated", "Estimator", "parameter server")
+    }),
+    "tweet_sentiment": (tweets, ["."], 0, {"macro recall": (0.9, 1), "\nnegative": (3, 9)}),
+    "spoken_digits": (recordings, ["."], 0, {"accuracy": (0.9, 1), " on": (4, 4)}),
+}  # fmt: skip
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_quick_mode(name, monkeypatch, capsys):
-    make_data, arguments, expected, figures = CASES[name]
+    make_data, arguments, figures, ranges = CASES[name]
     if make_data:
         make_data(np.random.default_rng(0))
     monkeypatch.syspath_prepend(ROOT / "experiments")
     monkeypatch.setattr(sys, "argv", [name, "--quick", "--output=out", *arguments])
     runpy.run_path(str(ROOT / "experiments" / f"{name}.py"), run_name="__main__")
-    assert re.search(expected, capsys.readouterr().out)
+    printed = capsys.readouterr().out
+    for before, (low, high) in ranges.items():
+        assert low <= float(re.search(rf"{before} +([\d.]+\b)", printed)[1]) <= high, printed
     pictures = [path for path in Path("out").glob("*.png") if path.stem != "comparison"]
     assert [len(Image.open(path).getcolors(10**6)) > 50 for path in pictures] == [True] * figures
