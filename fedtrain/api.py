@@ -107,7 +107,7 @@ def sweep(
                 log.warning("%s failed: %s", name, _message(error))
     if len(errors) == len(configs):
         if not run_dir:
-            with contextlib.suppress(OSError):  # only if it is empty
+            with contextlib.suppress(OSError):  # This removes the folder only if it is empty.
                 folder.rmdir()
         raise next(iter(errors.values()))
 

@@ -22,7 +22,7 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt as stop:
         print(str(stop) or "Interrupted.", file=sys.stderr)
         return 128 + getattr(stop, "signal_number", signal.SIGINT)
-    except BrokenPipeError:  # as after `| head`
+    except BrokenPipeError:  # The reader has gone, as after `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     return 0
@@ -32,7 +32,7 @@ def run() -> None:
     """The `fedtrain` program."""
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[attr-defined]
     status = main()
-    if status:  # do not wait for threads that are still in the middle of a round
+    if status:  # A normal exit would wait for threads that are still in the middle of a round.
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)

@@ -36,9 +36,13 @@ log = logging.getLogger(__name__)
 
 
 class Backend(abc.ABC):
-    """What differs between backends. Its constructor may refuse a run, but writes nothing."""
+    """What differs between backends. Its constructor may refuse a run, but writes nothing.
 
-    config: Config  # with every default settled
+    Attributes:
+      config: the configuration, with every default settled.
+    """
+
+    config: Config
 
     @abc.abstractmethod
     def __init__(self, config: Config, data: Dataset) -> None: ...

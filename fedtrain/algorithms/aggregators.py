@@ -59,7 +59,9 @@ ROBUST: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
 
 
 def create(settings: AggregatorSettings) -> Aggregator | None:
-    """None stands for the weighted mean, which needs only the sum of the updates."""
+    """Returns the aggregator, or None for the weighted mean, which needs only the sum of the
+    updates.
+    """
     name = settings.aggregator
     if name == "mean":
         return None

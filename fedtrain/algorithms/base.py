@@ -17,19 +17,32 @@ Nest: TypeAlias = Any
 
 @dataclasses.dataclass(frozen=True)
 class Client:
-    """A client in a round. Each number is a float32 scalar tensor."""
+    """A client in a round. Each number is a float32 scalar tensor.
 
-    global_weights: Weights  # as the server sent them
-    shared: Nest  # from `init_server` or the last `advance`
-    state: Nest  # from `init_client` or this client's last `report`
-    size: tf.Tensor  # its number of training examples
-    weight: tf.Tensor  # in the server's means, by --weighting
-    round: tf.Tensor  # counted from 1
-    step: tf.Tensor  # counted from 0; in `report` it equals `steps`
-    steps: tf.Tensor  # how many it takes in this round
+    Attributes:
+      global_weights: the weights that the server sent.
+      shared: what `init_server` or the last `advance` returned.
+      state: what `init_client` or this client's last `report` returned.
+      size: its number of training examples.
+      weight: its weight in the server's means, by --weighting.
+      round: the round's number, from 1.
+      step: the step's number, from 0. In `report` it equals `steps`.
+      steps: how many steps it takes in this round.
+      mu: the strength of FedProx's term, or 0 under FedAvg.
+      momentum: the factor of --optimizer=momentum, or 0 under another optimiser.
+    """
+
+    global_weights: Weights
+    shared: Nest
+    state: Nest
+    size: tf.Tensor
+    weight: tf.Tensor
+    round: tf.Tensor
+    step: tf.Tensor
+    steps: tf.Tensor
     learning_rate: tf.Tensor
-    mu: tf.Tensor  # of FedProx's term; 0 under FedAvg
-    momentum: tf.Tensor  # of --optimizer=momentum; otherwise 0
+    mu: tf.Tensor
+    momentum: tf.Tensor
     # Its mean loss over all its examples at the global weights. That takes a pass over the
     # examples, which is made only for an algorithm that uses the result.
     initial_loss: tf.Tensor
@@ -37,40 +50,67 @@ class Client:
 
 @dataclasses.dataclass(frozen=True)
 class ReportingClient(Client):
-    loss: tf.Tensor  # the mean over the examples of this round's steps
+    """A client after its last step.
+
+    Attributes:
+      loss: the mean loss over the examples of this round's steps.
+    """
+
+    loss: tf.Tensor
 
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """One step's examples, without padding."""
+    """One step's examples, without padding.
 
-    x: tf.Tensor  # the model's input
-    y: tf.Tensor  # class indices, or targets as the model is trained on them
-    outputs: tf.Tensor  # the model's, under the current weights
-    call: Callable[[Sequence[tf.Tensor]], tf.Tensor]  # gives the outputs under other weights
+    Attributes:
+      x: the model's input.
+      y: class indices, or targets as the model is trained on them.
+      outputs: the model's outputs under the current weights.
+      call: a function that gives the outputs under other weights.
+    """
+
+    x: tf.Tensor
+    y: tf.Tensor
+    outputs: tf.Tensor
+    call: Callable[[Sequence[tf.Tensor]], tf.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
 class Server:
-    """The server at the end of a round."""
+    """The server at the end of a round.
 
-    weights: Weights  # the global weights from which the round started
+    Attributes:
+      weights: the global weights from which the round started.
+      round: the round's number, from 1.
+      loss: the mean loss over all the examples of the round's steps.
+      extra: the weighted mean of the reports' extras.
+      share: the reporting clients' part of all clients' weight, by --weighting.
+    """
+
+    weights: Weights
     shared: Nest
-    round: tf.Tensor  # counted from 1
-    loss: tf.Tensor  # the mean over all the examples of the round's steps
+    round: tf.Tensor
+    loss: tf.Tensor
     mu: tf.Tensor
-    extra: Nest  # the weighted mean of the reports' extras
-    share: tf.Tensor  # the reporting clients' part of all clients' weight, by --weighting
+    extra: Nest
+    share: tf.Tensor
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """What a client ends its round with. Whatever is left out stays as it was."""
+    """What a client ends its round with. Whatever is left out stays as it was.
+
+    Attributes:
+      state: what stays with the client, in the structure that `init_client` gave.
+      extra: what else goes to the server, which takes the weighted mean.
+      weight: a weight that replaces `client.weight` in both means.
+    """
 
     update: Sequence[tf.Tensor]
-    state: Nest = None  # stays with the client, in the structure that `init_client` gave
-    extra: Nest = None  # goes to the server, which takes the weighted mean
-    weight: tf.Tensor | float | None = None  # replaces `client.weight` in both means
+    state: Nest = None
+    extra: Nest = None
+    weight: tf.Tensor | float | None = None
 
 
 class Algorithm:
@@ -119,7 +159,9 @@ class Algorithm:
         return Report(update)
 
     def advance(self, update: Weights, server: Server) -> tuple[Sequence[tf.Tensor], Nest]:
-        """From the aggregated update to what the server's optimiser gets, and the new `shared`."""
+        """Takes the aggregated update. Returns what the server's optimiser gets, and the new
+        `shared`.
+        """
         return update, server.shared
 
     def client_optimizers(self, proximal: bool) -> tuple[str, ...] | None:

@@ -25,7 +25,13 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 
 @dataclasses.dataclass(frozen=True)
 class AlgorithmChoice:
-    algorithm: object  # a name, a reference, a class or an instance
+    """The options that name a run's algorithm.
+
+    Attributes:
+      algorithm: a name, a reference, a class or an instance.
+    """
+
+    algorithm: object
     algorithm_args: tuple[str, ...]
     scaffold: bool
     fednova: bool

@@ -9,7 +9,8 @@ import numpy as np
 
 from fedtrain.bridge import Weights, tf
 
-INITIAL_TREND = np.array([np.nan, 0], np.float32)  # the last loss, and how often it has fallen
+# The trend is the last loss, and how many times in a row it has fallen.
+INITIAL_TREND = np.array([np.nan, 0], np.float32)
 
 
 def with_proximal_term(

@@ -115,7 +115,7 @@ class ServerOptimizerSettings:
 
 
 def server_optimizer(settings: ServerOptimizerSettings) -> Optimizer:
-    """Its gradient is the negative of the clients' mean update."""
+    """Makes the server's optimiser. Its gradient is the negative of the clients' mean update."""
     name = settings.server_optimizer
     if name in _SECOND_MOMENTS:
         beta = 0.0 if name == "adagrad" else settings.server_momentum

@@ -37,7 +37,7 @@ class PrivacySettings:
 
 class Privacy:
     def __init__(self, settings: PrivacySettings, population: int) -> None:
-        import dp_accounting  # slow to import
+        import dp_accounting  # It is slow to import.
 
         self._settings = settings
         self._rdp = dp_accounting.rdp

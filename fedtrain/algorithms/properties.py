@@ -25,13 +25,21 @@ _SERVER_SCALARS = ("round", "loss", "mu", "share")
 
 @dataclasses.dataclass(frozen=True)
 class Properties:
-    overridden: frozenset[str]  # the names of the methods that differ from FedAvg's
+    """What tracing has found out about an algorithm.
+
+    Attributes:
+      overridden: the names of the methods that differ from FedAvg's.
+      used: the scalars that the methods read, such as "client.initial_loss" and "server.share".
+      operations: the types of operations in each traced method.
+    """
+
+    overridden: frozenset[str]
     shared: Specs
     state: Specs
     extra: Specs
     reports_weight: bool
-    used: frozenset[str]  # scalars such as "client.initial_loss" and "server.share"
-    operations: dict[str, frozenset[str]]  # the types of operations in each traced method
+    used: frozenset[str]
+    operations: dict[str, frozenset[str]]
 
     @property
     def changes_steps(self) -> bool:

@@ -13,7 +13,7 @@ from fedtrain.bridge import tf
 
 
 def squared_norms(x: tf.Tensor) -> tf.Tensor:
-    """One for each row of a batch."""
+    """Returns the squared norm of each row of a batch."""
     return tf.reduce_sum(x * x, axis=1)
 
 

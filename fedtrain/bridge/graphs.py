@@ -19,7 +19,7 @@ def trace(function: Callable[..., object], *specs: object) -> ConcreteFunction:
 
 
 def operation_types(concrete: ConcreteFunction) -> frozenset[str]:
-    """Those of the function, and of the loops, branches and functions within it."""
+    """Lists the types of operation in a function and in its loops, branches and calls."""
     graph = concrete.graph.as_graph_def()
     inner = (node for function in graph.library.function for node in function.node_def)
     return frozenset(node.op for node in (*graph.node, *inner))

@@ -62,8 +62,14 @@ def tolerates_padding(model: tf.keras.Model) -> bool:
 
 
 class FirstDense(NamedTuple):
+    """A Dense layer that gets the model's input.
+
+    Attributes:
+      kernel_index: the kernel's position among the model's trainable weights.
+    """
+
     layer: tf.keras.layers.Dense
-    kernel_index: int  # among the model's trainable weights
+    kernel_index: int
 
     def given_product(self, product: tf.Tensor) -> contextlib.AbstractContextManager[None]:
         """In this block the layer takes `product` for its input times its kernel."""

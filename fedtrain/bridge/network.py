@@ -24,9 +24,17 @@ _Result = TypeVar("_Result")
 
 
 class TrainingPass(NamedTuple):
-    losses: tf.Tensor  # one for each example
-    gradients: Weights  # of the trainable weights
-    statistics: Weights  # the other weights after the pass, such as BatchNorm's moving averages
+    """The result of one forward and backward pass.
+
+    Attributes:
+      losses: each example's loss.
+      gradients: the gradients of the trainable weights.
+      statistics: the other weights after the pass, such as BatchNorm's moving averages.
+    """
+
+    losses: tf.Tensor
+    gradients: Weights
+    statistics: Weights
 
 
 class Network:
@@ -52,7 +60,9 @@ class Network:
             variable.assign(value, read_value=False)
 
     def outputs(self, weights: Weights, x: tf.Tensor) -> tf.Tensor:
-        """As in prediction: without dropout, and with BatchNorm's moving averages."""
+        """Calls the model as in prediction: without dropout, and with BatchNorm's moving
+        averages.
+        """
         self.set_weights(weights)
         return self.model(x, training=False)
 

@@ -14,7 +14,8 @@ from typing import TypeAlias
 
 from fedtrain.bridge import tf
 
-RandomKey = tuple[tf.Tensor, tf.Tensor, tf.Tensor]  # the round, the client and the step
+# A key consists of the round, the client and the step.
+RandomKey = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 Shape: TypeAlias = "Sequence[int] | tf.Tensor"
 
 
@@ -24,7 +25,8 @@ class _KeyedGenerator:
     def __init__(self, seed: int, key: RandomKey) -> None:
         self._seed = seed
         self._key = key
-        self._draws = itertools.count()  # so that each layer, and each call of one, differs
+        # Counting the draws gives each layer, and each call of one, other numbers.
+        self._draws = itertools.count()
 
     def _uniform(self, shape: Shape) -> tf.Tensor:
         round_number, client, step = (tf.cast(part, tf.int64) for part in self._key)

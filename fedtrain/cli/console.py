@@ -36,7 +36,8 @@ def table(rows: Iterable[Sequence[Any]]) -> str:
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr)  # which a progress bar redirects
+        # Standard error is looked up each time, because a progress bar replaces it.
+        print(prefix + record.getMessage(), file=sys.stderr)
 
 
 @contextlib.contextmanager

@@ -63,11 +63,16 @@ COMMANDS = {
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """A command with the flags that the user set."""
+    """A command with the flags that the user set.
+
+    Attributes:
+      options: the flags that belong to `Config`, still as text.
+      extras: the flags that belong to `COMMAND_FLAGS`.
+    """
 
     command: str
-    options: dict[str, Any]  # those of Config, still as text
-    extras: dict[str, Any]  # those of COMMAND_FLAGS
+    options: dict[str, Any]
+    extras: dict[str, Any]
     paths: tuple[str, ...] = ()
 
 

@@ -52,7 +52,7 @@ class Progress(Callback):
         config = self._config = run.config
         engine = f" on engine {config.engine}" if config.federated else ""
         verb = f"Resuming from {config.step_name} {run.step}:" if run.step else "Training"
-        self.close()  # a sweep's run before this one may have failed
+        self.close()  # In a sweep, the run before this one may have failed with its bar open.
         self._validation = ""
         if self._describes_data:
             print(_describe(run.data), file=sys.stderr)

@@ -120,14 +120,18 @@ def flag_text(value: Any) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Option:
-    """All that is known of one option, for the flags, the help, validation and resuming."""
+    """All that is known of one option, for the flags, the help, validation and resuming.
+
+    Attributes:
+      may_change: whether a resumed run may give another value.
+    """
 
     convert: Callable[[Any], Any]
     help: str
     choices: tuple[str, ...] = ()
     within: Range | None = None
     scopes: tuple[Scope, ...] = ()
-    may_change: bool = False  # between the start of a run and its resumption
+    may_change: bool = False
 
     def checked(self, name: str, given: Any) -> Any:
         """Returns `given` in the option's own type, or raises a UserError that names it."""

@@ -19,7 +19,7 @@ _FEATURES, _CLASSES = 60, 10
 def load(name: str, settings: SyntheticSettings) -> Examples | Table:
     if name == "synthetic":
         return _synthetic(settings)
-    from sklearn import datasets  # slow to import
+    from sklearn import datasets  # It is slow to import.
 
     bunch = getattr(datasets, f"load_{name}")()
     if name == "digits":

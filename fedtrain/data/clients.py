@@ -17,11 +17,18 @@ _ROWS_PER_PROFILE = 2**18
 
 
 class Batches(NamedTuple):
-    """The examples of a client's steps in one round."""
+    """The examples of a client's steps in one round.
 
-    rows: np.ndarray  # the rows of the data set that are visited
-    positions: np.ndarray  # (steps, batch size) in `rows`; a short batch repeats its last position
-    sizes: np.ndarray  # (steps,) the number of real examples in each batch
+    Attributes:
+      rows: the rows of the data set that are visited.
+      positions: a row of positions in `rows` for each step. A short batch repeats its last
+        position.
+      sizes: the number of real examples in each step's batch.
+    """
+
+    rows: np.ndarray
+    positions: np.ndarray
+    sizes: np.ndarray
 
 
 class ClientData(NamedTuple):

@@ -30,20 +30,29 @@ _DEFAULT_CLIENTS = 10
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """All rows are kept once; the splits and the clients are row numbers."""
+    """All rows are kept once; the splits and the clients are row numbers.
+
+    Attributes:
+      y: encoded labels of all rows.
+      test: the test set's rows in `test_examples`.
+      test_examples: `examples`, unless the test set came separately.
+      clients: the clients, or None under a central backend.
+      test_owners: the client of each row of `test`.
+      class_weights: each class's weight in the loss, or empty if they count alike.
+    """
 
     schema: Schema
     examples: Examples
-    y: np.ndarray  # encoded labels of all rows
+    y: np.ndarray
     train: np.ndarray
     validation: np.ndarray
-    test: np.ndarray  # rows of `test_examples`
-    test_examples: Examples  # `examples`, unless the test set came separately
-    clients: Clients | None  # under a federated backend
+    test: np.ndarray
+    test_examples: Examples
+    clients: Clients | None
     fingerprint: str
-    test_owners: pd.Categorical | None  # the client of each row of `test`
+    test_owners: pd.Categorical | None
     validation_owners: pd.Categorical | None
-    class_weights: np.ndarray  # empty where the classes count alike
+    class_weights: np.ndarray
 
     @functools.cached_property
     def x(self) -> np.ndarray:

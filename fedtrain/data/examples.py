@@ -16,18 +16,25 @@ import pandas as pd
 
 from fedtrain.data import spill
 
-Locator = Callable[[int], str]  # a row's position -> "FILE, line N", for messages
+# A locator turns a row's position into "FILE, line N", for messages.
+Locator = Callable[[int], str]
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Named columns before any is typed. Cells from text files are still text."""
+    """Named columns before any is typed. Cells from text files are still text.
+
+    Attributes:
+      files: each row's file, where there were several.
+      test: a test set that the data brings.
+      folder: where the files are, for the paths in a manifest.
+    """
 
     frame: pd.DataFrame
     locate: Locator
-    files: pd.Categorical | None = None  # each row's file, where there were several
-    test: Examples | Table | None = None  # a test set that the data brings
-    folder: Path = Path()  # where the files are, for the paths in a manifest
+    files: pd.Categorical | None = None
+    test: Examples | Table | None = None
+    folder: Path = Path()
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -49,14 +56,20 @@ class Table:
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """Features with their labels and owners, one row each."""
+    """Features with their labels and owners, one row each.
 
-    features: Any  # a DataFrame, or an array
-    labels: Any = None  # a Series, or an array if it has several columns
+    Attributes:
+      features: a DataFrame, or an array.
+      labels: a Series, or an array if it has several columns.
+      test: a test set that the data brings.
+    """
+
+    features: Any
+    labels: Any = None
     clients: pd.Categorical | None = None
     files: pd.Categorical | None = None
     locate: Locator = lambda row: f"example {row + 1}"
-    test: Examples | Table | None = None  # a test set that the data brings
+    test: Examples | Table | None = None
 
     def __len__(self) -> int:
         return len(self.features)

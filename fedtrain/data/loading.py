@@ -136,7 +136,7 @@ def _like_training_arrays(examples: Examples, schema: Schema) -> Examples:
         and x.shape[1:] != schema.shape
         and x.size == math.prod(schema.shape)
     ):
-        x = x[None]  # one example, without a batch axis
+        x = x[None]  # This is one example without a batch axis.
     x = arrays.reshaped(x, schema.shape, "the model")
     if x.dtype != schema.dtype:
         # uint8 is scaled by 1/255 and floats are not, so which was meant is a guess.

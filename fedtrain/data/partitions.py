@@ -37,7 +37,7 @@ def _dirichlet(
     labels: np.ndarray, clients: int, settings: PartitionSettings, rng: np.random.Generator
 ) -> np.ndarray:
     """Each class is shared out in proportions drawn from Dirichlet(alpha)."""
-    if labels.dtype.kind == "f":  # a regression's deciles stand in for classes
+    if labels.dtype.kind == "f":  # In a regression, the label's deciles stand in for classes.
         labels = _evenly(len(labels), 10)[np.argsort(np.argsort(labels))]
     owners = np.empty(len(labels), np.int64)
     for label in np.unique(labels):

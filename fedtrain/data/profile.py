@@ -22,11 +22,20 @@ SCALAR_KINDS = ("number", "boolean", "date")
 
 @dataclasses.dataclass(frozen=True)
 class ColumnProfile:
+    """What is known of one column's values.
+
+    Attributes:
+      missing: how many rows have no value.
+      moments: the moments of a scalar column's values.
+      counts: how often each value occurs, in a column of categories or embedded texts.
+      longest: the most characters other than spaces in a value of a text column.
+    """
+
     kind: str
-    missing: int  # rows without a value
-    moments: Moments  # of a scalar column's values
-    counts: collections.Counter[str]  # of the values of a column of categories or embedded texts
-    longest: int  # the most characters other than spaces in a value of a text column
+    missing: int
+    moments: Moments
+    counts: collections.Counter[str]
+    longest: int
 
     @classmethod
     def of(cls, values: pd.Series, kind: str) -> ColumnProfile:
@@ -67,7 +76,7 @@ def present_numbers(values: pd.Series, kind: str) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
-    """Of a table, which has `columns`, or of arrays, which have a `shape` and a `dtype`."""
+    """Describes a table, which has `columns`, or arrays, which have a `shape` and a `dtype`."""
 
     rows: int
     labels: LabelProfile

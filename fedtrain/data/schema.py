@@ -17,27 +17,38 @@ from fedtrain.data.profile import SCALAR_KINDS, ColumnProfile, Profile, present_
 from fedtrain.data.tables import sentences
 from fedtrain.tasks import Task
 
-ARRAY_KEY = "x"  # the name of the one input of a model on arrays
+ARRAY_KEY = "x"  # A model on arrays has one input, of this name.
 _VALUES_PER_BATCH = 2**19
 _QUANTILES = np.linspace(0, 1, 101)
 
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """One feature column of a table, with statistics of the training split."""
+    """One feature column of a table, with statistics of the training split.
+
+    Attributes:
+      key: the name of its tensor: TensorFlow allows fewer characters than tables do.
+      kind: number, boolean, date, category, hashed, text or embedding.
+      missing: the share of the rows that have no value.
+      size: the number of hash buckets, or an embedding's width.
+      words: the most words that are kept of a text.
+      encoder: the --text_encoder of an embedding.
+      encoder_is_exported: whether the export holds the encoder. It can hold a SavedModel, but no
+        Hugging Face model.
+    """
 
     name: str
-    key: str  # the name of its tensor: TensorFlow allows fewer characters than tables do
-    kind: str  # number, boolean, date, category, hashed, text or embedding
-    missing: float = 0.0  # share of the rows
+    key: str
+    kind: str
+    missing: float = 0.0
     mean: float = 0.0
     scale: float = 1.0
     quantiles: tuple[float, ...] = ()
     vocabulary: tuple[str, ...] = ()
-    size: int = 0  # hash buckets, or an embedding's width
-    words: int = 0  # the most words that are kept of a text
-    encoder: str = ""  # the --text_encoder of an embedding
-    encoder_is_exported: bool = False  # a SavedModel is; a Hugging Face model cannot be
+    size: int = 0
+    words: int = 0
+    encoder: str = ""
+    encoder_is_exported: bool = False
 
     @property
     def is_scalar(self) -> bool:
@@ -60,13 +71,17 @@ class Column:
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """Either a table's columns or an array's shape, and the task."""
+    """Either a table's columns or an array's shape, and the task.
+
+    Attributes:
+      reading: the options with which new data must be read.
+    """
 
     task: Task
     columns: tuple[Column, ...] = ()
     shape: tuple[int, ...] = ()
     dtype: str = "float32"
-    reading: dict[str, Any] = dataclasses.field(default_factory=dict)  # options that new data needs
+    reading: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def is_table(self) -> bool:

@@ -17,7 +17,7 @@ _BYTES_PER_COPY = 2**26
 
 
 def cache_folder() -> Path:
-    """Not the temporary folder, which often is memory."""
+    """Returns the user's cache folder. The temporary folder would often be in memory too."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(os.environ.get("FEDTRAIN_CACHE") or home / "fedtrain")
     folder.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ from fedtrain.errors import UserError
 
 layers = tf.keras.layers
 
-_MOST_POSITIONS = 256  # that cnn hands to its dense layer
+_MOST_POSITIONS = 256  # `cnn` pools until its dense layer gets no more positions than this.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,5 +19,5 @@ class Forward:
         )
 
     def outputs(self, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Under the weights that the model has now."""
+        """Returns the outputs for some rows of `x`, under the weights that the model has now."""
         return in_batches(lambda batch: self._forward(tf.constant(x[batch])), rows, self._schema)

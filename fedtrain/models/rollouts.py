@@ -9,9 +9,17 @@ from fedtrain.bridge import tf
 
 
 class Rollout(NamedTuple):
-    outputs: tf.Tensor  # (steps, ...) each step's prediction
-    seconds: tf.Tensor  # (steps,) how long each step took
-    state: Any  # after the last step
+    """What `rollout` returns.
+
+    Attributes:
+      outputs: each step's prediction, stacked on a first axis.
+      seconds: how long each step took.
+      state: the state after the last step.
+    """
+
+    outputs: tf.Tensor
+    seconds: tf.Tensor
+    state: Any
 
     def as_predictions(self) -> dict[str, tf.Tensor]:
         """`outputs` and `seconds` with the batch axis first, as `Estimator.predict` needs them."""

@@ -28,7 +28,8 @@ class StreamingMetrics:
         self._positive = 1 if positive_class is None and num_classes == 2 else positive_class
         keys = tf.compat.v1.GraphKeys
         self._counts = tf.compat.v1.Variable(
-            lambda: tf.zeros([num_classes**2], tf.float64),  # flat, so that it is not sharded
+            # It is flat, so that it is not sharded.
+            lambda: tf.zeros([num_classes**2], tf.float64),
             trainable=False,
             use_resource=True,
             collections=[keys.LOCAL_VARIABLES, keys.METRIC_VARIABLES],

@@ -58,7 +58,8 @@ def of_run(
         axes = new("Test residuals", "prediction", "label - prediction")
         axes.plot(guess, truth - guess, ".", alpha=0.4)
         axes.axhline(0, color="black", linewidth=0.8)
-    elif len(tested.labels) and len(task.classes) > 30:  # fewer are shown as a table
+    # With fewer classes the page shows a table instead.
+    elif len(tested.labels) and len(task.classes) > 30:
         new("Confusion matrix", "predicted", "true").imshow(
             tested.metrics["confusion_matrix"], "Blues"
         )
@@ -82,7 +83,7 @@ def of_run(
 
 
 def _label_mix(axes: Axes, data: Dataset) -> None:
-    """Stacked by class, or for a regression by fifth of the label's range of values."""
+    """Draws each client's examples, stacked by class or by fifth of a regression's labels."""
     assert data.clients is not None
     task, shown = data.schema.task, min(len(data.clients), _MOST_CLIENTS)
     groups, names = data.y, [literal(name) for name in task.classes]

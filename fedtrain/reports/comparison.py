@@ -51,7 +51,7 @@ class Comparison:
         """Writes a .csv, .png or .html file, or all three into a folder. Returns the files."""
         from fedtrain.reports import (
             overlays,
-            pages,  # matplotlib is slow to import
+            pages,  # Matplotlib is slow to import.
         )
 
         path = Path(path).expanduser()

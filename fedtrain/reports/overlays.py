@@ -19,7 +19,7 @@ _CURVES = (
     ("global", "loss"),
     ("global", "dissimilarity"),
 )
-_LINE_STYLES = ("-", "--", ":", "-.")  # each goes through the ten colours
+_LINE_STYLES = ("-", "--", ":", "-.")  # Each style is used with all ten colours.
 
 
 def of_groups(names: list[str], groups: list[list[Result]]) -> Figure:

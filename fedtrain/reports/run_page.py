@@ -23,7 +23,7 @@ def write_report(
 ) -> None:
     from fedtrain.reports import (
         charts,
-        pages,  # matplotlib is slow to import
+        pages,  # Matplotlib is slow to import.
     )
 
     options = {name: value for name, value in summary["options"].items() if value != ()}

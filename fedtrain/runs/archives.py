@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from fedtrain.runs import storage
 
-Groups = dict[str, list[np.ndarray]]  # such as {"weights": [...], "slots": [...]}
+Groups = dict[str, list[np.ndarray]]  # An example is {"weights": [...], "slots": [...]}.
 GivenGroups = Mapping[str, Iterable[ArrayLike]]
 
 

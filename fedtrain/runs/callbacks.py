@@ -14,12 +14,18 @@ Record = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class RunInfo:
-    """A run that is about to train."""
+    """A run that is about to train.
 
-    config: Config  # with every default settled
+    Attributes:
+      config: the configuration, with every default settled.
+      step: the round or step that it resumes from; 0 for a new run.
+      data: `data` in summary.json.
+    """
+
+    config: Config
     run_dir: Path
-    step: int  # the round or step that it resumes from; 0 for a new run
-    data: dict[str, Any]  # `data` in summary.json
+    step: int
+    data: dict[str, Any]
 
 
 class Callback:

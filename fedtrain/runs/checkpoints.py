@@ -40,7 +40,7 @@ class Snapshot(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    """One that has been read, apart from the clients' states."""
+    """A checkpoint that has been read, apart from the clients' states."""
 
     step: int
     groups: Groups
@@ -98,7 +98,7 @@ def numbered(folder: Path, stem: str) -> list[int]:
 
 
 class Checkpoints:
-    """The latest few in one folder."""
+    """Keeps the latest few checkpoints in one folder."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

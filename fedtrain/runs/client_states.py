@@ -33,10 +33,11 @@ class ClientStates:
         place = None if folder is None else str(folder)
         self._file = tempfile.SpooledTemporaryFile(MOST_BYTES_IN_MEMORY, dir=place)  # noqa: SIM115
         self._lock = threading.Lock()
-        self._records = np.full(population if initial else 0, -1, np.int32)  # by client
-        self._length = 0  # of the file, in records
-        self._free: list[int] = []  # records that neither this version nor the earlier one uses
-        self._replaced: list[int] = []  # records that only the earlier version uses
+        # This has the number of each client's record in the file, or -1.
+        self._records = np.full(population if initial else 0, -1, np.int32)
+        self._length = 0  # The file holds this many records.
+        self._free: list[int] = []  # Neither this version nor the earlier one uses these records.
+        self._replaced: list[int] = []  # Only the earlier version uses these.
 
     @property
     def bytes_per_client(self) -> int:
@@ -44,7 +45,7 @@ class ClientStates:
 
     @property
     def clients(self) -> np.ndarray:
-        """Those that have a state of their own, in ascending order."""
+        """The clients that have a state of their own, in ascending order."""
         return np.flatnonzero(self._records >= 0)
 
     def successor(self) -> ClientStates:
@@ -66,7 +67,7 @@ class ClientStates:
         self._write_records(records)
 
     def pieces(self) -> Iterator[tuple[np.ndarray, Arrays]]:
-        """Some of `clients` at a time, with their states."""
+        """Yields some of `clients` at a time, with their states."""
         for clients in self._in_pieces(self.clients):
             yield clients, self.read(clients)
 

@@ -30,7 +30,7 @@ class Monitor:
     def __init__(
         self, intervals: Intervals, run: RunDirectory, start: int, reporter: Reporter
     ) -> None:
-        self.step = start  # of the last record
+        self.step = start  # This is the step of the last record.
         self._intervals = intervals
         self._reporter = reporter
         self._checkpoints = Checkpoints(run.checkpoints)
@@ -51,7 +51,7 @@ class Monitor:
         )
 
     def validation_is_due(self, step: int) -> bool:
-        """For the step that is about to be recorded."""
+        """Whether the step that is about to be recorded needs a validation."""
         return step == self._intervals.target_step or self._passes(self._intervals.eval_every, step)
 
     def record(

@@ -30,7 +30,7 @@ def as_csv(frame: pd.DataFrame) -> str:
 
 
 def write_csv(path: Path, frame: pd.DataFrame) -> None:
-    if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+    if path.exists() and not path.is_file():  # A device such as /dev/stdout must not be replaced.
         path.write_text(as_csv(frame), encoding="utf-8")
     else:
         storage.write_text(path, as_csv(frame))

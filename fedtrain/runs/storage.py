@@ -13,8 +13,8 @@ from typing import IO, Any
 from fedtrain.errors import UserError, first_line
 
 # A file's version rises only if an earlier release would misread it.
-RESULT_FORMAT = 1  # summary.json, the export and step outputs
-TRAINING_FORMAT = 2  # run.json and checkpoints
+RESULT_FORMAT = 1  # This covers summary.json, the export and step outputs.
+TRAINING_FORMAT = 2  # This covers run.json and the checkpoints.
 
 
 def check_version(version: object, newest: int, path: Path) -> None:
@@ -46,7 +46,10 @@ def replacing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """Likewise for a folder. In between, `path` is briefly absent but never half there."""
+    """A folder that takes the place of `path` only if the block ends well.
+
+    In between, `path` is briefly absent, but it is never half there.
+    """
     partial, old = partial_name(path), path.with_name(f".{path.name}.old")
     for leftover in (partial, old):
         shutil.rmtree(leftover, ignore_errors=True)

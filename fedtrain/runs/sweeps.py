@@ -55,7 +55,7 @@ def _spelling(value: Any, index: int) -> str:
 
 
 def _folder_name(parts: list[str]) -> str:
-    """Readable where it can be, and never a path or the name of another point."""
+    """Names a run's folder after its options. The name is never a path, nor another run's."""
     name = "+".join(parts) or "default"
     safe = re.sub(r"[^\w.,=+-]", "_", name, flags=re.ASCII)[:160]
     digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]

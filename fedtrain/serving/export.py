@@ -22,12 +22,17 @@ Tensors = dict[str, tf.Tensor]
 
 @dataclasses.dataclass(frozen=True)
 class Servable:
-    """A trained model: from the tensors of `raw_specs` to logits, and what to save with it."""
+    """A trained model: from the tensors of `raw_specs` to logits, and what to save with it.
+
+    Attributes:
+      weights: the weights from which a later run's --warm_start begins.
+      local_layers: the names of the layers that hold a mean over the clients.
+    """
 
     logits: Callable[[Tensors], tf.Tensor]
     resources: list[object]
-    weights: GivenGroups  # for --warm_start
-    local_layers: tuple[str, ...] = ()  # the names of those that hold a mean over the clients
+    weights: GivenGroups
+    local_layers: tuple[str, ...] = ()
 
     @classmethod
     def of_keras(cls, model: tf.keras.Model, schema: Schema) -> Servable:

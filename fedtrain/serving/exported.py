@@ -33,11 +33,17 @@ def read_schema(folder: Path) -> Schema:
 
 @dataclasses.dataclass(frozen=True)
 class Notes:
-    """How the exported weights were trained, as far as their users must know. None is unknown."""
+    """How the exported weights were trained, as far as their users must know. None is unknown.
 
-    private: bool | None = None  # whether they, or those they started from, had noise added
-    feature_columns: bool | None = None  # whether the run had its own
-    local_layers: dict[str, Any] | None = None  # their `names`, and what the `export_holds` of them
+    Attributes:
+      private: whether the weights, or those that they started from, had noise added.
+      feature_columns: whether the run had its own --feature_columns.
+      local_layers: the `names` of the local layers, and what the `export_holds` of them.
+    """
+
+    private: bool | None = None
+    feature_columns: bool | None = None
+    local_layers: dict[str, Any] | None = None
 
 
 def read_notes(run_dir: str | Path) -> Notes:

@@ -48,7 +48,7 @@ class Predictor:
 
     @property
     def classes(self) -> list[Any]:
-        """In the order of the probabilities; empty for a regression."""
+        """The classes, in the order of their probabilities. A regression has none."""
         return list(self._schema.task.classes)
 
     def predict(self, data: Any, **reading: Any) -> pd.DataFrame:

@@ -19,10 +19,15 @@ log = logging.getLogger(__name__)
 
 
 class ClientOutputs(NamedTuple):
-    """For each test row, the outputs of models that belong to its client."""
+    """For each test row, the outputs of models that belong to its client.
 
-    own_layers: np.ndarray | None = None  # with --local_layers
-    finetuned: np.ndarray | None = None  # with --finetune_epochs
+    Attributes:
+      own_layers: the outputs under each client's own --local_layers.
+      finetuned: the outputs after each client's --finetune_epochs.
+    """
+
+    own_layers: np.ndarray | None = None
+    finetuned: np.ndarray | None = None
 
 
 class Testing:
@@ -93,7 +98,7 @@ class Testing:
 
 
 def _spread(scores: pd.Series, higher_is_better: bool) -> Metrics:
-    """Over the clients that have test rows, each counting once."""
+    """Summarises the scores of the clients that have test rows, counting each client once."""
     worst_first = scores.dropna().sort_values(ascending=higher_is_better)
     figures = {
         "mean": worst_first.mean(),

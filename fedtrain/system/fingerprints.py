@@ -64,7 +64,7 @@ class _Describer:
     def __init__(self, given: object) -> None:
         self._given = given
         self._package = _package(given.func if isinstance(given, functools.partial) else given)
-        self._open: list[int] = []  # what is being described, so that a cycle ends
+        self._open: list[int] = []  # Knowing what is being described lets a cycle end.
 
     def describe(self, value: object) -> object:
         if isinstance(value, np.generic):
@@ -152,7 +152,7 @@ class _Describer:
             or self._is_users(type(value))
             or dataclasses.is_dataclass(value)
             or isinstance(value, argparse.Namespace | types.SimpleNamespace)
-            or type(value).__name__.endswith("Factory")  # TFF's aggregators, within one another
+            or type(value).__name__.endswith("Factory")  # TFF's aggregators hold one another.
         )
         attributes = getattr(value, "__dict__", {}) if holds_settings else {}
         changed = _changed_attributes(type(value)) if self._is_users(type(value)) else set()
@@ -182,7 +182,7 @@ def _package(value: object) -> str:
 def _bound_values(
     function: types.FunctionType, args: tuple[object, ...], keywords: Mapping[str, object]
 ) -> dict[str, object]:
-    """By name: its closure, its defaults and the given arguments."""
+    """Collects a function's closure, its defaults and the given arguments, by name."""
     values: dict[str, object] = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The variable has not been assigned yet.
@@ -196,7 +196,7 @@ def _bound_values(
 
 
 def _changed_attributes(kind: type) -> set[str]:
-    """Those that a method other than the constructor changes. They are no settings."""
+    """Finds the attributes that change after the constructor, and so are not settings."""
     return {
         str(access[1])[1:]
         for name, method in inspect.getmembers(kind, inspect.isfunction)

@@ -21,7 +21,9 @@ class TooLarge(UserError):
 
 
 def check_fits(least_bytes: float, subject: str, remedy: str) -> None:
-    """`least_bytes` must be a lower bound, so that nothing is refused that could have run."""
+    """Refuses a request. `least_bytes` must be a lower bound, so that nothing is refused that could
+    have run.
+    """
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if least_bytes > total:
         raise TooLarge(
@@ -31,7 +33,9 @@ def check_fits(least_bytes: float, subject: str, remedy: str) -> None:
 
 
 def check_weights_fit(count: int, remedy: str) -> None:
-    """Training holds at least the variables, their gradients and the copy that is saved."""
+    """Refuses too many weights. Training holds at least the variables, their gradients and the copy
+    that is saved.
+    """
     check_fits(3 * 4 * count, f"A model of {count:,} weights or more", remedy)
 
 

@@ -34,7 +34,7 @@ def load(reference: str | Function, flag: str, kind: str = "FUNCTION") -> Functi
     if not place:
         raise UserError(f"{flag} must be FILE.py:{kind}, not {reference!r}.")
     path = file_of(reference, flag)
-    with quiet_import():  # the file is about to import it
+    with quiet_import():  # The file is about to import TensorFlow, which would be noisy.
         importlib.import_module("fedtrain.bridge")
     try:
         module = _run_file(path) if path else importlib.import_module(place)
@@ -68,7 +68,7 @@ def _run_file(path: Path) -> types.ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.parent))  # as for a script, so that it finds its neighbours
+    sys.path.insert(0, str(path.parent))  # Like a script, the file may import its neighbours.
     _files_being_run.append(path)
     try:
         # Not through the loader, whose bytecode cache misses an edit within the same second.

@@ -55,7 +55,7 @@ def changes(tree: ast.AST) -> Iterator[Access]:
 
 
 def follow(value: object, access: Access) -> object:
-    """From the value of the access's name to its end, or as far as it can be followed."""
+    """Takes the access's attributes and keys of `value`, as far as that is possible."""
     for step in access[1:]:
         try:
             if isinstance(step, str) and step.startswith("."):

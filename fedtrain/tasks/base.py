@@ -63,10 +63,13 @@ class Task(abc.ABC):
 
     In these methods `y` is what `encode` returned, and `outputs` is what the model gives, with a
     row for each example.
+
+    Attributes:
+      headline: the metric that is shown for each validation and each client.
     """
 
     name: ClassVar[str]
-    headline: ClassVar[str]  # the metric that is shown for each validation and each client
+    headline: ClassVar[str]
     higher_is_better: ClassVar[bool]
 
     classes: tuple[ClassName, ...] = ()
@@ -144,7 +147,7 @@ class Task(abc.ABC):
     def headline_and_loss(
         self, y: np.ndarray, outputs: np.ndarray, class_weights: np.ndarray
     ) -> tuple[float, float]:
-        """Both with each example counted by its class's weight. An undefined figure is NaN."""
+        """Returns the two figures, weighted by class. An undefined figure is NaN."""
         metrics = self.score(y, outputs)
         headline, loss = np.array([metrics[self.headline], metrics["loss"]], float)
         return headline, loss

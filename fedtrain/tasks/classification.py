@@ -184,13 +184,19 @@ class Classification(Task):
 
 @dataclasses.dataclass(frozen=True)
 class ClassificationTally(Tally):
-    """An example with an unseen label counts as wrong, but has no term in the loss."""
+    """An example with an unseen label counts as wrong, but has no term in the loss.
+
+    Attributes:
+      confusion: a row for each true label, unseen ones last, and a column per class.
+      labels: each example's label. AUC ranks the examples, so it needs every label and score.
+      scores: each example's probabilities of the scored classes.
+    """
 
     task: Classification
-    confusion: np.ndarray  # a row for each true label, unseen ones last, and a column per class
+    confusion: np.ndarray
     loss_sum: float
-    labels: np.ndarray  # AUC ranks the examples, so it needs each one's label and score
-    scores: np.ndarray  # (examples, scored classes) probabilities
+    labels: np.ndarray
+    scores: np.ndarray
 
     def merge(self, other: ClassificationTally) -> ClassificationTally:
         shorter, longer = sorted((self.confusion, other.confusion), key=len)

@@ -20,7 +20,7 @@ class Loss:
         self, task: Task, class_weights: np.ndarray, custom: str | LossFunction | None = None
     ) -> None:
         self._task = task
-        self._class_weights = np.array(class_weights)  # empty if there are none
+        self._class_weights = np.array(class_weights)  # This is empty if the classes count alike.
         self.custom = references.load(custom, "--loss") if custom else None
         # This takes the loss to the labels' own units. How a user's loss scales is not known.
         self.scale = 1.0 if self.custom else task.loss_scale

@@ -6,7 +6,8 @@ from typing import Any, SupportsFloat
 
 import numpy as np
 
-Metrics = dict[str, Any]  # JSON: figures, and tables of them such as the confusion matrix
+# Metrics are JSON: figures, and tables of them such as the confusion matrix.
+Metrics = dict[str, Any]
 
 # What the tasks report. Any other metric comes from a user's function.
 BUILT_IN = (

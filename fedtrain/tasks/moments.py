@@ -9,7 +9,7 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Moments:
-    """Of some numbers, or of each column of a matrix.
+    """The count, mean and spread of some numbers, or of each column of a matrix.
 
     Deviations are kept instead of a sum of squares, which would lose the variance of numbers that
     lie far from zero.

@@ -52,7 +52,7 @@ def read_state(run: RunDirectory) -> dict[str, Any]:
 def _read(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8")
-    except OSError:  # not there yet, or replaced under a network file system's reader
+    except OSError:  # The file is not there yet, or a network file system has just replaced it.
         return ""
 
 
@@ -101,7 +101,9 @@ class Link:
             file.write(json.dumps(event) + "\n")
 
     def wait_for_servers(self) -> None:
-        """The supervisor names a task that is late; this deadline is only a backstop."""
+        """Waits until every server is up. The supervisor's deadline passes first, and names the
+        task.
+        """
         for task in self.cluster.servers:
             self.wait(lambda task=task: self.board.marked(task, "up"), str(task))  # type: ignore[misc]
 

@@ -34,11 +34,18 @@ class Rows:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    entry: str  # MODULE:FUNCTION that each task calls with (job, link)
+    """Everything that a task needs in order to train.
+
+    Attributes:
+      entry: the MODULE:FUNCTION that each task calls with the job and its link.
+      start: the step of the checkpoint to go on from, or 0.
+    """
+
+    entry: str
     config: Config
     schema: Schema
     run: RunDirectory
-    start: int  # the step of the checkpoint to go on from, or 0
+    start: int
     arrays: dict[str, Any]
     texts: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 

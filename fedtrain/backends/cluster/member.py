@@ -42,7 +42,8 @@ class MemberTrainer(Trainer):
 
     def _follow_chief(self) -> None:
         config, run, pulse = self.config, self._run_dir, Pulse()
-        leftover = read_state(run)  # perhaps from an earlier command, until it is seen to change
+        # Until it is seen to change, this state may be that of an earlier command.
+        leftover = read_state(run)
         while True:
             state = read_state(run)
             is_live = state != leftover
@@ -68,10 +69,10 @@ class MemberTrainer(Trainer):
             self._stop()
             self._board = Board(self._run_dir, attempt)
             self._board.path(task, "dead").unlink(missing_ok=True)
-            self._board.mark(task, "pulse")  # from here on the task gives its own
+            self._board.mark(task, "pulse")  # From here on the task sends its own heartbeat.
             self._child = tasks.start(self._board, self._cluster, task)
         if self._child and self._child.status:
-            with contextlib.suppress(OSError):  # the chief removes the attempt's folder as it ends
+            with contextlib.suppress(OSError):  # The chief removes the attempt's folder as it ends.
                 self._board.mark(task, "dead", self._child.obituary())
                 raise RunError(self._child.obituary())
 

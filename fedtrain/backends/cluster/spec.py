@@ -30,7 +30,13 @@ CHIEF, EVALUATOR = Task("chief", 0), Task("evaluator", 0)
 
 @dataclasses.dataclass(frozen=True)
 class Cluster:
-    addresses: dict[str, list[str]]  # TF_CONFIG's "cluster", without the evaluator
+    """The tasks of a run, and those among them that this process starts.
+
+    Attributes:
+      addresses: TF_CONFIG's "cluster", without the evaluator.
+    """
+
+    addresses: dict[str, list[str]]
     started_here: tuple[Task, ...]
 
     @property
@@ -116,7 +122,9 @@ def _with_a_chief(jobs: dict[str, list[str]], task: Task) -> Cluster:
 
 
 def from_environment(config: Config) -> Cluster | None:
-    """Like `parse_tf_config`, and refuses flags that do not go with it."""
+    """Returns the cluster in TF_CONFIG, if there is one, and refuses flags that do not go
+    with it.
+    """
     cluster = parse_tf_config()
     if cluster is None:
         count = (config.num_workers or 0) + (config.num_ps or 0)

@@ -21,7 +21,7 @@ from fedtrain.system.signals import StopSignals
 
 log = logging.getLogger(__name__)
 
-_SECONDS_TO_SAVE = 10  # after Ctrl-C or SIGTERM
+_SECONDS_TO_SAVE = 10  # The chief gets this long after Ctrl-C or SIGTERM.
 _RESUME = "Repeat the command to resume from the last checkpoint."
 
 
@@ -48,7 +48,7 @@ def run_tasks(job: Job, cluster: Cluster, recorder: Recorder, signals: StopSigna
         for child in children.values():
             child.stop()
         shutil.rmtree(board.folder, ignore_errors=True)
-        with contextlib.suppress(OSError):  # a full disk must not hide the real error
+        with contextlib.suppress(OSError):  # A full disk must not hide the real error.
             board.write_state(phase=phase, target=job.config.target_step)
 
 
@@ -94,7 +94,7 @@ class _Supervisor:
         if self._signals.pending:
             return
         if chief.status:
-            self._check_others()  # a lost task is the likelier cause
+            self._check_others()  # If another task is lost too, that is the likelier cause.
             raise RunError(self._failure or f"{chief.obituary()}\n{_RESUME}")
         self._wait_for_evaluator()
 
@@ -145,7 +145,7 @@ class _Supervisor:
         if obituary := board.marked(task, "dead"):
             return obituary
         if silence := self._silence(task):
-            if child:  # only a closed connection makes TensorFlow give a worker's share to another
+            if child:  # Only a closed connection makes TensorFlow give a worker's share to another.
                 child.stop()
             return silence
         is_late = clock.now() - self._started > self._timeout

@@ -27,7 +27,7 @@ def start(board: Board, cluster: spec.Cluster, task: spec.Task) -> Child:
         "TF_CONFIG": cluster.tf_config(task),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "PYTHONUNBUFFERED": "1",
-        "GRPC_FAIL_FAST": "use_caller",  # an inherited "false" would hide a dead task for ever
+        "GRPC_FAIL_FAST": "use_caller",  # An inherited "false" would hide a dead task for ever.
         "no_grpc_proxy": ",".join(cluster.hosts),  # gRPC would send even these to `http_proxy`.
     }
     program = f"from {__name__} import main; main()"
@@ -57,7 +57,7 @@ class _Forward(logging.Handler):
 
 def _beat(board: Board, task: spec.Task) -> None:
     while True:
-        with contextlib.suppress(OSError):  # the chief removes the attempt's folder as it ends
+        with contextlib.suppress(OSError):  # The chief removes the attempt's folder as it ends.
             board.mark(task, "pulse", str(time.time()))
         time.sleep(0.5)
 
@@ -83,4 +83,4 @@ def _run(run_dir: str, attempt: str, kind: str, number: str) -> int:
 
 
 def main() -> None:
-    os._exit(_run(*sys.argv[1:]))  # a TensorFlow server cannot be stopped in any other way
+    os._exit(_run(*sys.argv[1:]))  # A TensorFlow server cannot be stopped in any other way.

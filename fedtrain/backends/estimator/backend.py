@@ -61,7 +61,7 @@ class EstimatorBackend(Backend):
             self._check_columns_match(config.warm_start)
 
     def _try_training_graph(self) -> None:
-        """So that a mistake in a user's model_fn shows before anything is written or started."""
+        """Builds the graph once, so that a mistake in a user's model_fn shows before training."""
         v1, y = tf.compat.v1, self._data.y
         with tf.Graph().as_default():
             v1.train.get_or_create_global_step()

@@ -15,7 +15,7 @@ from fedtrain.errors import UserError, listing, suggestion
 from fedtrain.system import memory, references
 
 fc = tf.feature_column
-_CROSSING_BUCKETS = 10  # for a crossed number when --num_buckets is 0
+_CROSSING_BUCKETS = 10  # A crossed number is cut into this many when --num_buckets is 0.
 
 
 def features_of(schema: Schema, raw: dict[str, tf.Tensor], clean: bool) -> dict[str, tf.Tensor]:
@@ -59,8 +59,15 @@ class ColumnSettings:
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    dense: list[Any]  # side by side, the Keras model's input
-    sparse: list[Any]  # a linear model whose logits are added
+    """A run's feature columns.
+
+    Attributes:
+      dense: the columns that, side by side, are the Keras model's input.
+      sparse: the columns of a linear model whose logits are added to the Keras model's.
+    """
+
+    dense: list[Any]
+    sparse: list[Any]
 
     @property
     def width(self) -> int:

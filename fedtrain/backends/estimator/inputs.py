@@ -28,7 +28,10 @@ class Inputs:
         return {key: self._texts[key][v] if key in self._texts else v for key, v in values.items()}
 
     def training(self, stream: int, replicas: int) -> tf.data.Dataset:
-        """Endless batches. Stream 0 depends only on seed and step, so it resumes exactly."""
+        """Gives batches without end. Each task has its own `stream` of them.
+
+        The chief's is 0. It depends only on the seed and the step, so it resumes exactly.
+        """
         config, train = self._job.config, self._job.arrays["train"]
         size = -(-(config.batch_size or len(train)) // replicas)
 

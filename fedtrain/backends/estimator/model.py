@@ -53,7 +53,7 @@ def warm_start_columns(run_dir: str | None, schema: Schema) -> dict[str, np.ndar
 
 
 class ModelFn:
-    """Make it outside any graph. Estimator then calls `spec` in each graph that it builds."""
+    """A run's model_fn. Make it outside any graph; Estimator calls `spec` in each of its own."""
 
     def __init__(
         self, settings: ModelFnSettings, schema: Schema, class_weights: np.ndarray
@@ -110,7 +110,8 @@ class ModelFn:
             x = tf.concat(parts, axis=1) if self._takes_columns else features[ARRAY_KEY]
             outputs, wide = self._schema.task.num_outputs, 0.0
             if columns.sparse:
-                with warnings.catch_warnings():  # about a method that TensorFlow itself calls
+                # The warning is about a method that TensorFlow itself calls.
+                with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "`layer.add_variable`")
                     wide = v1.feature_column.linear_model(features, columns.sparse, outputs)
         trainable = {weight.ref() for weight in self._keras.trainable_weights}

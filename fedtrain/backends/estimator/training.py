@@ -31,7 +31,7 @@ _LOGICAL_CPUS = 2
 def run_task(job: Job, link: Link) -> None:
     """The entry of a mirrored run's process, and of each task of a cluster."""
     task, board = link.cluster.task, link.board
-    if task.type == "ps":  # all that train_and_evaluate would do, too
+    if task.type == "ps":  # In this role, train_and_evaluate would only start a server too.
         return serve(link)
     model_fn = ModelFn(job.config.select(ModelFnSettings), job.schema, job.arrays["class_weights"])
     training = Training(
@@ -48,7 +48,7 @@ def run_task(job: Job, link: Link) -> None:
     training.chief.on_loaded = lambda: board.mark(CHIEF, "training")
     training.run(hooks.BeforeSession(link.wait_for_servers if task == CHIEF else wait_for_chief))
     if task != CHIEF:
-        threading.Event().wait()  # the chief may still be talking to this task's server
+        threading.Event().wait()  # The chief may still be talking to this task's server.
 
 
 class Training:
@@ -92,7 +92,7 @@ class Training:
                 tf.estimator.TrainSpec(lambda: training(), job.config.steps, train_hooks),
                 tf.estimator.EvalSpec(
                     lambda: self._inputs.validation(),
-                    steps=None,  # every example; the default is 100 batches
+                    steps=None,  # The default would stop after 100 batches.
                     exporters=exporters,
                     start_delay_secs=0,
                     throttle_secs=0.1 if run_config.task_type == "evaluator" else 0,
@@ -107,9 +107,11 @@ class Training:
         config, role = self._job.config, tf.estimator.RunConfig()
         session = v1.ConfigProto(allow_soft_placement=True)
         session.gpu_options.allow_growth = True
-        if role.cluster_spec:  # so that no task waits for, or fails with, another worker
+        # The filters keep a task from waiting for another worker, or failing with it.
+        if role.cluster_spec:
             session.device_filters.extend(["/job:ps", f"/job:{role.task_type}/task:{role.task_id}"])
-        elif not config.mirrored:  # for small steps, handing operations to a pool costs the most
+        # In a small step, handing operations to a thread pool takes longest.
+        elif not config.mirrored:
             session.inter_op_parallelism_threads = -1
         strategy = None
         if config.mirrored:
@@ -124,7 +126,7 @@ class Training:
             tf_random_seed=config.seed + self._job.start,
             save_summary_steps=0,
             save_checkpoints_secs=None,
-            save_checkpoints_steps=2**62,  # `ChiefHook` decides
+            save_checkpoints_steps=2**62,  # `ChiefHook` decides when to save.
             log_step_count_steps=None,
             session_config=session,
             train_distribute=strategy,

@@ -22,12 +22,13 @@ def from_groups(groups: Mapping[str, list[Any]]) -> dict[str, np.ndarray]:
 
 
 class GraphVariables:
-    """Make it once the default graph has all its variables."""
+    """Reads and writes a graph's variables. Make it once the default graph has them all."""
 
     def __init__(self) -> None:
         self._reads, self._writes = {}, {}
         for variable in v1.global_variables():
-            copies = getattr(variable, "values", [variable])  # one per replica, if mirrored
+            # A mirrored variable has a copy for each replica.
+            copies = getattr(variable, "values", [variable])
             fed = v1.placeholder(variable.dtype.base_dtype, variable.shape)
             name = copies[0].op.name
             self._reads[name] = tf.convert_to_tensor(copies[0])

@@ -14,7 +14,9 @@ from fedtrain.data.tables.encoding import expand
 
 
 class BlockTraining:
-    """The plain way: a loop over the clients around a loop over each one's steps."""
+    """Trains a block without any fast path: a loop over the clients around a loop over each one's
+    steps.
+    """
 
     fast_paths: frozenset[str] = frozenset()  # The subclasses in fast/ name theirs.
 
@@ -123,7 +125,7 @@ class BlockTraining:
 
     @property
     def outcome_spec(self) -> Outcome | tuple[()]:
-        """Of one client."""
+        """Describes one client's `Outcome`, or is empty if the run needs none."""
         if not self.has_outcomes:
             return ()
         update: Weights = self._sent if self._each_update else ()

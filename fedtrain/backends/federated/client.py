@@ -62,10 +62,16 @@ class Assignment(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """One step's examples, which may be followed by padding.
+
+    Attributes:
+      shares: each example's share in the batch's mean, or one share for all.
+    """
+
     x: tf.Tensor
     y: tf.Tensor
     size: tf.Tensor
-    shares: tf.Tensor  # each example's share in the batch's mean, or one share for all
+    shares: tf.Tensor
 
     @classmethod
     def of(cls, x: tf.Tensor, y: tf.Tensor, size: tf.Tensor) -> Batch:
@@ -74,11 +80,16 @@ class Batch(NamedTuple):
 
 
 class LocalModel(NamedTuple):
-    """A client in training."""
+    """A client in training.
+
+    Attributes:
+      slots: the state of its optimiser.
+      loss: the sum of the losses of the examples so far.
+    """
 
     weights: Weights
-    slots: Weights  # its optimiser's
-    loss: tf.Tensor  # summed over the examples so far
+    slots: Weights
+    loss: tf.Tensor
     examples: tf.Tensor
 
 

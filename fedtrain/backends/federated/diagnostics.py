@@ -16,7 +16,7 @@ from fedtrain.data.tables.encoding import expand
 from fedtrain.runs.client_states import ClientStates
 from fedtrain.tasks.metrics import finite
 
-COMPRESSED_ABOVE = 256  # values in a tensor; smaller ones, such as biases, travel whole
+COMPRESSED_ABOVE = 256  # A tensor with no more values than this, such as a bias, is not compressed.
 
 
 @dataclasses.dataclass(frozen=True)

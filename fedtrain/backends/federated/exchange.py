@@ -25,7 +25,8 @@ class Exchange:
         self.new_states = states.successor()
         self._federation = federation
         self._states = states
-        self._updates: list[tuple[int, np.ndarray, float]] = []  # client, flat update, weight
+        # Each entry has a client's number, its flat update and its weight.
+        self._updates: list[tuple[int, np.ndarray, float]] = []
 
     def in_parts(
         self, work: Sequence[plans.Work], with_examples: bool = True
@@ -37,13 +38,15 @@ class Exchange:
         return plans.in_parts(work, row_bytes, client_bytes)
 
     def block(self, work: Sequence[plans.Work]) -> Block:
-        """With a copy of the examples that it needs. `work` may be empty."""
+        """Packs `work`, which may be empty, with a copy of the examples that it needs."""
         block, rows = self._without_examples(work)
         data = self._federation.data
         return block._replace(x=data.x.take(rows, axis=0), y=data.y.take(rows, axis=0))
 
     def block_of_row_numbers(self, work: Sequence[plans.Work]) -> Block:
-        """For a worker that holds the whole data set, and puts that in as `x` and `y`."""
+        """Packs `work` for a worker that holds the whole data set and supplies it as `x`
+        and `y`.
+        """
         block, rows = self._without_examples(work)
         all_rows = rows[block.all_rows] if self._federation.blocks.needs_all_rows else ()
         return block._replace(batches=rows[block.batches], all_rows=all_rows)

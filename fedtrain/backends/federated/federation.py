@@ -37,14 +37,18 @@ from fedtrain.tasks.scoring import Scoring, ScoringSettings
 
 
 class FederatedData(NamedTuple):
-    """All that training needs of a data set, in the form that a cluster's job carries."""
+    """All that training needs of a data set, in the form that a cluster's job carries.
+
+    Attributes:
+      validation_clients: the number of each validation row's client, or -1.
+    """
 
     x: np.ndarray
     y: np.ndarray
     client_rows: np.ndarray
     client_starts: np.ndarray
     validation: np.ndarray
-    validation_clients: np.ndarray  # the number of each validation row's client, or -1
+    validation_clients: np.ndarray
     class_weights: np.ndarray
 
     @classmethod

@@ -14,49 +14,78 @@ from fedtrain.bridge import Weights, tf
 
 
 class Broadcast(NamedTuple):
-    """What the server sends to every client."""
+    """What the server sends to every client.
+
+    Attributes:
+      shared: what the algorithm shares with every client.
+    """
 
     weights: Weights
     mu: tf.Tensor
-    shared: Weights  # the algorithm's
+    shared: Weights
 
 
 class Block(NamedTuple):
-    """The work of several clients, which one call trains in turn."""
+    """The work of several clients, which one call trains in turn.
 
-    x: tf.Tensor  # the examples that they need
+    Attributes:
+      x: the examples that the clients need.
+      batches: a row of positions in `x` for each step, one client's steps after another's.
+      batch_sizes: the number of real examples in each step's batch.
+      first_steps: where each client's batches start, followed by where the last one's end.
+      clients: the clients' numbers, which seed the dropout masks.
+      client_weights: each client's weight in the server's means.
+      faulty: whether each client is faulty.
+      client_sizes: each client's number of examples.
+      all_rows: the positions in x of all their examples, for `initial_loss`.
+      kept: each client's state and then its local layers, stacked on a first axis.
+    """
+
+    x: tf.Tensor
     y: tf.Tensor
-    batches: tf.Tensor  # (steps, batch size) positions in x, for all the clients end to end
-    batch_sizes: tf.Tensor  # (steps,) the number of real examples in each batch
-    first_steps: tf.Tensor  # (clients + 1,) where each client's batches start
-    clients: tf.Tensor  # (clients,) their numbers, which seed the dropout masks
-    client_weights: tf.Tensor  # (clients,) in the server's means
-    faulty: tf.Tensor  # (clients,) booleans
+    batches: tf.Tensor
+    batch_sizes: tf.Tensor
+    first_steps: tf.Tensor
+    clients: tf.Tensor
+    client_weights: tf.Tensor
+    faulty: tf.Tensor
     round: tf.Tensor
     learning_rate: tf.Tensor
-    client_sizes: tf.Tensor = ()  # (clients,) their numbers of examples
-    all_rows: tf.Tensor = ()  # the positions in x of all their examples, for `initial_loss`
-    kept: Weights = ()  # each client's state and then its local layers, stacked on a first axis
+    client_sizes: tf.Tensor = ()
+    all_rows: tf.Tensor = ()
+    kept: Weights = ()
 
 
 class Totals(NamedTuple):
-    """Sums over clients. A client that diverged is in none of them but `diverged`."""
+    """Sums over clients. A client that diverged is in none of them but `diverged`.
 
-    update: Weights  # of weight * update, followed by weight * the change of the statistics
-    extra: Weights  # of weight * extra
+    Attributes:
+      update: the sum of weight * update, followed by that of weight * the change of the statistics.
+      extra: the sum of weight * extra.
+      sampled_weight: the sum of the weights by --weighting, whatever the algorithm reported.
+      loss: the sum of the losses of the examples of all the steps.
+    """
+
+    update: Weights
+    extra: Weights
     weight: tf.Tensor
-    sampled_weight: tf.Tensor  # of the weights by --weighting, whatever was reported
-    loss: tf.Tensor  # over the examples of all the steps
+    sampled_weight: tf.Tensor
+    loss: tf.Tensor
     examples: tf.Tensor
     diverged: tf.Tensor
 
 
 class Outcome(NamedTuple):
-    """What is needed of each client apart from the sums. A block stacks these on a first axis."""
+    """What is needed of each client apart from the sums. A block stacks these on a first axis.
+
+    Attributes:
+      update: the client's own update and change of statistics, for an aggregator that sees each
+        one.
+    """
 
     is_finite: tf.Tensor
     weight: tf.Tensor
-    update: Weights  # as in `Totals` but unweighted, for an aggregator that sees each one
+    update: Weights
     kept: Weights
 
 

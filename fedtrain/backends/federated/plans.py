@@ -46,9 +46,16 @@ class Work:
 
 @dataclasses.dataclass(frozen=True)
 class Round:
-    number: int  # counted from 1
+    """The plan of one round.
+
+    Attributes:
+      number: the round's number, from 1.
+      work: the work of each client, apart from stragglers that are dropped.
+    """
+
+    number: int
     learning_rate: float
-    work: list[Work]  # without the stragglers that are dropped
+    work: list[Work]
     sampled: int
     stragglers: int
 

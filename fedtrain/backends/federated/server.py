@@ -25,15 +25,24 @@ class ServerSettings:
 
 
 class ServerState(NamedTuple):
-    """All that one round hands to the next. Its fields are public, and are stored by name."""
+    """All that one round hands to the next. Its fields are public, and are stored by name.
 
-    weights: Weights  # those of --local_layers stay at their first values
-    slots: Weights  # the server optimiser's
-    round: tf.Tensor  # how many are done
+    Attributes:
+      weights: the global weights. Those of --local_layers stay at their first values.
+      slots: the state of the server's optimiser.
+      round: how many rounds are done.
+      trend: the last loss and how many times in a row it has fallen, for adaptive mu.
+      aggregator: a TFF aggregator's own state.
+      shared: what the algorithm shares with every client, flattened.
+    """
+
+    weights: Weights
+    slots: Weights
+    round: tf.Tensor
     mu: tf.Tensor
-    trend: tf.Tensor  # of the loss, for adaptive mu
-    aggregator: object = ()  # a TFF aggregator's own state
-    shared: Weights = ()  # the algorithm's, flattened
+    trend: tf.Tensor
+    aggregator: object = ()
+    shared: Weights = ()
 
 
 class Server:

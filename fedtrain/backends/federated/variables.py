@@ -31,9 +31,17 @@ class Part:
 
 @dataclasses.dataclass(frozen=True)
 class Variables:
-    shared: Part  # the trainable variables that an algorithm sees
-    statistics: Part  # the shared ones that no optimiser trains, such as BatchNorm's averages
-    local: Part  # those of --local_layers, trainable or not
+    """Divides a model's variables into three groups.
+
+    Attributes:
+      shared: the trainable variables that an algorithm sees.
+      statistics: the shared variables that no optimiser trains, such as BatchNorm's averages.
+      local: the variables of --local_layers, trainable or not.
+    """
+
+    shared: Part
+    statistics: Part
+    local: Part
 
     @classmethod
     def of(cls, network: Network, local: Collection[int] = ()) -> Variables:

@@ -35,7 +35,8 @@ class ParameterServerBackend(Backend):
         config, data = self.config, self._data
         step_outputs.forget_after(run.path, start)
         rows = data.train
-        if config.shuffle:  # a worker's buffer may hold only part of the file
+        # A worker shuffles within a buffer, which may hold only part of the file.
+        if config.shuffle:
             rows = seeds.generator(config.seed, seeds.BATCHES).permutation(rows)
         arrays = {
             "x": Rows(data.x, rows),

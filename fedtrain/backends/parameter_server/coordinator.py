@@ -22,14 +22,16 @@ from fedtrain.runs.monitor import Intervals, Monitor
 from fedtrain.tasks.losses import Loss
 from fedtrain.tasks.scoring import Scoring, ScoringSettings
 
-_CALLS_PER_WAVE = 8  # for each worker; between waves the chief looks for a request to stop
+# Each worker gets this many calls before the chief looks for a request to stop.
+_CALLS_PER_WAVE = 8
 Outputs = dict[str, np.ndarray]
 
 
 def run_task(job: Job, link: Link) -> None:
     if link.cluster.task == CHIEF:
         _Coordinator(job, link).train()
-    elif link.cluster.task != EVALUATOR:  # the chief validates
+    # An evaluator has nothing to do, since the chief validates.
+    elif link.cluster.task != EVALUATOR:
         serve(link)
 
 

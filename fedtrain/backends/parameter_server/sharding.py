@@ -74,7 +74,7 @@ class ShardedModel:
 def _grouped(
     shards: Sequence[tf.Variable], whole: Sequence[tf.Variable]
 ) -> list[list[tf.Variable]]:
-    """Keras lists each shard as a weight of its own, in order."""
+    """Finds each whole variable's shards. Keras lists them as weights of their own, in order."""
     remaining, groups = iter(shards), []
     for variable in whole:
         group = [next(remaining)]

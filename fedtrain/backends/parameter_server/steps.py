@@ -20,7 +20,7 @@ from fedtrain.tasks import Classification
 from fedtrain.tasks.losses import Loss
 
 Outputs = dict[str, tf.Tensor]
-EXAMPLES = "examples"  # the size of each step's batch, beside what the step returns
+EXAMPLES = "examples"  # Under this key, each step's batch size joins what the step returns.
 _SHUFFLE_BYTES = 2**27
 
 

@@ -21,7 +21,8 @@ from fedtrain.errors import UserError, listing
 
 log = logging.getLogger(__name__)
 
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # none of which starts a program
+# Pillow reads these formats without starting another program.
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 _ENDINGS = (".npy", *IMAGE_ENDINGS)
 
@@ -35,7 +36,7 @@ def from_files(paths: Sequence[Path], settings: Reading) -> Examples:
 
 
 def from_class_folders(folders: Sequence[Path], settings: Reading) -> Examples | None:
-    """None if the folders hold no examples."""
+    """Reads a folder for each class. Returns None if the folders hold no examples."""
     found = [(folder.name, path) for folder in folders for path in sorted(folder.rglob("*"))]
     found = [(name, path) for name, path in found if path.is_file() and path.name[0] != "."]
     paths = [path for _, path in found if is_example(path)]
@@ -52,7 +53,10 @@ def from_class_folders(folders: Sequence[Path], settings: Reading) -> Examples |
 
 
 def from_manifest(table: Table, settings: Reading) -> Examples | None:
-    """None unless a column names example files. Their paths start from the manifest's folder."""
+    """Reads the files that a column names, or returns None if no column does.
+
+    Their paths start from the manifest's folder.
+    """
     roles = {settings.label, settings.client_column, *settings.ignore_columns}
     roles |= {*settings.categorical_columns, *settings.text_columns}
     free = [name for name in table.frame.columns if name not in roles]
@@ -129,7 +133,8 @@ def _read(path: Path, in_colour: bool) -> np.ndarray:
         else:
             with _open_image(path) as image:
                 upright = ImageOps.exif_transpose(image)
-                if image.mode.startswith("I;16"):  # converting would clip it to 255
+                # Pillow's conversion would clip 16-bit values to 255.
+                if image.mode.startswith("I;16"):
                     values = np.asarray(upright) / 65535
                 elif image.mode in ("I", "F"):
                     values = np.asarray(upright)

@@ -25,7 +25,7 @@ def from_frame(frame: pd.DataFrame, source: object) -> Table:
 
 
 def native(values: np.ndarray) -> np.ndarray:
-    """In this machine's byte order, which pandas insists on."""
+    """Converts to this machine's byte order, which pandas insists on."""
     return values.astype(values.dtype.newbyteorder("="), copy=False)
 
 

@@ -51,7 +51,7 @@ def table_in(grid: pd.DataFrame, locate: Locator, settings: Reading, source: obj
     rows = np.flatnonzero(filled.any(axis=1))
     if not len(rows):
         raise UserError(f"{source} is empty; check --data.")
-    if grid.shape[1] == 1:  # here a blank row is a missing value
+    if grid.shape[1] == 1:  # With one column, a blank row is a missing value.
         rows = np.arange(rows[0], rows[-1] + 1)
     rows = _below_titles(grid, filled, rows, locate, settings)
 
@@ -71,7 +71,7 @@ def table_in(grid: pd.DataFrame, locate: Locator, settings: Reading, source: obj
 
 
 def _refuse_units_and_totals(table: Table) -> None:
-    """Such a row would be trained on like any other."""
+    """Refuses a row of units or totals, which would otherwise be trained on like any other."""
     frame = table.frame
     if len(frame) < 4:
         return
@@ -125,7 +125,8 @@ def _given_names(top: list[str], settings: Reading) -> list[str] | None:
     names = list(settings.column_names)
     if _is_header(top, settings):
         return None
-    if len(top) == len(names) - 1 and settings.label in names:  # rows to predict have no label
+    # Rows to predict may lack the label's column.
+    if len(top) == len(names) - 1 and settings.label in names:
         names.remove(settings.label)
     if len(top) < len(names) or any(top[len(names) :]):
         raise UserError(f"--column_names gives {len(names)} names for {len(top)} columns.")

@@ -14,7 +14,7 @@ from fedtrain.errors import UserError
 def read_leaf(path: Path, settings: Reading) -> Examples | Table:
     with files.open_text(path, settings.encoding) as text:
         content = json.loads("".join(files.pieces(text, path)))
-    if isinstance(content, list):  # a table, as an array of objects
+    if isinstance(content, list):  # An array of objects is a table.
         return typed_tables.from_records(content, path, lambda row: f"{path}, object {row + 1}")
     try:
         users = content["user_data"]

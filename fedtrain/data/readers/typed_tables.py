@@ -67,7 +67,7 @@ def _flattened(record: dict[str, Any], prefix: str, depth: int, path: Path) -> d
 
 
 def read_excel(path: Path, settings: Reading) -> Table:
-    import openpyxl  # slow to import
+    import openpyxl  # It is slow to import.
 
     files.check_archive(path)
     with path.open("rb") as file:
@@ -86,7 +86,7 @@ def read_excel(path: Path, settings: Reading) -> Table:
 
 def _sheet(book: Any, path: Path, settings: Reading) -> Any:
     for sheet in book.worksheets:
-        sheet.reset_dimensions()  # some programs state a wrong size, which would cut rows off
+        sheet.reset_dimensions()  # Some programs state a wrong size, which would cut rows off.
     filled = {
         s.title: s for s in book.worksheets if any(v is not None for r in s.values for v in r)
     }

@@ -36,11 +36,15 @@ _IN_WORDS = rf"(\d\d?[ -]{_MONTH}[ -]|{_MONTH} \d\d?,? )(\d{{4}}|\d\d)" + _TIME
 
 @dataclasses.dataclass(frozen=True)
 class Cells:
-    """A column's distinct cells as stripped text, so that each is looked at once."""
+    """A column's distinct cells as stripped text, so that each is looked at once.
+
+    Attributes:
+      codes: each row's index into `distinct`.
+    """
 
     name: str
     distinct: pd.Series
-    codes: np.ndarray  # per row, an index into `distinct`
+    codes: np.ndarray
     locate: Locator
 
     @classmethod
@@ -98,7 +102,8 @@ def plain_numbers(column: pd.Series) -> np.ndarray | None:
     if column.dtype != TEXT:
         return None
     try:
-        for part in (column[:100], column):  # most other columns fail within a few rows
+        # A column of anything else usually fails within its first rows.
+        for part in (column[:100], column):
             cells = pc.utf8_trim_whitespace(pa.array(part))
             missing = pc.is_in(pc.utf8_lower(cells), pa.array(BLANKS, cells.type))
             numbers = pc.cast(pc.if_else(missing, None, cells), pa.float64())

@@ -20,7 +20,7 @@ from fedtrain.errors import UserError, listing, suggestion
 
 log = logging.getLogger(__name__)
 
-_MOSTLY = 0.9  # share of numbers or dates from which the other cells count as strays
+_MOSTLY = 0.9  # If this share of a column is numbers or dates, its other cells count as missing.
 _PROSE_WORDS = 4
 
 
@@ -117,7 +117,7 @@ class ColumnReader:
 
     @functools.cached_property
     def _has_commas(self) -> bool:
-        """Far quicker to find out than `_marks`."""
+        """Whether the first rows hold a comma, which is far quicker to find out than `_marks`."""
         top = (column for _, column in self._table.frame[:1000].items())
         return any(c.str.contains("[,\uff0c]").any() for c in top if c.dtype == cells.TEXT)
 
@@ -147,7 +147,7 @@ class ColumnReader:
 
 
 def warn_of_empty_rows(features: pd.DataFrame, table: Table) -> None:
-    """Such a row, of dashes say, is more often decoration than an example."""
+    """Warns of rows without a value, such as a line of dashes: they are seldom examples."""
     empty = np.ones(len(features), bool)
     for _, column in features.items():
         empty &= (column.isna() if column.dtype.kind == "f" else column == "").to_numpy()

@@ -72,7 +72,8 @@ class Encoder(tf.Module):
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
-        self._schema = functools.partial(lambda: schema)  # hidden from tf.Module's tracking
+        # The function hides the schema from tf.Module, which would try to save it.
+        self._schema = functools.partial(lambda: schema)
         self._tables = {
             column.key: tf.lookup.StaticHashTable(
                 tf.lookup.KeyValueTensorInitializer(

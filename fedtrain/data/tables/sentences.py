@@ -25,7 +25,13 @@ _BATCH, _MOST_TOKENS = 32, 256
 
 
 class SentenceEncoder(Protocol):
-    digest: str  # changes when the model does
+    """Turns a batch of texts into a matrix with a vector in each row.
+
+    Attributes:
+      digest: a digest that changes when the model does.
+    """
+
+    digest: str
 
     def __call__(self, texts: Any) -> Any: ...
 
@@ -155,7 +161,8 @@ def _embed(encoder: SentenceEncoder, texts: Sequence[str]) -> np.ndarray:
                 "SELECT vector FROM vectors WHERE text = ?", [keys[text]]
             ).fetchone()
 
-        missing = sorted((text for text in keys if not cached(text)), key=len)  # less padding
+        # Texts of similar length need less padding.
+        missing = sorted((text for text in keys if not cached(text)), key=len)
         if len(missing) > _BATCH:
             log.info("Embedding %d texts, into %s.", len(missing), path)
         for start in range(0, len(missing), _BATCH):

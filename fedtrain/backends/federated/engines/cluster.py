@@ -84,7 +84,7 @@ class _ClusterEngine(CompiledEngine):
 
 
 def _whole_data(job: Job) -> tf.data.Dataset:
-    """Read once by each worker, and then handed out without a copy."""
+    """Repeats the whole data set, which each worker reads once and then uses without a copy."""
 
     def load(_: tf.Tensor) -> tuple[tf.Tensor, ...]:
         tensors = []

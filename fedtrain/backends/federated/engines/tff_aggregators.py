@@ -17,11 +17,15 @@ _Packed = tuple[tuple[tf.Tensor, ...], ...]
 
 
 class Aggregated(NamedTuple):
-    """Values at the server, within a federated computation."""
+    """Values at the server, within a federated computation.
+
+    Attributes:
+      clipped: how many clients' values did not fit the aggregator's range.
+    """
 
     state: tff.Value
     totals: tff.Value
-    clipped: tff.Value | None = None  # how many clients' values did not fit the aggregator's range
+    clipped: tff.Value | None = None
 
 
 class PlainSum:

@@ -136,7 +136,7 @@ class TffEngine:
             totals = exchange.aggregated(totals)
             state, metrics = self._computations.update_server((state, own, totals, *clipped))
         else:
-            output = self.process.next(state, blocks)  # a LearningProcessOutput
+            output = self.process.next(state, blocks)  # This is a LearningProcessOutput.
             state, metrics = output.state, output.metrics
         return state, {name: float(value) for name, value in metrics.items()}
 

@@ -103,7 +103,7 @@ class _Stub(tff.framework.RemoteExecutorGrpcStub):
 
     def dispose(self, request: object) -> None:
         with contextlib.suppress(grpc.RpcError, tff.framework.RetryableError, ValueError):
-            super().dispose(request)  # finalisers call this, also after the worker has gone
+            super().dispose(request)  # Finalisers call this, also after the worker has gone.
 
     def dispose_executor(self, request: object) -> None:
         with contextlib.suppress(ValueError):

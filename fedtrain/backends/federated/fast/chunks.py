@@ -57,18 +57,30 @@ class ChunkedClients(_Chunked):
 
 
 class _Progress(NamedTuple):
-    local: LocalModel  # the client in training
-    totals: Totals  # of the clients before it
+    """What one chunk hands on to the next.
+
+    Attributes:
+      local: the client in training.
+      totals: the sums over the clients before it.
+    """
+
+    local: LocalModel
+    totals: Totals
 
 
 class _StepOwners(NamedTuple):
-    """For each step of a chunk, what is needed of the client that takes it."""
+    """For each step of a chunk, what is needed of the client that takes it.
+
+    Attributes:
+      origin: the index in the chunk of the client's first step.
+      end: the index in the chunk of the step after its last.
+    """
 
     client: tf.Tensor
     weight: tf.Tensor
     faulty: tf.Tensor
-    origin: tf.Tensor  # the index in the chunk of the client's first step
-    end: tf.Tensor  # and of the step after its last
+    origin: tf.Tensor
+    end: tf.Tensor
 
 
 class ChunkedBlocks(_Chunked):

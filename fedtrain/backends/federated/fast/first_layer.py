@@ -21,7 +21,7 @@ from fedtrain.data.tables.encoding import expand
 _FEWEST_INPUTS = 256
 _ROWS_PER_GROUP = 60
 
-_Factors = tuple[tf.Tensor, tf.Tensor]  # a and b, as `GroupedSteps` defines them
+_Factors = tuple[tf.Tensor, tf.Tensor]  # These are a and b in the docstring of `GroupedSteps`.
 
 
 def pays_transposed(first: FirstDense, batch_size: int) -> bool:
@@ -74,7 +74,7 @@ class _OwnProduct(PaddedSteps, abc.ABC):
 
 
 class TransposedSteps(_OwnProduct):
-    """For few outputs. The kernel is kept as (outputs, inputs), and is multiplied row by row.
+    """Keeps a kernel with few outputs as (outputs, inputs), and multiplies it row by row.
 
     XLA turns a matrix-vector product into vector code that reads the kernel in place. For a matrix
     product it calls Eigen, which first repacks the kernel.
@@ -96,7 +96,7 @@ class TransposedSteps(_OwnProduct):
 
 
 class GroupedSteps(PaddedSteps):
-    """For many outputs. A few steps of SGD read the kernel once and write it once.
+    """Takes a few steps of SGD with one read and one write of a kernel that has many outputs.
 
     The kernel's gradient is x^T d, for a batch x and the gradient d of their product. So, with X
     the group's batches end to end, the kernel is always

@@ -15,11 +15,16 @@ _Result = TypeVar("_Result")
 
 
 class Chunk(NamedTuple):
-    """The examples of consecutive steps of a block."""
+    """The examples of consecutive steps of a block.
 
-    x: tf.Tensor  # (steps, batch size, ...)
+    Attributes:
+      x: the examples, of shape (steps, batch size, ...).
+      batch_sizes: the number of real examples in each step's batch.
+    """
+
+    x: tf.Tensor
     y: tf.Tensor
-    batch_sizes: tf.Tensor  # (steps,)
+    batch_sizes: tf.Tensor
 
 
 class ChunkSteps(LocalTraining):
@@ -70,7 +75,7 @@ class ChunkSteps(LocalTraining):
         return function
 
     def to_layout(self, weights: Weights) -> Weights:
-        """From the model's form of the weights to the one that `run` works on."""
+        """Converts the model's form of the weights to the one that `run` works on."""
         return weights
 
     def from_layout(self, weights: Weights) -> Weights:
@@ -78,7 +83,7 @@ class ChunkSteps(LocalTraining):
 
 
 class PaddedSteps(ChunkSteps):
-    """Under XLA. A short batch keeps its padding, which gets no share in the mean.
+    """Runs under XLA. A short batch keeps its padding, which gets no share in the mean.
 
     So all shapes are fixed, and there is one compilation whatever the clients' sizes.
     """
