@@ -49,6 +49,11 @@ class Witness(fedtrain.Algorithm):
         return update, {**seen, "extra": server.extra["size"], "weights": weights}
 
 
+class BySize(fedtrain.Algorithm):
+    def sample(self, round, sizes, count, rng):
+        return rng.choice(len(sizes), count, p=sizes / sizes.sum())
+
+
 class Amplified(fedtrain.Algorithm):
     def report(self, update, client):
         return fedtrain.Report([100 * u for u in update])
