@@ -8,11 +8,12 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fedtrain.backends import create_trainer
 from fedtrain.backends.cluster import spec
 from fedtrain.config import Config
+from fedtrain.config.options import text
 from fedtrain.data import readers
 from fedtrain.errors import RunError, UserError, first_line
 from fedtrain.reports.comparison import Comparison, compare
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def train(*, callbacks: Sequence[Callback] = (), **options: Any) -> Result:
+def train(*, callbacks: Sequence[Callback] = (), **options: object) -> Result:
     """Trains one model. The options are the flags, by name.
 
     `data` and `test_data` may also be a DataFrame, a structured array, `(x, y)` or
@@ -44,7 +45,7 @@ def load_model(run_dir: str | os.PathLike[str]) -> Predictor:
 
 
 @contextlib.contextmanager
-def learning_process(**options: Any) -> Iterator[TffEngine]:
+def learning_process(**options: object) -> Iterator[TffEngine]:
     """A run's TFF LearningProcess, for a loop of your own. Nothing is written to disk.
 
         with fedtrain.learning_process(backend="fedprox") as federation:
@@ -77,7 +78,7 @@ def learning_process(**options: Any) -> Iterator[TffEngine]:
 
 
 def sweep(
-    grid: Mapping[str, Iterable[Any]], *, callbacks: Sequence[Callback] = (), **options: Any
+    grid: Mapping[str, Iterable[object]], *, callbacks: Sequence[Callback] = (), **options: object
 ) -> Comparison:
     """Trains each combination of `grid`'s values, with those of the options that apply to it.
 
@@ -91,7 +92,7 @@ def sweep(
     configs = sweeps.configs_by_folder(
         grid, {name: value for name, value in options.items() if value is not None}
     )
-    folder = (RunDirectory(run_dir) if run_dir else RunDirectory.new("sweep")).path
+    folder = (RunDirectory(text(run_dir)) if run_dir else RunDirectory.new("sweep")).path
     errors: dict[Path, Exception] = {}
     with readers.reading_once():
         for number, (name, config) in enumerate(configs.items(), 1):

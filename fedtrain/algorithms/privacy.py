@@ -11,8 +11,8 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import types
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -59,7 +59,7 @@ class Privacy:
         if settings.delta * population >= 1:
             log.warning("--delta is not below 1 / %d clients, so it promises little.", population)
 
-    def _calibrated(self, dp_accounting: Any) -> float:
+    def _calibrated(self, dp_accounting: types.ModuleType) -> float:
         settings = self._settings
         try:
             return dp_accounting.calibrate_dp_mechanism(
@@ -76,7 +76,7 @@ class Privacy:
             ) from None
 
     def epsilon(self, rounds: int) -> float:
-        orders, divergences = self._one_round._orders, self._one_round._rdp
+        orders, divergences = self._one_round.orders, self._one_round.rdp
         return float(
             self._rdp.compute_epsilon(orders, rounds * divergences, self._settings.delta)[0]
         )

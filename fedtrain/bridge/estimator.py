@@ -7,8 +7,11 @@ import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 from fedtrain.bridge import tf
+
+FeatureColumn: TypeAlias = tf.__internal__.feature_column.FeatureColumn
 
 # This package, and the folder in which TensorFlow, Estimator and Keras are installed.
 _OUR_FOLDERS = (f"{Path(__file__).parents[1]}/", f"{Path(tf.__file__).parents[1]}/")

@@ -6,7 +6,6 @@ import contextlib
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
 import fedtrain
 from fedtrain.cli import console, reference
@@ -19,7 +18,7 @@ def run(request: Request) -> None:
     _COMMANDS[request.command](request)
 
 
-def _print_json(content: Any) -> None:
+def _print_json(content: object) -> None:
     print(json.dumps(content, indent=1, allow_nan=False))
 
 

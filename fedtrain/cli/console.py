@@ -23,7 +23,7 @@ def printable(text: object) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(text))
 
 
-def table(rows: Iterable[Sequence[Any]]) -> str:
+def table(rows: Iterable[Sequence[object]]) -> str:
     """Aligned plain text, which reads the same in a terminal and a log."""
     cells = [[printable(figure(value)) for value in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]

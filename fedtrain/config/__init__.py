@@ -56,7 +56,7 @@ class Config(
     """One attribute per flag, under the flag's name. Make one with `from_options`."""
 
     @classmethod
-    def from_options(cls, **options: Any) -> Config:
+    def from_options(cls, **options: object) -> Config:
         """Takes the flags' names, with Python values or the flags' text; None means unset.
 
         Raises:
@@ -69,7 +69,7 @@ class Config(
         return config
 
     @classmethod
-    def from_applicable(cls, **options: Any) -> Config:
+    def from_applicable(cls, **options: object) -> Config:
         """Like `from_options`, but leaves out the options that would be ignored."""
         given = _checked(options)
         return cls(**{name: value for name, value in given.items() if applies(name, given)})
@@ -125,10 +125,12 @@ class Config(
         }
         return settings(**values)
 
-    def with_defaults(self, **defaults: Any) -> Config:
+    def with_defaults(self, **defaults: object) -> Config:
         """Fills those of `defaults` that are unset and have an effect."""
         unset = [name for name in defaults if getattr(self, name) is None]
-        filled = {name: defaults[name] for name in unset if not _failed_scope(name, self)}
+        filled: dict[str, Any] = {
+            name: defaults[name] for name in unset if not _failed_scope(name, self)
+        }
         return dataclasses.replace(self, **filled)
 
     def resolved(self) -> Config:
@@ -200,5 +202,5 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     return {name: OPTIONS[name].checked(name, value) for name, value in given.items()}
 
 
-def _failed_scope(name: str, config: Any) -> Scope | None:
+def _failed_scope(name: str, config: object) -> Scope | None:
     return next((scope for scope in OPTIONS[name].scopes if not scope.holds(config)), None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
 
 from fedtrain.config.options import (
     NOT_NEGATIVE,
@@ -51,11 +51,11 @@ class CentralSettings:
         "otherwise 0.",
         within=NOT_NEGATIVE, scopes=(ESTIMATOR, unless("feature_columns")),
     )  # fmt: skip
-    feature_columns: Any = option(
+    feature_columns: object = option(
         None, text_or_object, "FILE.py:FUNCTION that returns your own feature columns.",
         scopes=(ESTIMATOR,),
     )  # fmt: skip
-    model_fn: Any = option(
+    model_fn: str | Callable[..., object] | None = option(
         None, text_or_object, "FILE.py:FUNCTION of your own Estimator model_fn.",
         scopes=(ESTIMATOR,),
     )  # fmt: skip
@@ -63,7 +63,7 @@ class CentralSettings:
         False, boolean, "Train under MirroredStrategy, on every GPU or else two logical CPUs.",
         scopes=(ESTIMATOR, unless("num_workers"), unless("num_ps")), may_change=True,
     )  # fmt: skip
-    step_fn: Any = option(
+    step_fn: str | Callable[..., object] | None = option(
         None, text_or_object, "FILE.py:FUNCTION of your own training step.",
         scopes=(PARAMETER_SERVER,),
     )  # fmt: skip

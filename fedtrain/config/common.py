@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 from fedtrain.config.options import (
     FRACTION,
@@ -74,12 +73,12 @@ class RunSettings:
 class DataSettings:
     """Data"""
 
-    data: Any = option(
+    data: object = option(
         "synthetic", text_or_object,
         "A file, folder or glob, or a built-in set: synthetic, iris, digits, wine, "
         "breast_cancer, diabetes.",
     )  # fmt: skip
-    test_data: Any = option(
+    test_data: object = option(
         None, text_or_object, "Test examples, in place of a share split off --data."
     )
     label: str | None = option(None, text, "The column to predict.")
@@ -148,7 +147,7 @@ class DataSettings:
 class ModelSettings:
     """Model"""
 
-    model: str | Callable[..., Any] = option(
+    model: str | Callable[..., object] = option(
         "linear", text_or_object,
         f"{', '.join(MODELS)}, or FILE.py:FUNCTION, where FUNCTION(input_shape, num_outputs) "
         "returns a Keras model that gives logits.",

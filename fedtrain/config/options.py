@@ -39,7 +39,7 @@ SHARE = Range("from 0 to 1", lambda value: 0 <= value <= 1)
 SEED = Range("from 0 to 2147483647", lambda value: 0 <= value < 2**31)
 
 
-def integer(value: Any) -> int:
+def integer(value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Integral):
         raise ValueError("a whole number")
     try:
@@ -61,18 +61,18 @@ def number(value: Any) -> float:
     return result
 
 
-def boolean(value: Any) -> bool:
+def boolean(value: object) -> bool:
     spelling = str(value).lower()
     if spelling not in ("true", "false", "1", "0"):
         raise ValueError("true or false")
     return spelling in ("true", "1")
 
 
-def text(value: Any) -> str:
+def text(value: object) -> str:
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
 
-def text_or_object(value: Any) -> Any:
+def text_or_object(value: object) -> object:
     """A name or path, or from Python the thing itself: a DataFrame, arrays, a function."""
     return text(value) if isinstance(value, os.PathLike) else value
 
@@ -86,14 +86,14 @@ def names(value: Any) -> tuple[str, ...]:
     return tuple(str(item).strip() for item in (value if np.iterable(value) else [value]))
 
 
-def integers(value: Any) -> tuple[int, ...]:
+def integers(value: object) -> tuple[int, ...]:
     try:
         return tuple(map(integer, names(value)))
     except ValueError:
         raise ValueError("whole numbers separated by commas") from None
 
 
-def pairs(value: Any) -> tuple[str, ...]:
+def pairs(value: object) -> tuple[str, ...]:
     """Items of the form KEY:VALUE, or from Python a mapping."""
     items = names(value)
     if not all(":" in item for item in items):
@@ -107,7 +107,7 @@ def as_mapping(items: tuple[str, ...]) -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in split}
 
 
-def flag_text(value: Any) -> str:
+def flag_text(value: object) -> str:
     """Spells a value so that its option reads it back."""
     if isinstance(value, bool):
         return str(value).lower()
@@ -133,7 +133,7 @@ class Option:
     scopes: tuple[Scope, ...] = ()
     may_change: bool = False
 
-    def checked(self, name: str, given: Any) -> Any:
+    def checked(self, name: str, given: object) -> object:
         """Returns `given` in the option's own type, or raises a UserError that names it."""
         try:
             value = self.convert(given)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from fedtrain.config.options import (
     Scope,
 )
@@ -17,7 +15,7 @@ LEARNING_RATES = {"sgd": 0.05, "momentum": 0.01, "adagrad": 0.1, "adam": 0.001, 
 
 
 def when(name: str, *values: str) -> Scope:
-    def holds(config: Any) -> bool:
+    def holds(config: object) -> bool:
         value = getattr(config, name)
         return isinstance(value, str) and value in values
 

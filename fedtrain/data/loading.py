@@ -94,13 +94,15 @@ def remembered(settings: Reading) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in _READING_OPTIONS}
 
 
-def for_model(source: Any, schema: Schema, settings: Reading, labelled: bool) -> Examples:
-    """Reads `source` with the kinds and shape that training found.
+def for_model(data: object, schema: Schema, settings: Reading, labelled: bool) -> Examples:
+    """Reads `data` with the kinds and shape that training found.
 
     Of data that brings a test set, that set is taken.
     """
-    if not isinstance(source, Examples | Table):
-        source = readers.read(source, settings)
+    if isinstance(data, Examples | Table):
+        source = data
+    else:
+        source = readers.read(data, settings)
         source = source.test or source
     if isinstance(source, Table):
         names = [column.name for column in schema.columns]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from fedtrain.algorithms.base import Nest
 from fedtrain.bridge import tf
 
 
@@ -19,7 +20,7 @@ class Rollout(NamedTuple):
 
     outputs: tf.Tensor
     seconds: tf.Tensor
-    state: Any
+    state: Nest
 
     def as_predictions(self) -> dict[str, tf.Tensor]:
         """`outputs` and `seconds` with the batch axis first, as `Estimator.predict` needs them."""
@@ -31,9 +32,9 @@ class Rollout(NamedTuple):
 
 
 def rollout(
-    model: Callable[[Any], tf.Tensor],
-    next_state: Callable[[Any, tf.Tensor, tf.Tensor], Any],
-    state: Any,
+    model: Callable[[Nest], tf.Tensor],
+    next_state: Callable[[Nest, tf.Tensor, tf.Tensor], Nest],
+    state: Nest,
     steps: int | tf.Tensor,
 ) -> Rollout:
     """Repeats `prediction = model(state); state = next_state(state, prediction, step)`.
@@ -48,7 +49,9 @@ def rollout(
       steps: how many predictions to make.
     """
 
-    def body(step: tf.Tensor, state: Any, outputs: Any, seconds: Any) -> tuple[Any, ...]:
+    def body(
+        step: tf.Tensor, state: Nest, outputs: tf.TensorArray, seconds: tf.TensorArray
+    ) -> tuple[tf.Tensor, Nest, tf.TensorArray, tf.TensorArray]:
         with tf.control_dependencies([step, *tf.nest.flatten(state)]):
             started = tf.timestamp()
         with tf.control_dependencies([started]):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from numpy.typing import ArrayLike
 
 from fedtrain.bridge import tf
 
@@ -38,7 +38,7 @@ class StreamingMetrics:
             name="confusion_matrix",
         )
 
-    def update(self, labels: Any, predictions: Any) -> dict[str, tf.Tensor]:
+    def update(self, labels: ArrayLike, predictions: ArrayLike) -> dict[str, tf.Tensor]:
         """Adds a batch, and returns `result()` with that batch included."""
         indices = (tf.reshape(tf.cast(values, tf.int64), [-1]) for values in (labels, predictions))
         batch = tf.math.confusion_matrix(*indices, num_classes=self._classes, dtype=tf.float64)
@@ -75,11 +75,13 @@ class StreamingMetrics:
             **{name: tf.cast(values, tf.int64) for name, values in whole.items()},
         }
 
-    def reset(self) -> Any:
+    def reset(self) -> tf.Variable:
         """Zeroes the counts. In a v1 graph, run what it returns."""
         return self._counts.assign(tf.zeros(self._counts.shape, tf.float64))
 
-    def eval_metric_ops(self, labels: Any, predictions: Any) -> dict[str, tuple[Any, Any]]:
+    def eval_metric_ops(
+        self, labels: ArrayLike, predictions: ArrayLike
+    ) -> dict[str, tuple[tf.Tensor, tf.Tensor]]:
         """The four scores in the form that `EstimatorSpec` takes."""
         values, updated = self.result(), self.update(labels, predictions)
         return {name: (values[name], updated[name]) for name in _SCORES}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import io
 import warnings
-from typing import Any
 
 import jinja2
 from matplotlib.figure import Figure
@@ -31,5 +30,5 @@ _ENVIRONMENT = jinja2.Environment(
 _ENVIRONMENT.filters.update(figure=figure, data_url=_data_url)
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, **values: object) -> str:
     return _ENVIRONMENT.get_template(template).render(**values)

@@ -68,7 +68,7 @@ class RunDirectory:
         """Whether the first release began this run, under that release's defaults and checks."""
         return self.manifest.exists() and self.stored_identity()["format_version"] == 1
 
-    def stored_setting(self, name: str) -> Any:
+    def stored_setting(self, name: str) -> object:
         return self.stored_identity()["settings"].get(name) if self.manifest.exists() else None
 
     def stored_identity(self) -> dict[str, Any]:

@@ -24,7 +24,7 @@ CODE_OPTIONS = (
 )  # fmt: skip
 
 
-def _is_code(name: str, value: Any) -> bool:
+def _is_code(name: str, value: object) -> bool:
     return name in CODE_OPTIONS and not (isinstance(value, str) and ":" not in value)
 
 

@@ -9,13 +9,16 @@ import shutil
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from fedtrain.runs import storage
 from fedtrain.runs.callbacks import Callback, Record
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.early_stopping import patience_ran_out
 from fedtrain.tasks.metrics import Metrics
+
+if TYPE_CHECKING:
+    from fedtrain.bridge import tf
 
 
 def read_history(path: Path) -> list[Record]:
@@ -131,7 +134,7 @@ class _Curves:
     def close(self) -> None:
         self._writer.close()
 
-    def _write(self, event: Any) -> None:
+    def _write(self, event: tf.compat.v1.Event) -> None:
         self._writer.write(event.SerializeToString())
         self._writer.flush()
 

@@ -15,7 +15,7 @@ from fedtrain.errors import UserError
 
 
 def configs_by_folder(
-    grid: Mapping[str, Iterable[Any]], options: dict[str, Any]
+    grid: Mapping[str, Iterable[object]], options: dict[str, Any]
 ) -> dict[str, Config]:
     """Points that differ only in options that do not apply to them are one run."""
     axes = {}
@@ -46,7 +46,7 @@ def configs_by_folder(
     return configs
 
 
-def _spelling(value: Any, index: int) -> str:
+def _spelling(value: object, index: int) -> str:
     is_plain = all(
         isinstance(item, str | int | float | None)
         for item in (value if isinstance(value, tuple) else [value])

@@ -6,7 +6,7 @@ import functools
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,11 @@ from fedtrain.errors import UserError, first_line, listing
 from fedtrain.serving import exported
 from fedtrain.system import paths
 from fedtrain.tasks import metrics
+from fedtrain.tasks.base import ClassName
 from fedtrain.tasks.scoring import Scoring, ScoringSettings
+
+if TYPE_CHECKING:
+    from fedtrain.bridge import tf
 
 log = logging.getLogger(__name__)
 
@@ -47,11 +51,11 @@ class Predictor:
         self._schema = exported.read_schema(self._folder)
 
     @property
-    def classes(self) -> list[Any]:
+    def classes(self) -> list[ClassName]:
         """The classes, in the order of their probabilities. A regression has none."""
         return list(self._schema.task.classes)
 
-    def predict(self, data: Any, **reading: Any) -> pd.DataFrame:
+    def predict(self, data: object, **reading: object) -> pd.DataFrame:
         """One row per row of `data`: `prediction`, and `probability_<class>` for a classifier.
 
         Args:
@@ -65,7 +69,7 @@ class Predictor:
         columns = self._schema.task.prediction_columns(outputs)
         return pd.DataFrame(columns, index=data.index if isinstance(data, pd.DataFrame) else None)
 
-    def evaluate(self, data: Any, **reading: Any) -> metrics.Metrics:
+    def evaluate(self, data: object, **reading: object) -> metrics.Metrics:
         """The metrics of `summary.json`, on labelled `data`.
 
         It takes the options of `predict`, and also `label`, `loss` and `metrics`.
@@ -106,7 +110,7 @@ class Predictor:
         return in_batches(run, rows, self._schema)
 
     @functools.cached_property
-    def _saved_model(self) -> Any:
+    def _saved_model(self) -> tf.Module:
         from fedtrain.bridge import tf
 
         try:

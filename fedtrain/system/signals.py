@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
-from typing import Any
+import types
+from collections.abc import Callable, Iterator
 
 from fedtrain.errors import Interrupted
 
@@ -15,7 +15,7 @@ class StopSignals:
     """While entered, either signal raises `Interrupted` in the main thread."""
 
     def __init__(self) -> None:
-        self._previous: dict[int, Any] = {}
+        self._previous: dict[int, Callable[[int, types.FrameType | None], object] | int | None] = {}
         self._holding = False
         self._pending: int | None = None
 

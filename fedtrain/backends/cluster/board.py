@@ -31,7 +31,7 @@ class Board:
         self.attempt = attempt
         self.folder = run.cluster / attempt
 
-    def write_state(self, **state: Any) -> None:
+    def write_state(self, **state: object) -> None:
         content = json.dumps({"attempt": self.attempt, "pulse": time.time(), **state})
         storage.write_text(self.run.cluster / "state.json", content, durable=False)
 
@@ -60,10 +60,10 @@ class Pulse:
     """Tells how long a value has not changed, by this machine's clock alone."""
 
     def __init__(self) -> None:
-        self._value: Any = None
+        self._value: object = None
         self._since = clock.now()
 
-    def silence(self, value: Any) -> float:
+    def silence(self, value: object) -> float:
         if value != self._value:
             self._value, self._since = value, clock.now()
         return clock.now() - self._since
@@ -96,7 +96,7 @@ class Link:
         sent, task = self._events.stat().st_size, str(self.cluster.task)
         self.wait(lambda: self._read_state().get("taken", {}).get(task, 0) >= sent, "the records")
 
-    def send(self, *event: Any) -> None:
+    def send(self, *event: object) -> None:
         with self._events.open("a", encoding="utf-8") as file:
             file.write(json.dumps(event) + "\n")
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedtrain.algorithms import stability
 from fedtrain.bridge import tf
+from fedtrain.bridge.estimator import FeatureColumn
 from fedtrain.data.schema import ARRAY_KEY, Column, Schema
 from fedtrain.data.tables import encoding
 from fedtrain.errors import UserError, listing, suggestion
@@ -66,8 +67,8 @@ class Columns:
       sparse: the columns of a linear model whose logits are added to the Keras model's.
     """
 
-    dense: list[Any]
-    sparse: list[Any]
+    dense: list[FeatureColumn]
+    sparse: list[FeatureColumn]
 
     @property
     def width(self) -> int:
@@ -120,13 +121,13 @@ def _check_size(settings: ColumnSettings, schema: Schema) -> None:
     memory.check_fits(24 * settings.num_buckets, "Cutting a column", "lower --num_buckets")
 
 
-def _categorical(column: Column) -> Any:
+def _categorical(column: Column) -> FeatureColumn:
     if column.kind == "hashed":
         return fc.categorical_column_with_hash_bucket(column.key, column.size)
     return fc.categorical_column_with_vocabulary_list(column.key, column.vocabulary)
 
 
-def _bucketized(column: Column, buckets: int) -> Any:
+def _bucketized(column: Column, buckets: int) -> FeatureColumn:
     levels = np.linspace(0, 1, len(column.quantiles))
     cuts = np.interp(np.arange(1, buckets) / buckets, levels, column.quantiles).astype(np.float32)
     # A bucket holds its lower bound, so a cut at the minimum, as in a column of mostly zeros, would
@@ -136,7 +137,7 @@ def _bucketized(column: Column, buckets: int) -> Any:
     return fc.bucketized_column(fc.numeric_column(column.key), np.unique(cuts).tolist())
 
 
-def _crossed(cross: str, settings: ColumnSettings, schema: Schema) -> Any:
+def _crossed(cross: str, settings: ColumnSettings, schema: Schema) -> FeatureColumn:
     usable = [column for column in schema.columns if column.kind not in ("text", "embedding")]
     known = {name: column for column in usable for name in (column.key, column.name)}
     keys = []

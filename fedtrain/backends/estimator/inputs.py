@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -50,19 +49,21 @@ class Inputs:
         size = self._job.schema.batch_rows
         return self._dataset(lambda: (rows[i : i + size] for i in range(0, len(rows), size)), size)
 
-    def _dataset(self, batches: Any, size: int) -> tf.data.Dataset:
+    def _dataset(self, batches: Callable[[], Iterable[np.ndarray]], size: int) -> tf.data.Dataset:
         """Python hands over many batches at a time, and the graph cuts them apart."""
         y = self._job.arrays["y"]
         width = sum(spec.shape[1:].num_elements() for spec in self._specs.values())
         together = max(1, min(_MOST_BATCHES_PER_CHUNK, _VALUES_PER_CHUNK // (size * width)))
 
-        def chunks() -> Iterable[Any]:
+        def chunks() -> Iterator[tuple[tuple[dict[str, np.ndarray], np.ndarray], np.ndarray]]:
             remaining = iter(batches())
             while chunk := list(itertools.islice(remaining, together)):
                 rows = np.concatenate(chunk)
                 yield (self.raw(rows), y[rows]), np.cumsum([0, *map(len, chunk)])
 
-        def cut(values: Any, bounds: tf.Tensor) -> tf.data.Dataset:
+        def cut(
+            values: tuple[dict[str, tf.Tensor], tf.Tensor], bounds: tf.Tensor
+        ) -> tf.data.Dataset:
             pairs = tf.data.Dataset.from_tensor_slices((bounds[:-1], bounds[1:]))
             return pairs.map(lambda a, b: tf.nest.map_structure(lambda v: v[a:b], values))
 

@@ -14,6 +14,7 @@ from fedtrain.backends.central import OptimizerSettings, guarded, make_optimizer
 from fedtrain.backends.estimator.columns import ColumnSettings, features_of, make_columns
 from fedtrain.backends.estimator.variables import from_groups
 from fedtrain.bridge import tf
+from fedtrain.bridge.graphs import ConcreteFunction
 from fedtrain.bridge.rebinding import call_on
 from fedtrain.data.schema import ARRAY_KEY, Schema
 from fedtrain.errors import UserError
@@ -74,7 +75,7 @@ class ModelFn:
                 for index, value in enumerate(self._keras.get_weights())
             }
 
-    def _trace(self, shape: tuple[int, ...], training: bool) -> Any:
+    def _trace(self, shape: tuple[int, ...], training: bool) -> ConcreteFunction:
         def forward(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             return self._keras(x, training=training), tf.add_n([0.0, *self._keras.losses])
 
@@ -82,7 +83,13 @@ class ModelFn:
             tf.TensorSpec([None, *shape])
         )
 
-    def spec(self, features: Any, labels: Any, mode: str, config: Any = None) -> Any:
+    def spec(
+        self,
+        features: dict[str, tf.Tensor],
+        labels: tf.Tensor | None,
+        mode: str,
+        config: tf.estimator.RunConfig | None = None,
+    ) -> tf.estimator.EstimatorSpec:
         """Takes the export's raw inputs as `features`."""
         features = features_of(self._schema, features, clean=mode != Modes.PREDICT)
         if self._own is not None:
@@ -102,7 +109,9 @@ class ModelFn:
             )
         return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
 
-    def _logits(self, features: dict[str, tf.Tensor], training: bool) -> tuple[Any, Any]:
+    def _logits(
+        self, features: dict[str, tf.Tensor], training: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         columns = make_columns(self._settings.columns, self._schema)
         with v1.variable_scope(COLUMNS_SCOPE, use_resource=True):
             # One call for all would sort them by name; this keeps the other backends' order.
@@ -139,7 +148,9 @@ class ModelFn:
         optimizer.iterations = v1.train.get_global_step()
         return optimizer.apply_gradients(zip(tf.gradients(objective, variables), variables))
 
-    def _own_spec(self, function: Any, **arguments: Any) -> Any:
+    def _own_spec(
+        self, function: Callable[..., object], **arguments: Any
+    ) -> tf.estimator.EstimatorSpec:
         settings, task = self._settings, self._schema.task
         columns = make_columns(settings.columns, self._schema)
         arguments["params"] = {

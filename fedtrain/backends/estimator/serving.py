@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import tempfile
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from fedtrain.backends.estimator.variables import GraphVariables, Values, as_gro
 from fedtrain.bridge import tf
 from fedtrain.data.schema import Schema
 from fedtrain.data.tables.encoding import raw_specs
+from fedtrain.runs.archives import GivenGroups
 from fedtrain.serving.export import Servable
 
 v1 = tf.compat.v1
@@ -58,7 +58,7 @@ class PredictionGraph:
         predict = loaded.signatures["predict"]
         return Servable(lambda raw: predict(**raw)["logits"], [loaded], self._warm_start_weights())
 
-    def _warm_start_weights(self) -> dict[str, Any]:
+    def _warm_start_weights(self) -> GivenGroups:
         values = self.values()
         keras = [values[name] for name in sorted(values) if name.startswith(f"{KERAS_SCOPE}/")]
         columns = {name: v for name, v in values.items() if name.startswith(f"{COLUMNS_SCOPE}/")}

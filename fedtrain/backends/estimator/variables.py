@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from fedtrain.bridge import tf
+from fedtrain.runs.archives import GivenGroups, Groups
 
 v1 = tf.compat.v1
 Values = Mapping[str, np.ndarray]
 
 
-def as_groups(values: Values) -> dict[str, list[Any]]:
+def as_groups(values: Values) -> GivenGroups:
     return {"names": list(values), "values": list(values.values())}
 
 
-def from_groups(groups: Mapping[str, list[Any]]) -> dict[str, np.ndarray]:
+def from_groups(groups: Groups) -> dict[str, np.ndarray]:
     return dict(zip(map(str, groups.get("names", ())), groups.get("values", ()), strict=True))
 
 
@@ -34,10 +34,10 @@ class GraphVariables:
             self._reads[name] = tf.convert_to_tensor(copies[0])
             self._writes[name] = (fed, tf.group([copy.assign(fed) for copy in copies]))
 
-    def read(self, session: Any) -> dict[str, np.ndarray]:
+    def read(self, session: tf.compat.v1.Session) -> dict[str, np.ndarray]:
         return session.run(self._reads)
 
-    def write(self, session: Any, values: Values) -> None:
+    def write(self, session: tf.compat.v1.Session, values: Values) -> None:
         """Variables that `values` lacks stay as they are."""
         names = [name for name in self._writes if name in values]
         feeds = {self._writes[name][0]: values[name] for name in names}

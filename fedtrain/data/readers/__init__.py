@@ -67,7 +67,7 @@ def reading_once() -> Iterator[None]:
         _kept.reset(token)
 
 
-def read(source: Any, settings: Reading) -> Examples | Table:
+def read(source: object, settings: Reading) -> Examples | Table:
     """Reads a built-in set, a file, a folder, a glob, a DataFrame or arrays."""
     if isinstance(source, os.PathLike):
         source = os.fspath(source)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,7 +27,7 @@ def read_npy(path: Path, settings: Reading) -> Examples | Table:
     return from_arrays({"x": np.load(path, mmap_mode="r", allow_pickle=False)}, str(path))
 
 
-def from_arrays(arrays: Mapping[str, Any], source: str) -> Examples | Table:
+def from_arrays(arrays: Mapping[str, object], source: str) -> Examples | Table:
     """Takes `x`, and optionally `y` and `client`. A structured `x` is a table."""
     if "x" not in arrays:
         raise UserError(f"{source} must hold x, y and optionally client, not {listing(arrays)}.")

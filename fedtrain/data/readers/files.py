@@ -57,7 +57,7 @@ def open_text(path: Path, encoding: str) -> IO[str]:
     return io.TextIOWrapper(open_bytes(path), "utf-8-sig" if is_utf8 else encoding)
 
 
-def pieces(stream: IO[Any], path: Path) -> Iterator[Any]:
+def pieces(stream: IO[str], path: Path) -> Iterator[str]:
     """Reads to the end, unless that is past the limit on unpacked size.
 
     A file that swells a hundredfold is measured first, so that its refusal takes little room.

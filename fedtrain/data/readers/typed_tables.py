@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import pyarrow as pa
@@ -16,6 +16,10 @@ from fedtrain.data.readers import files, frames, grid
 from fedtrain.data.reading import Reading
 from fedtrain.data.tables.cells import TEXT
 from fedtrain.errors import UserError, listing
+
+if TYPE_CHECKING:
+    from openpyxl import Workbook
+    from openpyxl.worksheet.worksheet import Worksheet
 
 
 def read_parquet(path: Path, settings: Reading) -> Table:
@@ -84,7 +88,7 @@ def read_excel(path: Path, settings: Reading) -> Table:
     return grid.table_in(cells, lambda row: f"{source}, row {row + 1}", settings, source)
 
 
-def _sheet(book: Any, path: Path, settings: Reading) -> Any:
+def _sheet(book: Workbook, path: Path, settings: Reading) -> Worksheet:
     for sheet in book.worksheets:
         sheet.reset_dimensions()  # Some programs state a wrong size, which would cut rows off.
     filled = {
@@ -97,7 +101,7 @@ def _sheet(book: Any, path: Path, settings: Reading) -> Any:
     raise UserError(f"{path} has the sheets {listing(filled)}; choose one with --sheet.")
 
 
-def _spelled(value: Any) -> str:
+def _spelled(value: object) -> str:
     """A number with three decimals gets a fourth, so that it cannot be taken for thousands."""
     text = "" if value is None else str(value)
     return text + "0" if isinstance(value, float) and text[-4:-3] == "." else text

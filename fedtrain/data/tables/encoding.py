@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -106,15 +105,16 @@ class Encoder(tf.Module):
         rows = len(next(iter(raw.values())))
         stored, start = np.empty((rows, *schema.stored_shape), np.float32), 0
         for column in schema.columns:
-            values: Any = raw[column.key]
+            values = raw[column.key]
             end = start + column.stored_width
-            is_text = isinstance(values, pd.Categorical)
-            distinct = values.categories.to_numpy(object) if is_text else values
+            distinct, codes = values, slice(None)
+            if isinstance(values, pd.Categorical):
+                distinct, codes = values.categories.to_numpy(object), values.codes
             slices = np.array_split(
                 distinct, 1 + len(distinct) * (end - start) // _VALUES_PER_SLICE
             )
             done = np.concatenate([self._store(column, tf.constant(part)) for part in slices])
-            stored[:, start:end] = done[values.codes] if is_text else done
+            stored[:, start:end] = done[codes]
             start = end
         return stored
 

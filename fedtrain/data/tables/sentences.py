@@ -11,13 +11,17 @@ import os
 import sqlite3
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedtrain.data import spill
 from fedtrain.errors import UserError, first_line
 from fedtrain.system import paths
+
+if TYPE_CHECKING:
+    from fedtrain.bridge import tf
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +37,7 @@ class SentenceEncoder(Protocol):
 
     digest: str
 
-    def __call__(self, texts: Any) -> Any: ...
+    def __call__(self, texts: Sequence[str]) -> ArrayLike: ...
 
 
 def is_saved_model(name: str) -> bool:
@@ -49,12 +53,12 @@ class SavedModelEncoder:
         self.digest = hashlib.sha256(b"".join(part.read_bytes() for part in parts)).hexdigest()
 
     @functools.cached_property
-    def loaded(self) -> Any:
+    def loaded(self) -> tf.Module:
         from fedtrain.bridge import tf
 
         return tf.saved_model.load(paths.for_tensorflow(self._folder))
 
-    def __call__(self, texts: Any) -> Any:
+    def __call__(self, texts: Sequence[str] | tf.Tensor) -> tf.Tensor:
         from fedtrain.bridge import tf
 
         function = (
@@ -101,7 +105,7 @@ class HuggingFaceEncoder:
         self._tokenizer.enable_padding(**{**(self._tokenizer.padding or {}), "length": None})
         self._session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
 
-    def __call__(self, texts: Any) -> Any:
+    def __call__(self, texts: Sequence[str]) -> np.ndarray:
         encoded = [*self._tokenizer.encode_batch(list(texts))]
         fields = {
             "input_ids": "ids",
@@ -156,7 +160,7 @@ def _embed(encoder: SentenceEncoder, texts: Sequence[str]) -> np.ndarray:
     with contextlib.closing(sqlite3.connect(path, timeout=60)) as cache:
         cache.execute("CREATE TABLE IF NOT EXISTS vectors (text BLOB PRIMARY KEY, vector BLOB)")
 
-        def cached(text: str) -> Any:
+        def cached(text: str) -> tuple[bytes]:
             return cache.execute(
                 "SELECT vector FROM vectors WHERE text = ?", [keys[text]]
             ).fetchone()
