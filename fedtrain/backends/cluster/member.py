@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from fedtrain.backends.cluster import task as tasks
-from fedtrain.backends.cluster.board import Board, Pulse, read_state
+from fedtrain.backends.cluster.shared_files import Board, Pulse, read_state
 from fedtrain.backends.cluster.spec import EVALUATOR, Cluster
 from fedtrain.config import Config
 from fedtrain.errors import RunError

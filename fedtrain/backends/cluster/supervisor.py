@@ -10,8 +10,8 @@ import time
 import uuid
 
 from fedtrain.backends.cluster import task as tasks
-from fedtrain.backends.cluster.board import POLL_SECONDS, Board, Pulse
 from fedtrain.backends.cluster.job import Job
+from fedtrain.backends.cluster.shared_files import POLL_SECONDS, Board, Pulse
 from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR, Cluster, Task
 from fedtrain.errors import RunError
 from fedtrain.runs.recorder import Recorder

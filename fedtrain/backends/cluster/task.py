@@ -12,8 +12,8 @@ import time
 import traceback
 
 from fedtrain.backends.cluster import spec
-from fedtrain.backends.cluster.board import Board, Link
 from fedtrain.backends.cluster.job import Job
+from fedtrain.backends.cluster.shared_files import Board, Link
 from fedtrain.errors import RunError, UserError
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.system import kernels, memory, paths

@@ -7,8 +7,8 @@ import time
 import numpy as np
 
 from fedtrain.backends import central
-from fedtrain.backends.cluster.board import Link
 from fedtrain.backends.cluster.job import Job
+from fedtrain.backends.cluster.shared_files import Link
 from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR
 from fedtrain.backends.cluster.task import serve
 from fedtrain.backends.parameter_server import steps

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from itertools import zip_longest
 
-from fedtrain.backends.cluster.board import Link
 from fedtrain.backends.cluster.job import Job, file_of
+from fedtrain.backends.cluster.shared_files import Link
 from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR
 from fedtrain.backends.cluster.task import serve
 from fedtrain.backends.federated import plans
