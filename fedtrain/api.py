@@ -66,7 +66,7 @@ def learning_process(**options: object) -> Iterator[TffEngine]:
     refuse_lapses(warm_start_lapses(config))
     federation = Federation(config, data.schema, FederatedData.of(data))
     federation.check()
-    refuse_lapses(compatibility.lapses(federation.pieces, federation.setup))
+    refuse_lapses(compatibility.lapses(federation.combination, federation.setup))
     if federation.blocks.has_outcomes:
         raise UserError(
             "A LearningProcess has no place for clients' states or for a NumPy --aggregator; use "

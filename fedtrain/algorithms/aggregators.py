@@ -78,7 +78,7 @@ def try_out(aggregator: Aggregator, count: int, size: int) -> None:
 
 def _checked(function: Aggregator) -> Aggregator:
     def aggregate(updates: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        with mistakes.blaming(function, "--aggregator"):
+        with mistakes.explaining_errors(function, "--aggregator"):
             result = function(updates, weights)
             row = np.asarray(result, np.float32)
         if row.shape not in ((updates.shape[1],), (1, updates.shape[1])):

@@ -88,7 +88,7 @@ def _constructed(kind: type[Algorithm], items: tuple[str, ...]) -> Algorithm:
             f"--algorithm_args does not fit {kind.__name__}, which takes "
             f"{listing(signature.parameters) or 'no arguments'}: {error}."
         ) from None
-    with mistakes.blaming(kind.__init__, "--algorithm_args" if items else "--algorithm"):
+    with mistakes.explaining_errors(kind.__init__, "--algorithm_args" if items else "--algorithm"):
         return kind(**arguments)
 
 

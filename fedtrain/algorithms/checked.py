@@ -100,7 +100,7 @@ class CheckedAlgorithm:
 
     def _call(self, method: str, *arguments: object) -> Nest:
         function, before = getattr(self.algorithm, method), dict(vars(self.algorithm))
-        with mistakes.blaming(function, _FLAG):
+        with mistakes.explaining_errors(function, _FLAG):
             result = function(*arguments)
         after = vars(self.algorithm)
         changed = {name for name in after if name not in before or after[name] is not before[name]}

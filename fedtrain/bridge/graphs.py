@@ -41,7 +41,7 @@ def loop(
     )[1]
 
 
-def apart(function: Callable[[], _Result]) -> _Result:
+def without_inlining(function: Callable[[], _Result]) -> _Result:
     """Runs `function` as a graph of its own, which is not merged into the caller's.
 
     Grappler miswires an XLA call within a loop within a loop, and then fails with "has inputs from

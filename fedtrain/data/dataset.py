@@ -18,7 +18,7 @@ from fedtrain.data.labels import read_labels
 from fedtrain.data.reading import Reading
 from fedtrain.data.schema import Schema
 from fedtrain.data.tables import sentences
-from fedtrain.data.tables.columns import warn_of_identifiers, warn_of_twins
+from fedtrain.data.tables.columns import warn_of_identifiers, warn_of_similar_categories
 from fedtrain.errors import UserError, listing
 from fedtrain.tasks import TASKS, Task
 from fedtrain.tasks.base import LabelProfile
@@ -246,9 +246,9 @@ def _fit_schema(
     profile = ClientData(examples, train).profile(kinds)
     task = _fit_task(profile.labels, config, standardise=bool(kinds))
     if task.classes:
-        warn_of_twins(examples.labels, "The label")
+        warn_of_similar_categories(examples.labels, "The label")
     for name in (name for name, kind in kinds.items() if kind == "category"):
-        warn_of_twins(examples.features[name], f"Column {name!r}")
+        warn_of_similar_categories(examples.features[name], f"Column {name!r}")
     if kinds:
         warn_of_identifiers(examples.features, kinds)
     return Schema.fit(profile, task, config.text_encoder).with_quantiles(examples.features, train)

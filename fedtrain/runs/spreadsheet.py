@@ -16,16 +16,16 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
-def _inert(cell: object) -> object:
+def _escaped(cell: object) -> object:
     is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell
 
 
 def as_csv(frame: pd.DataFrame) -> str:
     safe = frame.apply(
-        lambda c: c if pd.api.types.is_numeric_dtype(c) else c.astype(object).map(_inert)
+        lambda c: c if pd.api.types.is_numeric_dtype(c) else c.astype(object).map(_escaped)
     )
-    return safe.rename(columns=_inert).to_csv(index=False, lineterminator="\n")
+    return safe.rename(columns=_escaped).to_csv(index=False, lineterminator="\n")
 
 
 def write_csv(path: Path, frame: pd.DataFrame) -> None:

@@ -20,7 +20,7 @@ _GRAPH_HINT = (
 
 
 @contextlib.contextmanager
-def blaming(function: Callable[..., object], flag: str) -> Iterator[None]:
+def explaining_errors(function: Callable[..., object], flag: str) -> Iterator[None]:
     """Explains an exception from a call of `function`, with the last line of its file that ran."""
     try:
         yield

@@ -42,7 +42,7 @@ class Child:
         """The exit status, or None while it runs."""
         return self._process.poll()
 
-    def obituary(self, lines: int = 8) -> str:
+    def exit_report(self, lines: int = 8) -> str:
         """How it ended, with the end of its log."""
         status = self.status or 0
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

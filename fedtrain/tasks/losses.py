@@ -30,7 +30,7 @@ class Loss:
     def per_example(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         if not self.custom:
             return self._task.loss(y, outputs)[0]
-        with mistakes.blaming(self.custom, "--loss"):
+        with mistakes.explaining_errors(self.custom, "--loss"):
             losses = self.custom(y, outputs)
         if not tf.is_tensor(losses) or not _has_one_value_per_row(losses.shape, outputs.shape[0]):
             found = f"shape {losses.shape}" if tf.is_tensor(losses) else f"{losses!r:.40}"

@@ -58,7 +58,7 @@ class Scoring:
     def _custom_metrics(
         self, function: Callable[..., object], y: np.ndarray, outputs: np.ndarray, taken: Metrics
     ) -> Metrics:
-        with mistakes.blaming(function, "--metrics"):
+        with mistakes.explaining_errors(function, "--metrics"):
             result = function(*self._task.labels_and_predictions(y, outputs))
         if not isinstance(result, Mapping):
             problem = (

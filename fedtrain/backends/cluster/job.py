@@ -37,7 +37,7 @@ class Job:
     """Everything that a task needs in order to train.
 
     Attributes:
-      entry: the MODULE:FUNCTION that each task calls with the job and its link.
+      entry: the MODULE:FUNCTION that each task calls with the job and its connection.
       start: the step of the checkpoint to go on from, or 0.
     """
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from fedtrain.backends.cluster import task as tasks
-from fedtrain.backends.cluster.shared_files import Board, Pulse, read_state
+from fedtrain.backends.cluster.shared_files import ChangeTimer, SharedFiles, read_state
 from fedtrain.backends.cluster.spec import EVALUATOR, Cluster
 from fedtrain.config import Config
 from fedtrain.errors import RunError
@@ -25,7 +25,7 @@ class MemberTrainer(Trainer):
         super().__init__(config, load)
         self._cluster = cluster
         self._run_dir = RunDirectory(str(config.run_dir))
-        self._board: Board | None = None
+        self._files: SharedFiles | None = None
         self._child: Child | None = None
 
     def fit(self) -> NoReturn:
@@ -41,7 +41,7 @@ class MemberTrainer(Trainer):
         raise SystemExit(0)
 
     def _follow_chief(self) -> None:
-        config, run, pulse = self.config, self._run_dir, Pulse()
+        config, run, heartbeat = self.config, self._run_dir, ChangeTimer()
         # Until it is seen to change, this state may be that of an earlier command.
         leftover = read_state(run)
         while True:
@@ -54,7 +54,7 @@ class MemberTrainer(Trainer):
                 return
             if is_live and phase == "failed":
                 raise RunError("The chief failed or was stopped; see its output.")
-            if pulse.silence(state.get("pulse")) > config.cluster_timeout:
+            if heartbeat.seconds_unchanged(state.get("heartbeat")) > config.cluster_timeout:
                 raise RunError(
                     f"No sign of the chief in {run.path} for {config.cluster_timeout:g} s. Start "
                     "it with the same --run_dir, or raise --cluster_timeout."
@@ -65,22 +65,23 @@ class MemberTrainer(Trainer):
 
     def _take_part(self, attempt: str) -> None:
         task = self._cluster.task
-        if self._board is None or self._board.attempt != attempt:
+        if self._files is None or self._files.attempt != attempt:
             self._stop()
-            self._board = Board(self._run_dir, attempt)
-            self._board.path(task, "dead").unlink(missing_ok=True)
-            self._board.mark(task, "pulse")  # From here on the task sends its own heartbeat.
-            self._child = tasks.start(self._board, self._cluster, task)
+            self._files = SharedFiles(self._run_dir, attempt)
+            self._files.path(task, "dead").unlink(missing_ok=True)
+            # From here on the task sends its own heartbeat.
+            self._files.write_status(task, "heartbeat")
+            self._child = tasks.start(self._files, self._cluster, task)
         if self._child and self._child.status:
             with contextlib.suppress(OSError):  # The chief removes the attempt's folder as it ends.
-                self._board.mark(task, "dead", self._child.obituary())
-                raise RunError(self._child.obituary())
+                self._files.write_status(task, "dead", self._child.exit_report())
+                raise RunError(self._child.exit_report())
 
     def _stop(self) -> None:
-        if self._board and self._child:
+        if self._files and self._child:
             self._child.stop()
             with contextlib.suppress(OSError):
-                if not self._board.marked(self._cluster.task, "dead"):
-                    self._board.mark(
+                if not self._files.read_status(self._cluster.task, "dead"):
+                    self._files.write_status(
                         self._cluster.task, "dead", f"{self._cluster.task} was stopped."
                     )

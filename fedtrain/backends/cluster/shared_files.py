@@ -3,7 +3,7 @@
 state.json            the supervisor's: attempt, phase, stop request, events taken, heartbeat
 ATTEMPT/job.json      and the data
 ATTEMPT/TASK.events   what a task reports, a JSON object per line
-ATTEMPT/TASK.MARK     up, pulse, dead and the like
+ATTEMPT/TASK.STATUS   up, heartbeat, training or dead
 """
 
 from __future__ import annotations
@@ -25,20 +25,22 @@ from fedtrain.tasks.metrics import Metrics
 POLL_SECONDS = 0.02
 
 
-class Board:
+class SharedFiles:
+    """The files of one attempt, that is, of one start of the cluster."""
+
     def __init__(self, run: RunDirectory, attempt: str) -> None:
         self.run = run
         self.attempt = attempt
         self.folder = run.cluster / attempt
 
     def write_state(self, **state: object) -> None:
-        content = json.dumps({"attempt": self.attempt, "pulse": time.time(), **state})
+        content = json.dumps({"attempt": self.attempt, "heartbeat": time.time(), **state})
         storage.write_text(self.run.cluster / "state.json", content, durable=False)
 
-    def mark(self, task: Task, name: str, text: str = "yes") -> None:
+    def write_status(self, task: Task, name: str, text: str = "yes") -> None:
         storage.write_text(self.path(task, name), text, durable=False)
 
-    def marked(self, task: Task, name: str) -> str:
+    def read_status(self, task: Task, name: str) -> str:
         return _read(self.path(task, name))
 
     def path(self, task: Task, name: str) -> Path:
@@ -56,27 +58,27 @@ def _read(path: Path) -> str:
         return ""
 
 
-class Pulse:
+class ChangeTimer:
     """Tells how long a value has not changed, by this machine's clock alone."""
 
     def __init__(self) -> None:
         self._value: object = None
         self._since = clock.now()
 
-    def silence(self, value: object) -> float:
+    def seconds_unchanged(self, value: object) -> float:
         if value != self._value:
             self._value, self._since = value, clock.now()
         return clock.now() - self._since
 
 
-class Link:
-    """A task's end of the board. It is the `Reporter` of a loop that runs in a task."""
+class Connection:
+    """A task's connection to its supervisor. It is the `Reporter` of a loop that runs in a task."""
 
-    def __init__(self, board: Board, cluster: Cluster, timeout: float) -> None:
-        self.board = board
+    def __init__(self, files: SharedFiles, cluster: Cluster, timeout: float) -> None:
+        self.files = files
         self.cluster = cluster
         self._timeout = timeout
-        self._events = board.path(cluster.task, "events")
+        self._events = files.path(cluster.task, "events")
         self._state: dict[str, Any] = {}
         self._state_read = 0.0
 
@@ -105,7 +107,7 @@ class Link:
         task.
         """
         for task in self.cluster.servers:
-            self.wait(lambda task=task: self.board.marked(task, "up"), str(task))  # type: ignore[misc]
+            self.wait(lambda task=task: self.files.read_status(task, "up"), str(task))  # type: ignore[misc]
 
     def wait(self, condition: Callable[[], object], what: str) -> None:
         deadline = clock.now() + 2 * self._timeout
@@ -115,5 +117,5 @@ class Link:
             time.sleep(POLL_SECONDS / 2)
 
     def _read_state(self) -> dict[str, Any]:
-        self._state, self._state_read = read_state(self.board.run), clock.now()
+        self._state, self._state_read = read_state(self.files.run), clock.now()
         return self._state

@@ -11,7 +11,7 @@ import uuid
 
 from fedtrain.backends.cluster import task as tasks
 from fedtrain.backends.cluster.job import Job
-from fedtrain.backends.cluster.shared_files import POLL_SECONDS, Board, Pulse
+from fedtrain.backends.cluster.shared_files import POLL_SECONDS, ChangeTimer, SharedFiles
 from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR, Cluster, Task
 from fedtrain.errors import RunError
 from fedtrain.runs.recorder import Recorder
@@ -27,9 +27,9 @@ _RESUME = "Repeat the command to resume from the last checkpoint."
 
 def run_tasks(job: Job, cluster: Cluster, recorder: Recorder, signals: StopSignals) -> None:
     """Returns when the chief has saved its last checkpoint. No child is left, however it ends."""
-    board = Board(job.run, uuid.uuid4().hex[:12])
+    files = SharedFiles(job.run, uuid.uuid4().hex[:12])
     shutil.rmtree(job.run.cluster, ignore_errors=True)
-    board.folder.mkdir(parents=True)
+    files.folder.mkdir(parents=True)
     if cluster.addresses:
         ports = ", ".join(f"{t} on {cluster.addresses[t.type][t.number]}" for t in cluster.servers)
         log.info(
@@ -38,31 +38,31 @@ def run_tasks(job: Job, cluster: Cluster, recorder: Recorder, signals: StopSigna
         )  # fmt: skip
     phase, children = "failed", {}
     try:
-        job.write(board.folder)
+        job.write(files.folder)
         with signals.held():
             for task in cluster.started_here:
-                children[task] = tasks.start(board, cluster, task)
-            _Supervisor(job, board, cluster, children, recorder, signals).watch()
+                children[task] = tasks.start(files, cluster, task)
+            _Supervisor(job, files, cluster, children, recorder, signals).watch()
         phase = "finished"
     finally:
         for child in children.values():
             child.stop()
-        shutil.rmtree(board.folder, ignore_errors=True)
+        shutil.rmtree(files.folder, ignore_errors=True)
         with contextlib.suppress(OSError):  # A full disk must not hide the real error.
-            board.write_state(phase=phase, target=job.config.target_step)
+            files.write_state(phase=phase, target=job.config.target_step)
 
 
 class _Supervisor:
     def __init__(
         self,
         job: Job,
-        board: Board,
+        files: SharedFiles,
         cluster: Cluster,
         children: dict[Task, Child],
         recorder: Recorder,
         signals: StopSignals,
     ) -> None:
-        self._board = board
+        self._files = files
         self._cluster = cluster
         self._children = children
         self._recorder = recorder
@@ -70,9 +70,9 @@ class _Supervisor:
         self._timeout = job.config.cluster_timeout
         self._started = clock.now()
         self._others = [*cluster.servers, EVALUATOR]
-        self._pulses = {task: Pulse() for task in (CHIEF, *self._others)}
+        self._heartbeats = {task: ChangeTimer() for task in (CHIEF, *self._others)}
         self._lost: dict[Task, str] = {}
-        self._progress = Pulse()
+        self._progress = ChangeTimer()
         self._taken: dict[str, int] = {}
         self._failure: str | None = None
         self._warnings: set[str] = set()
@@ -80,12 +80,12 @@ class _Supervisor:
         self._published: tuple[str, float] = ("", 0.0)
 
     def watch(self) -> None:
-        chief, stopping = self._children[CHIEF], Pulse()
+        chief, stopping = self._children[CHIEF], ChangeTimer()
         while chief.status is None:
             self._poll()
             if self._signals.pending:
-                waited = stopping.silence(True)
-                if waited > _SECONDS_TO_SAVE or not self._board.marked(CHIEF, "training"):
+                waited = stopping.seconds_unchanged(True)
+                if waited > _SECONDS_TO_SAVE or not self._files.read_status(CHIEF, "training"):
                     return
             else:
                 self._check_others()
@@ -95,7 +95,7 @@ class _Supervisor:
             return
         if chief.status:
             self._check_others()  # If another task is lost too, that is the likelier cause.
-            raise RunError(self._failure or f"{chief.obituary()}\n{_RESUME}")
+            raise RunError(self._failure or f"{chief.exit_report()}\n{_RESUME}")
         self._wait_for_evaluator()
 
     def _poll(self) -> None:
@@ -110,12 +110,12 @@ class _Supervisor:
             "taken": self._taken,
         }
         if repr(state) != self._published[0] or clock.now() > self._published[1] + 0.5:
-            self._board.write_state(**state)
+            self._files.write_state(**state)
             self._published = (repr(state), clock.now())
 
     def _take_events(self, task: Task) -> list[list]:
         try:
-            with self._board.path(task, "events").open("rb") as file:
+            with self._files.path(task, "events").open("rb") as file:
                 file.seek(self._taken.get(str(task), 0))
                 lines = file.read().split(b"\n")[:-1]
         except FileNotFoundError:
@@ -137,38 +137,42 @@ class _Supervisor:
             self._warnings.add(arguments[0])
             log.warning("%s", arguments[0])
 
-    def _trouble(self, task: Task) -> str | None:
+    def _failure_of(self, task: Task) -> str | None:
         """Why a task counts as lost, if it does."""
-        board, child = self._board, self._children.get(task)
+        files, child = self._files, self._children.get(task)
         if child and child.status:
-            return child.obituary()
-        if obituary := board.marked(task, "dead"):
-            return obituary
+            return child.exit_report()
+        if exit_report := files.read_status(task, "dead"):
+            return exit_report
         if silence := self._silence(task):
             if child:  # Only a closed connection makes TensorFlow give a worker's share to another.
                 child.stop()
             return silence
         is_late = clock.now() - self._started > self._timeout
-        if is_late and task != EVALUATOR and not board.marked(task, "up"):
+        if is_late and task != EVALUATOR and not files.read_status(task, "up"):
             return f"{task} did not start within {self._timeout:g} s (--cluster_timeout)."
         return None
 
     def _silence(self, task: Task) -> str | None:
-        pulse = self._board.marked(task, "pulse")
-        if pulse and self._pulses[task].silence(pulse) > self._timeout:
+        heartbeat = self._files.read_status(task, "heartbeat")
+        if heartbeat and self._heartbeats[task].seconds_unchanged(heartbeat) > self._timeout:
             return f"{task} has been silent for {self._timeout:g} s (--cluster_timeout)."
         return None
 
     def _check_progress(self) -> None:
         """TensorFlow waits for ever for a worker whose machine vanished with its sockets open.
 
-        A chief that waits for its workers marks the step that it has reached.
+        A chief that waits for its workers writes down the step that it has reached.
         """
         if silence := self._silence(CHIEF):
             raise RunError(f"{silence}\n{_RESUME}")
-        step = self._board.marked(CHIEF, "training")
+        step = self._files.read_status(CHIEF, "training")
         lost = [str(task) for task in self._lost if task.type == "worker"]
-        if self._progress.silence((step, lost)) > self._timeout and lost and step.isdigit():
+        if (
+            self._progress.seconds_unchanged((step, lost)) > self._timeout
+            and lost
+            and step.isdigit()
+        ):
             raise RunError(
                 f"Training has stood still for {self._timeout:g} s (--cluster_timeout) since "
                 f"{', '.join(lost)} was lost.\n{_RESUME}"
@@ -176,27 +180,29 @@ class _Supervisor:
 
     def _check_others(self) -> None:
         """Training goes on without the evaluator, and without some workers once it is under way."""
-        troubles = {task: trouble for task in self._others if (trouble := self._trouble(task))}
+        failures = {task: failure for task in self._others if (failure := self._failure_of(task))}
         workers = [task for task in self._others if task.type == "worker"]
         # Under Estimator the chief trains too, but a cluster of one is not what was asked for.
-        may_lose_workers = self._board.marked(CHIEF, "training") and set(workers) - set(troubles)
-        for task, trouble in troubles.items():
+        may_lose_workers = self._files.read_status(CHIEF, "training") and set(workers) - set(
+            failures
+        )
+        for task, failure in failures.items():
             if task.type == "ps" or (task.type == "worker" and not may_lose_workers):
-                raise RunError(self._failure or f"{trouble}\n{_RESUME}")
+                raise RunError(self._failure or f"{failure}\n{_RESUME}")
             if task not in self._lost:
-                log.warning("%s\nThe run goes on without it.", trouble)
-        self._lost = troubles
+                log.warning("%s\nThe run goes on without it.", failure)
+        self._lost = failures
 
     def _wait_for_evaluator(self) -> None:
         if not self._validation_owed or "validation" in self._recorder.history[-1]:
             return
-        if EVALUATOR not in self._children and not self._board.marked(EVALUATOR, "pulse"):
+        if EVALUATOR not in self._children and not self._files.read_status(EVALUATOR, "heartbeat"):
             log.warning("No evaluator task came, so the run has no validation figures.")
             return
         deadline = clock.now() + self._timeout
         while "validation" not in self._recorder.history[-1] and not self._signals.pending:
             late = clock.now() > deadline and f"{EVALUATOR} is late (--cluster_timeout)."
-            if trouble := self._trouble(EVALUATOR) or late:
-                log.warning("%s\nThe last step has no validation figures.", trouble)
+            if failure := self._failure_of(EVALUATOR) or late:
+                log.warning("%s\nThe last step has no validation figures.", failure)
                 return
             self._poll()

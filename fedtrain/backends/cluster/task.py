@@ -13,16 +13,16 @@ import traceback
 
 from fedtrain.backends.cluster import spec
 from fedtrain.backends.cluster.job import Job
-from fedtrain.backends.cluster.shared_files import Board, Link
+from fedtrain.backends.cluster.shared_files import Connection, SharedFiles
 from fedtrain.errors import RunError, UserError
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.system import kernels, memory, paths
 from fedtrain.system.processes import Child
 
 
-def start(board: Board, cluster: spec.Cluster, task: spec.Task) -> Child:
-    board.run.logs.mkdir(exist_ok=True)
-    place = [paths.for_tensorflow(board.run.path), board.attempt]
+def start(files: SharedFiles, cluster: spec.Cluster, task: spec.Task) -> Child:
+    files.run.logs.mkdir(exist_ok=True)
+    place = [paths.for_tensorflow(files.run.path), files.attempt]
     environment = {
         "TF_CONFIG": cluster.tf_config(task),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
@@ -32,52 +32,52 @@ def start(board: Board, cluster: spec.Cluster, task: spec.Task) -> Child:
     }
     program = f"from {__name__} import main; main()"
     command = [sys.executable, "-c", program, *place, task.type, str(task.number)]
-    return Child(str(task), command, board.run.logs / f"{task}.log", environment)
+    return Child(str(task), command, files.run.logs / f"{task}.log", environment)
 
 
-def serve(link: Link) -> None:
+def serve(connection: Connection) -> None:
     """A worker or parameter server that runs whatever its coordinator sends."""
     from fedtrain.bridge import tf
 
-    task, cluster = link.cluster.task, tf.train.ClusterSpec(link.cluster.addresses)
+    task, cluster = connection.cluster.task, tf.train.ClusterSpec(connection.cluster.addresses)
     server = tf.distribute.Server(cluster, task.type, task.number, protocol="grpc")
-    link.board.mark(task, "up")
-    print(f"{task} serves on {link.cluster.addresses[task.type][task.number]}")
+    connection.files.write_status(task, "up")
+    print(f"{task} serves on {connection.cluster.addresses[task.type][task.number]}")
     server.join()
 
 
-class _Forward(logging.Handler):
-    def __init__(self, link: Link) -> None:
+class _WarningForwarder(logging.Handler):
+    def __init__(self, connection: Connection) -> None:
         super().__init__(logging.WARNING)
-        self._link = link
+        self._connection = connection
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._link.send("warn", record.getMessage())
+        self._connection.send("warn", record.getMessage())
 
 
-def _beat(board: Board, task: spec.Task) -> None:
+def _send_heartbeats(files: SharedFiles, task: spec.Task) -> None:
     while True:
         with contextlib.suppress(OSError):  # The chief removes the attempt's folder as it ends.
-            board.mark(task, "pulse", str(time.time()))
+            files.write_status(task, "heartbeat", str(time.time()))
         time.sleep(0.5)
 
 
 def _run(run_dir: str, attempt: str, kind: str, number: str) -> int:
-    board, task = Board(RunDirectory(run_dir), attempt), spec.Task(kind, int(number))
-    threading.Thread(target=_beat, args=(board, task), daemon=True).start()
-    job = Job.read(board.folder, board.run)
+    files, task = SharedFiles(RunDirectory(run_dir), attempt), spec.Task(kind, int(number))
+    threading.Thread(target=_send_heartbeats, args=(files, task), daemon=True).start()
+    job = Job.read(files.folder, files.run)
     cluster = spec.Cluster((spec.parse_tf_config() or spec.CHIEF_ALONE).addresses, (task,))
-    link = Link(board, cluster, job.config.cluster_timeout)
-    logging.getLogger("fedtrain").addHandler(_Forward(link))
+    connection = Connection(files, cluster, job.config.cluster_timeout)
+    logging.getLogger("fedtrain").addHandler(_WarningForwarder(connection))
     kernels.choose_kernels(job.config.model, job.schema.input_shape)
     print(f"{task} started as process {os.getpid()}")
     try:
         with memory.explaining_exhaustion():
-            pkgutil.resolve_name(job.entry)(job, link)
+            pkgutil.resolve_name(job.entry)(job, connection)
     except Exception as error:
         traceback.print_exc()
         if isinstance(error, RunError | UserError):
-            link.send("fail", str(error))
+            connection.send("fail", str(error))
         return 1
     return 0
 

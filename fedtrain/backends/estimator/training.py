@@ -11,7 +11,7 @@ import numpy as np
 
 from fedtrain.backends import central
 from fedtrain.backends.cluster.job import Job
-from fedtrain.backends.cluster.shared_files import Link
+from fedtrain.backends.cluster.shared_files import Connection
 from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR
 from fedtrain.backends.cluster.task import serve
 from fedtrain.backends.estimator import hooks
@@ -28,25 +28,27 @@ v1 = tf.compat.v1
 _LOGICAL_CPUS = 2
 
 
-def run_task(job: Job, link: Link) -> None:
+def run_task(job: Job, connection: Connection) -> None:
     """The entry of a mirrored run's process, and of each task of a cluster."""
-    task, board = link.cluster.task, link.board
+    task, files = connection.cluster.task, connection.files
     if task.type == "ps":  # In this role, train_and_evaluate would only start a server too.
-        return serve(link)
+        return serve(connection)
     model_fn = ModelFn(job.config.select(ModelFnSettings), job.schema, job.arrays["class_weights"])
     training = Training(
-        job, link, model_fn, board.folder / "estimator", lambda: link.stop_requested
+        job, connection, model_fn, files.folder / "estimator", lambda: connection.stop_requested
     )
 
     def wait_for_chief() -> None:
         # A worker that finds the variables uninitialised sleeps for 30 s before it looks again.
-        board.mark(task, "up")
-        link.wait(lambda: board.marked(CHIEF, "training"), "the chief")
+        files.write_status(task, "up")
+        connection.wait(lambda: files.read_status(CHIEF, "training"), "the chief")
 
     if task == EVALUATOR:
-        link.wait(lambda: board.marked(CHIEF, "training"), "the chief")
-    training.chief.on_loaded = lambda: board.mark(CHIEF, "training")
-    training.run(hooks.BeforeSession(link.wait_for_servers if task == CHIEF else wait_for_chief))
+        connection.wait(lambda: files.read_status(CHIEF, "training"), "the chief")
+    training.chief.on_loaded = lambda: files.write_status(CHIEF, "training")
+    training.run(
+        hooks.BeforeSession(connection.wait_for_servers if task == CHIEF else wait_for_chief)
+    )
     if task != CHIEF:
         threading.Event().wait()  # The chief may still be talking to this task's server.
 

@@ -52,7 +52,7 @@ class FederatedBackend(Backend):
             self._computations = Computations(self.federation, config.select(TffSettings))
 
     def lapses(self) -> Iterator[str]:
-        return compatibility.lapses(self.federation.pieces, self.federation.setup)
+        return compatibility.lapses(self.federation.combination, self.federation.setup)
 
     def train(
         self, run: RunDirectory, start: int, recorder: Recorder, signals: StopSignals
@@ -116,7 +116,7 @@ class FederatedBackend(Backend):
             for client, positions in personal.by_client(clients).items():
                 if client < 0:
                     continue
-                plan, weights = local.planner.everyone([client]), models.of(client)
+                plan, weights = local.planner.full_work([client]), models.of(client)
                 block = Exchange(local, plan, states).block(plan.work)
                 totals = engine.train_block(broadcast._replace(weights=weights), block).totals
                 if totals.weight:

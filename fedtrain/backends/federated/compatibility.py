@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Pieces:
+class Combination:
     choice: AlgorithmChoice
     engine: str
     aggregator: object
@@ -35,67 +35,79 @@ class Pieces:
     proximal: bool
 
 
-def check(pieces: Pieces, setup: Setup) -> None:
-    algorithm = pieces.choice.flag
-    if pieces.private and not pieces.update_clip_norm:
+def check(combination: Combination, setup: Setup) -> None:
+    algorithm = combination.choice.flag
+    if combination.private and not combination.update_clip_norm:
         raise UserError("Differential privacy needs --update_clip_norm, which sizes the noise.")
-    for other, reason in _past_the_noise(pieces, setup) if pieces.private else ():
+    for other, reason in _past_the_noise(combination, setup) if combination.private else ():
         raise UserError(f"Cannot combine differential privacy with {other}: {reason}.")
-    if _sends_a_second_model(setup) and pieces.tff_aggregator is not None:
+    if _sends_a_second_model(setup) and combination.tff_aggregator is not None:
         raise UserError(_bypass(algorithm, "--tff_aggregator"))
-    optimizers = setup.algorithm.algorithm.client_optimizers(pieces.proximal)
-    if optimizers is not None and pieces.optimizer not in optimizers:
-        under = "fedprox" if pieces.proximal else "fedavg"
+    optimizers = setup.algorithm.algorithm.client_optimizers(combination.proximal)
+    if optimizers is not None and combination.optimizer not in optimizers:
+        under = "fedprox" if combination.proximal else "fedavg"
         raise UserError(
             f"{algorithm} is defined for --optimizer={'|'.join(optimizers)} only, under {under}."
         )
-    if pieces.aggregator in ("median", "krum") and _updates(pieces) < 3:
+    if combination.aggregator in ("median", "krum") and _updates(combination) < 3:
         log.warning(
             "With fewer than three updates in a round, --aggregator=%s withstands no faulty "
             "client.",
-            pieces.aggregator,
+            combination.aggregator,
         )
-    if setup.properties.reports_weight and pieces.aggregator in tuple(aggregators.ROBUST):
+    if setup.properties.reports_weight and combination.aggregator in tuple(aggregators.ROBUST):
         log.warning(
             "--aggregator=%s counts the updates alike, so the weights that %s reports apply only "
             "to its extras.",
-            pieces.aggregator, algorithm,
+            combination.aggregator, algorithm,
         )  # fmt: skip
 
 
-def lapses(pieces: Pieces, setup: Setup) -> Iterator[str]:
+def lapses(combination: Combination, setup: Setup) -> Iterator[str]:
     """The combinations that can run, but under which a guarantee does not hold."""
-    if pieces.private and pieces.class_weights == ("balanced",):
+    if combination.private and combination.class_weights == ("balanced",):
         yield (
             "Cannot combine differential privacy with --class_weights=balanced: the weights come "
             "from everyone's labels, so one client would move every update. Give them as "
             "CLASS:WEIGHT,CLASS:WEIGHT."
         )
-    if pieces.aggregator != "mean" and _sends_a_second_model(setup):
-        yield _bypass(pieces.choice.flag, "--aggregator")
-    if pieces.aggregator == "trimmed_mean" and pieces.assumed_faulty and _updates(pieces) < 3:
+    if combination.aggregator != "mean" and _sends_a_second_model(setup):
+        yield _bypass(combination.choice.flag, "--aggregator")
+    if (
+        combination.aggregator == "trimmed_mean"
+        and combination.assumed_faulty
+        and _updates(combination) < 3
+    ):
         yield (
             f"--aggregator=trimmed_mean needs three updates in order to trim any, but a round has "
-            f"{_updates(pieces)}; raise --clients_per_round."
+            f"{_updates(combination)}; raise --clients_per_round."
         )
 
 
-def _updates(pieces: Pieces) -> int:
+def _updates(combination: Combination) -> int:
     """How many updates reach the server in a round."""
-    count, drops = pieces.clients_per_round, pieces.straggler_policy == "drop"
-    return count - drops * round(pieces.stragglers * count)
+    count, drops = combination.clients_per_round, combination.straggler_policy == "drop"
+    return count - drops * round(combination.stragglers * count)
 
 
-def _past_the_noise(pieces: Pieces, setup: Setup) -> Iterator[tuple[str, str]]:
+def _past_the_noise(combination: Combination, setup: Setup) -> Iterator[tuple[str, str]]:
     """Each piece through which a client could affect the model without noise, with the reason."""
-    algorithm, properties = pieces.choice.flag, setup.properties
+    algorithm, properties = combination.choice.flag, setup.properties
     local = bool(setup.variables.local)
     statistics = any(layer.trainable for layer in layers.batch_norms(setup.network.model))
     candidates = [
-        (pieces.aggregator != "mean", "--aggregator", "the noise is sized for a sum"),
-        (pieces.tff_aggregator is not None, "--tff_aggregator", "the noise is for an exact sum"),
-        (pieces.adaptive_mu, "--adaptive_mu", "the loss that steers it is not noised"),
-        (pieces.weighting == "examples", "--weighting=examples", "a client's size must not count"),
+        (combination.aggregator != "mean", "--aggregator", "the noise is sized for a sum"),
+        (
+            combination.tff_aggregator is not None,
+            "--tff_aggregator",
+            "the noise is for an exact sum",
+        ),
+        (combination.adaptive_mu, "--adaptive_mu", "the loss that steers it is not noised"),
+        (
+            combination.weighting == "examples",
+            "--weighting=examples",
+            "a client's size must not count",
+        ),
         (local, "--local_layers", "the export would hold their mean, which is not noised"),
         (bool(properties.extra), algorithm, "the extra that its clients report is not noised"),
         (properties.reports_weight, algorithm, "a reported weight would lift the clipping bound"),
@@ -128,10 +140,10 @@ def _bypass(algorithm: str, aggregator: str) -> str:
     )
 
 
-def choose_engine(pieces: Pieces, setup: Setup, on_cluster: bool) -> str:
+def choose_engine(combination: Combination, setup: Setup, on_cluster: bool) -> str:
     """Settles `auto`, or refuses an engine that cannot run the request."""
     needs = {}
-    if pieces.tff_aggregator is not None:
+    if combination.tff_aggregator is not None:
         needs["--tff_aggregator"] = "tff"
     if on_cluster:
         needs["a cluster"] = "compiled"
@@ -143,14 +155,16 @@ def choose_engine(pieces: Pieces, setup: Setup, on_cluster: bool) -> str:
         raise UserError(
             f"Cannot combine {' with '.join(needs)}: they need different engines. Remove one."
         )
-    engine = pieces.engine
+    engine = combination.engine
     for piece, needed in needs.items():
         if engine not in ("auto", needed):
             raise UserError(f"--engine={engine} cannot run {piece}; use --engine={needed}.")
         engine = needed
     if engine == "auto":
         # Under tff, each client's state or update would have to travel to the worker and back.
-        by_client = setup.properties.state or setup.variables.local or pieces.aggregator != "mean"
+        by_client = (
+            setup.properties.state or setup.variables.local or combination.aggregator != "mean"
+        )
         engine = "tff" if tff_install.is_installed() and not by_client else "compiled"
     if engine == "tff" and not tff_install.is_installed():
         raise UserError(tff_install.instructions())

@@ -10,7 +10,7 @@ import numpy as np
 from fedtrain.backends.federated.federation import Federation
 from fedtrain.backends.federated.personal import Models
 from fedtrain.backends.federated.plans import Round
-from fedtrain.backends.federated.variables import Part
+from fedtrain.backends.federated.variables import Subset
 from fedtrain.bridge import Arrays, graphs, tf
 from fedtrain.data.tables.encoding import expand
 from fedtrain.runs.client_states import ClientStates
@@ -56,7 +56,7 @@ class Diagnostics:
         federation, setup = self._federation, self._federation.setup
         x = expand(setup.schema, tf.constant(federation.data.x[federation.clients.rows[:8]]))
         changing = setup.network.changing_statistics(x) & {*setup.variables.statistics.indices}
-        return Part((*setup.variables.shared.indices, *sorted(changing))).of(
+        return Subset((*setup.variables.shared.indices, *sorted(changing))).of(
             setup.network.variables
         )
 

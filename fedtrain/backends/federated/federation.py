@@ -99,8 +99,8 @@ class Federation:
         )
         self._plan_settings = dataclasses.replace(config.select(PlanSettings), seed=seed)
         self.planner = Planner(self._plan_settings, self.clients, examples, sample)
-        self.pieces = config.select(compatibility.Pieces)
-        self.engine = compatibility.choose_engine(self.pieces, self.setup, on_cluster)
+        self.combination = config.select(compatibility.Combination)
+        self.engine = compatibility.choose_engine(self.combination, self.setup, on_cluster)
 
     def _setup(self, variables: Variables) -> Setup:
         config, task = self._config, self.schema.task
@@ -125,7 +125,7 @@ class Federation:
 
     def check(self) -> None:
         """Refuses whatever would fail or mislead later, so that it shows before any training."""
-        compatibility.check(self.pieces, self.setup)
+        compatibility.check(self.combination, self.setup)
         self.planner.cohort(1)
         self.planner.check_size("--local_steps" if self._config.local_steps else "--local_epochs")
         if self._config.finetune_epochs:

@@ -108,7 +108,7 @@ class Planner:
             late = int(rng.binomial(count, settings.stragglers))
         return rng.choice(population, count, replace=False).tolist(), late
 
-    def everyone(self, clients: Sequence[int]) -> Round:
+    def full_work(self, clients: Sequence[int]) -> Round:
         """Full work for each of `clients`, as a round 0 that training does not have."""
         work = [self._work(0, client, False) for client in clients]
         return Round(0, self._settings.schedule.learning_rate, work, len(work), 0)
@@ -147,15 +147,15 @@ class Planner:
         )
 
 
-def deal(work: Sequence[Work], lanes: int) -> list[list[Work]]:
+def balance(work: Sequence[Work], lanes: int) -> list[list[Work]]:
     """Shares the work among at most `lanes` lists: longest first, each to the least loaded."""
-    dealt: list[list[Work]] = [[] for _ in range(max(1, min(lanes, len(work))))]
-    loads = [(0, lane) for lane in range(len(dealt))]
+    assigned: list[list[Work]] = [[] for _ in range(max(1, min(lanes, len(work))))]
+    loads = [(0, lane) for lane in range(len(assigned))]
     for each in sorted(work, key=lambda each: -each.batches.positions.size):
         load, lane = loads[0]
-        dealt[lane].append(each)
+        assigned[lane].append(each)
         heapq.heapreplace(loads, (load + each.batches.positions.size, lane))
-    return dealt
+    return assigned
 
 
 def in_parts(

@@ -12,7 +12,7 @@ _Item = TypeVar("_Item")
 
 
 @dataclasses.dataclass(frozen=True)
-class Part:
+class Subset:
     """Some of a `Network`'s weights, by their indices."""
 
     indices: tuple[int, ...]
@@ -39,16 +39,16 @@ class Variables:
       local: the variables of --local_layers, trainable or not.
     """
 
-    shared: Part
-    statistics: Part
-    local: Part
+    shared: Subset
+    statistics: Subset
+    local: Subset
 
     @classmethod
     def of(cls, network: Network, local: Collection[int] = ()) -> Variables:
         trainable = range(network.num_trainable)
         others = range(network.num_trainable, len(network.variables))
         return cls(
-            Part(tuple(index for index in trainable if index not in local)),
-            Part(tuple(index for index in others if index not in local)),
-            Part(tuple(sorted(local))),
+            Subset(tuple(index for index in trainable if index not in local)),
+            Subset(tuple(index for index in others if index not in local)),
+            Subset(tuple(sorted(local))),
         )

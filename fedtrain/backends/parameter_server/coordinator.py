@@ -8,7 +8,7 @@ import numpy as np
 
 from fedtrain.backends import central
 from fedtrain.backends.cluster.job import Job
-from fedtrain.backends.cluster.shared_files import Link
+from fedtrain.backends.cluster.shared_files import Connection
 from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR
 from fedtrain.backends.cluster.task import serve
 from fedtrain.backends.parameter_server import steps
@@ -27,20 +27,20 @@ _CALLS_PER_WAVE = 8
 Outputs = dict[str, np.ndarray]
 
 
-def run_task(job: Job, link: Link) -> None:
-    if link.cluster.task == CHIEF:
-        _Coordinator(job, link).train()
+def run_task(job: Job, connection: Connection) -> None:
+    if connection.cluster.task == CHIEF:
+        _Coordinator(job, connection).train()
     # An evaluator has nothing to do, since the chief validates.
-    elif link.cluster.task != EVALUATOR:
-        serve(link)
+    elif connection.cluster.task != EVALUATOR:
+        serve(connection)
 
 
 class _Coordinator:
-    def __init__(self, job: Job, link: Link) -> None:
-        self._job, self._link = job, link
-        addresses = link.cluster.addresses
+    def __init__(self, job: Job, connection: Connection) -> None:
+        self._job, self._connection = job, connection
+        addresses = connection.cluster.addresses
         self._workers = len(addresses["worker"])
-        link.wait_for_servers()
+        connection.wait_for_servers()
         config, model = job.config, job.config.select(ModelSettings)
         partitioner = MatrixPartitioner(len(addresses["ps"]))
         resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer="grpc")
@@ -49,7 +49,7 @@ class _Coordinator:
         # Connecting to the cluster destroys the variables that exist, so this model comes after it.
         self._local = build_model(model, job.schema)
 
-        self._monitor = Monitor(config.select(Intervals), job.run, job.start, link)
+        self._monitor = Monitor(config.select(Intervals), job.run, job.start, connection)
         self._forward = Forward(self._local, job.schema)
         self._scoring = Scoring(job.schema.task, config.select(ScoringSettings))
         self._loss = Loss(job.schema.task, job.arrays["class_weights"], config.loss)
@@ -65,16 +65,16 @@ class _Coordinator:
         self._iterator = iter(self._coordinator.create_per_worker_dataset(dataset))
 
     def train(self) -> None:
-        link, monitor = self._link, self._monitor
+        connection, monitor = self._connection, self._monitor
         most = self._workers * _CALLS_PER_WAVE * self._job.config.steps_per_call
         while not monitor.is_finished:
             started, step, pause = time.perf_counter(), monitor.step, monitor.next_pause
             parts: list[Outputs] = []
-            while step < pause and not (parts and link.stop_requested):
+            while step < pause and not (parts and connection.stop_requested):
                 count = min(pause - step, most)
                 parts += self._wave(count)
                 step += count
-                link.board.mark(CHIEF, "training", str(step))
+                connection.files.write_status(CHIEF, "training", str(step))
             outputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
             self._record(step, outputs, time.perf_counter() - started)
         monitor.save()
@@ -106,4 +106,4 @@ class _Coordinator:
         if job.config.step_fn:
             step_outputs.write(job.run.path, step, outputs)
         monitor.record(record, Snapshot(groups))
-        self._link.flush()  # A callback's request to stop then arrives before the next steps.
+        self._connection.flush()  # A callback's request to stop then arrives before the next steps.

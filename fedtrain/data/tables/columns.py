@@ -80,12 +80,12 @@ class ColumnReader:
                 column.among((*cells.TRUE, "1", "1.0")),
                 column.among((*cells.FALSE, "0", "0.0")),
             )
-            self._report_strays(column, true | false, "boolean")
+            self._report_unreadable(column, true | false, "boolean")
             spelled = np.select([true, false], ["true", "false"], "")
             return column.categorical(pd.Series(spelled, dtype=cells.TEXT))
         if kind == "date":
             dates = cells.read_dates(column, self._settings.date_order)
-            self._report_strays(column, dates.notna().to_numpy(), "date")
+            self._report_unreadable(column, dates.notna().to_numpy(), "date")
             return column.categorical(dates)
         if kind in ("text", "embedding"):
             return column.categorical(column.distinct)
@@ -97,7 +97,7 @@ class ColumnReader:
         if values is None or self._may_group_thousands(name, values):
             numerals = self._numerals(name)
             values = numerals.read(self._settings.decimal, self._marks)
-            self._report_strays(numerals.cells, numerals.matches, "number")
+            self._report_unreadable(numerals.cells, numerals.matches, "number")
         too_large = np.abs(values) > np.finfo(np.float32).max
         if too_large.any():
             raise UserError(
@@ -133,16 +133,18 @@ class ColumnReader:
         return marks
 
     @staticmethod
-    def _report_strays(column: Cells, understood: np.ndarray, kind: str) -> None:
-        strays = ~understood & ~column.blank
-        count = column.count(strays)
+    def _report_unreadable(column: Cells, understood: np.ndarray, kind: str) -> None:
+        unreadable = ~understood & ~column.blank
+        count = column.count(unreadable)
         if count > column.count(understood):
-            raise UserError(f"{column.first(strays)} is no {kind}; correct it or leave it empty.")
+            raise UserError(
+                f"{column.first(unreadable)} is no {kind}; correct it or leave it empty."
+            )
         if count:
             log.warning(
                 "%s is no %s; %d such cell(s) count as missing. If the column holds categories, "
                 "train with --categorical_columns.",
-                column.first(strays), kind, count,
+                column.first(unreadable), kind, count,
             )  # fmt: skip
 
 
@@ -157,13 +159,15 @@ def warn_of_empty_rows(features: pd.DataFrame, table: Table) -> None:
     log.warning("%d row(s) have no value for any feature; the first: %s.", empty.sum(), first)
 
 
-def warn_of_twins(values: pd.Series, subject: str) -> None:
+def warn_of_similar_categories(values: pd.Series, subject: str) -> None:
     """Categories that differ only in case or a final full stop are probably one."""
     names = pd.Series(values.cat.categories, dtype=cells.TEXT)
     loose = names.str.normalize("NFKC").str.lower().str.rstrip(".")
-    if len(names) <= limits.CLASSES.most and (twins := loose[loose.duplicated()]).size:
+    if len(names) <= limits.CLASSES.most and (similar := loose[loose.duplicated()]).size:
         log.warning(
-            "%s has %s, which count as different.", subject, listing(names[loose == twins.iloc[0]])
+            "%s has %s, which count as different.",
+            subject,
+            listing(names[loose == similar.iloc[0]]),
         )
 
 

@@ -101,8 +101,8 @@ def is_accepted(settings):
         federation = Federation(
             config, data.schema, FederatedData.of(data), bool(config.num_workers)
         )
-        compatibility.check(federation.pieces, federation.setup)
-        refuse_lapses(compatibility.lapses(federation.pieces, federation.setup))
+        compatibility.check(federation.combination, federation.setup)
+        refuse_lapses(compatibility.lapses(federation.combination, federation.setup))
     except fedtrain.UserError:
         return False
     return True

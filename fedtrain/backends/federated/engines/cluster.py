@@ -6,7 +6,7 @@ import functools
 from itertools import zip_longest
 
 from fedtrain.backends.cluster.job import Job, file_of
-from fedtrain.backends.cluster.shared_files import Link
+from fedtrain.backends.cluster.shared_files import Connection
 from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR
 from fedtrain.backends.cluster.task import serve
 from fedtrain.backends.federated import plans
@@ -18,19 +18,19 @@ from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast, 
 from fedtrain.bridge import distribution, tf
 
 
-def run_task(job: Job, link: Link) -> None:
-    if link.cluster.task == CHIEF:
-        link.wait_for_servers()
+def run_task(job: Job, connection: Connection) -> None:
+    if connection.cluster.task == CHIEF:
+        connection.wait_for_servers()
         resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer="grpc")
         strategy = distribution.WorkersOnlyStrategy(resolver)
         coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
         federation = Federation(job.config, job.schema, FederatedData(**job.arrays))
-        engine = _ClusterEngine(federation, coordinator, job, link)
+        engine = _ClusterEngine(federation, coordinator, job, connection)
         RoundLoop(
-            federation, engine, job.config.select(LoopSettings), job.run, job.start, link
+            federation, engine, job.config.select(LoopSettings), job.run, job.start, connection
         ).run()
-    elif link.cluster.task != EVALUATOR:
-        serve(link)
+    elif connection.cluster.task != EVALUATOR:
+        serve(connection)
 
 
 class _ClusterEngine(CompiledEngine):
@@ -41,11 +41,11 @@ class _ClusterEngine(CompiledEngine):
         federation: Federation,
         coordinator: tf.distribute.coordinator.ClusterCoordinator,
         job: Job,
-        link: Link,
+        connection: Connection,
     ) -> None:
         super().__init__(federation)
-        self._coordinator, self._link = coordinator, link
-        self._workers = len(link.cluster.addresses["worker"])
+        self._coordinator, self._connection = coordinator, connection
+        self._workers = len(connection.cluster.addresses["worker"])
         resident = tf.function(functools.partial(_whole_data, job), autograph=False)
         self._data = iter(coordinator.create_per_worker_dataset(resident))
         signature = [
@@ -63,12 +63,12 @@ class _ClusterEngine(CompiledEngine):
 
     def _train_clients(self, broadcast: Broadcast, exchange: Exchange) -> Totals:
         """Each worker gets one block at a time, which bounds the states that are under way."""
-        lanes = plans.deal(exchange.plan.work, self._workers)
+        lanes = plans.balance(exchange.plan.work, self._workers)
         parts = (exchange.in_parts(lane, with_examples=False) for lane in lanes)
         waves = ([work for work in wave if work is not None] for wave in zip_longest(*parts))
         each = (totals for wave in waves for totals in self._train_wave(broadcast, exchange, wave))
         totals = functools.reduce(add_totals, each)
-        self._link.board.mark(CHIEF, "training", str(exchange.plan.number))
+        self._connection.files.write_status(CHIEF, "training", str(exchange.plan.number))
         return totals
 
     def _train_wave(

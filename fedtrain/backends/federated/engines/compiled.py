@@ -49,5 +49,5 @@ class CompiledEngine:
             return functools.reduce(add_totals, each)
 
         # The lanes are fixed in advance and summed in order, so a run repeats bit for bit.
-        lanes = plans.deal(exchange.plan.work, self._lanes)
+        lanes = plans.balance(exchange.plan.work, self._lanes)
         return functools.reduce(add_totals, self._pool.map(train_lane, lanes))

@@ -146,7 +146,7 @@ def create(setting: object, update_type: tff.Type, seed: int) -> PlainSum:
         return Compression(seed) if setting == "compression" else SecureSum()
     if isinstance(setting, str) or callable(setting):
         function = references.load(setting, "--tff_aggregator")
-        with mistakes.blaming(function, "--tff_aggregator"):
+        with mistakes.explaining_errors(function, "--tff_aggregator"):
             setting = function()
     return OwnFactory(setting, update_type)
 

@@ -150,5 +150,5 @@ class TffEngine:
         # One TFF client trains many of ours. Their number is padded to a constant, since TFF keeps
         # an executor, and its memory, for each number of clients that it has seen.
         count = min(kernels.cores(), self._federation.clients_per_round)
-        lanes = plans.deal(plan.work, count)
+        lanes = plans.balance(plan.work, count)
         return lanes + [[]] * (count - len(lanes))

@@ -96,7 +96,7 @@ class _Stub(tff.framework.RemoteExecutorGrpcStub):
         except (grpc.RpcError, tff.framework.RetryableError) as error:
             time.sleep(0.2)  # A dying process closes its sockets before it can be waited for.
             if self._worker.status is not None:
-                failure = self._watchdog.failure or self._worker.obituary()
+                failure = self._watchdog.failure or self._worker.exit_report()
                 raise RunError(f"{failure} Repeat the command to resume.") from None
             details = error.details() if isinstance(error, grpc.Call) else str(error)
             raise RunError(f"TFF failed: {first_line(Exception(details))}") from error
@@ -154,7 +154,7 @@ def _wait_until_ready(channel: grpc.Channel, worker: Child) -> None:
     ready, deadline = grpc.channel_ready_future(channel), clock.now() + _START_SECONDS
     while not ready.done():
         if worker.status is not None:
-            raise RunError(worker.obituary())
+            raise RunError(worker.exit_report())
         if clock.now() > deadline:
             raise RunError(
                 f"TFF's worker did not answer in {_START_SECONDS} s; use --engine=compiled."

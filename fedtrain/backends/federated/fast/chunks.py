@@ -10,7 +10,7 @@ from fedtrain.backends.federated.client import Assignment, LocalModel
 from fedtrain.backends.federated.fast.steps import Chunk, ChunkSteps
 from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast, Totals
 from fedtrain.bridge import tf
-from fedtrain.bridge.graphs import apart, loop
+from fedtrain.bridge.graphs import loop, without_inlining
 
 _VALUES_PER_CHUNK = 2**20
 _MOST_STEPS_PER_CHUNK = 256
@@ -52,7 +52,7 @@ class ChunkedClients(_Chunked):
             return run(local, assignment, steps.gather(block, indices), first - at, 0, count)
 
         start = steps.start(broadcast, assignment.local_layers)
-        local = apart(lambda: loop(first, end, one_chunk, start, self._chunk_steps))
+        local = without_inlining(lambda: loop(first, end, one_chunk, start, self._chunk_steps))
         return local._replace(weights=steps.from_layout(local.weights))
 
 
