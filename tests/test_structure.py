@@ -1,6 +1,7 @@
 """Imports point one way."""
 
 import ast
+import re
 
 from tests.helpers import ROOT
 
@@ -19,9 +20,14 @@ LAYERS = [
     {"data"},
     {"tasks"},
     {"config"},
-    {"bridge", "system", "errors", "version"},
+    {"bridge"},
+    {"system"},
+    {"errors", "version"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+
+
+STANDARD = ("_replace", "_asdict", "_exit")  # These are public in spite of their underscore.
 
 
 def imports():
@@ -60,3 +66,58 @@ def test_each_library_has_its_place():
         "tensorflow": {"bridge"},
         "tensorflow_federated": {"_tff"},
     }
+
+
+def test_only_the_bridge_touches_private_parts():
+    """Elsewhere a name with a leading underscore must be one of our own."""
+
+    def is_private(name):
+        public = name.endswith("__") and name != "__internal__" or name in STANDARD
+        return name.startswith("_") and not public
+
+    found = set()
+    for path in (ROOT / "fedtrain").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+        # A private name that the module never defines is inherited, perhaps from TensorFlow.
+        own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+        own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        inherits_ours = path.parent.name in ("fast", "engines")
+        for node in attributes:
+            is_inherited = inherits_ours and ast.unparse(node.value) == "self"
+            if is_private(node.attr) and node.attr not in own and not is_inherited:
+                found.add(path.parent.name)
+        for node in nodes:
+            if isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
+                name = getattr(node.args[1], "value", None)
+                if isinstance(name, str) and is_private(name):
+                    found.add(path.parent.name)
+    assert found == {"bridge"}
+
+
+def test_only_the_code_that_puts_parts_together_gets_the_whole_config():
+    takers = {"/".join(module) for module, name in imports() if name[-1] == "Config"}
+    parts = (
+        "algorithms/",
+        "tasks/",
+        "models/",
+        "bridge/",
+        "system/",
+        "data/readers",
+        "data/tables",
+    )
+    assert [module for module in takers if module.startswith(parts)] == []
+    federated = {module for module in takers if module.startswith("backends/federated")}
+    assert federated == {"backends/federated/backend", "backends/federated/federation"}
+
+
+def test_no_engine_names_an_algorithm():
+    built_in = re.compile("scaffold|fednova|feddyn|qffl", re.IGNORECASE)
+    sources = list((ROOT / "fedtrain/backends").rglob("*.py"))
+    assert sources and [path.name for path in sources if built_in.search(path.read_text())] == []
+
+
+def test_the_map_names_every_package():
+    page = (ROOT / "WORKSPACE.md").read_text()
+    packages = [path.parent.name for path in (ROOT / "fedtrain").glob("*/**/__init__.py")]
+    assert packages and [name for name in packages if f"{name}/`" not in page] == []
