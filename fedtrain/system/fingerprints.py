@@ -131,7 +131,7 @@ class _Describer:
             for name, member in vars(kind).items()
             if inspect.isfunction(member) or not name.startswith(("__", "_abc_"))
         }
-        changed = _changed_attributes(kind)
+        changed = self._changed_attributes(kind)
         return self.describe(
             [kind.__bases__, {n: m for n, m in members.items() if n not in changed}]
         )
@@ -155,8 +155,19 @@ class _Describer:
             or type(value).__name__.endswith("Factory")  # TFF's aggregators hold one another.
         )
         attributes = getattr(value, "__dict__", {}) if holds_settings else {}
-        changed = _changed_attributes(type(value)) if self._is_users(type(value)) else set()
+        changed = self._changed_attributes(type(value))
         return [kind, self.describe({n: v for n, v in attributes.items() if n not in changed})]
+
+    def _changed_attributes(self, kind: type) -> set[str]:
+        """Finds the attributes that the user's methods change, which are not settings."""
+        return {
+            str(access[1])[1:]
+            for name, method in inspect.getmembers(kind, self._is_users_function)
+            if name not in ("__init__", "__post_init__")
+            for tree in syntax.definitions(method.__code__)
+            for access in syntax.changes(tree)
+            if len(access) > 1
+        }
 
     def _is_users_function(self, function: object) -> bool:
         if not isinstance(function, types.FunctionType):
@@ -193,18 +204,6 @@ def _bound_values(
         return values
     bound.apply_defaults()
     return {**values, **bound.arguments}
-
-
-def _changed_attributes(kind: type) -> set[str]:
-    """Finds the attributes that change after the constructor, and so are not settings."""
-    return {
-        str(access[1])[1:]
-        for name, method in inspect.getmembers(kind, inspect.isfunction)
-        if name not in ("__init__", "__post_init__")
-        for tree in syntax.definitions(method.__code__)
-        for access in syntax.changes(tree)
-        if len(access) > 1
-    }
 
 
 def _instructions(code: types.CodeType) -> Iterator[object]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
 import types
 from collections.abc import Iterator
@@ -18,17 +19,23 @@ _CHANGING_METHODS = frozenset(
 def definitions(code: types.CodeType) -> list[ast.AST]:
     """The function's syntax tree, or all lambdas of its line. Empty if there is no source."""
     try:
-        tree = ast.parse("".join(inspect.findsource(code)[0]))
+        functions = _functions_in("".join(inspect.findsource(code)[0]))
     except (OSError, SyntaxError):
         return []
     kind = ast.Lambda if code.co_name == "<lambda>" else ast.FunctionDef
     return [
         node
-        for node in ast.walk(tree)
+        for node in functions
         if isinstance(node, kind)
         and min(n.lineno for n in (node, *getattr(node, "decorator_list", ())))
         == code.co_firstlineno
     ]
+
+
+@functools.lru_cache(maxsize=32)
+def _functions_in(source: str) -> list[ast.Lambda | ast.FunctionDef]:
+    nodes = ast.walk(ast.parse(source))
+    return [node for node in nodes if isinstance(node, ast.Lambda | ast.FunctionDef)]
 
 
 def accesses(node: ast.AST) -> Iterator[Access]:
