@@ -47,7 +47,7 @@ def cases(folder: Path, fashion_mnist: str) -> dict[str, tuple[dict, list[dict],
     sms = {"data": folder / "sms-spam/SMSSpamCollection", "column_names": "y,text", "label": "y"}
     synthetic = {"data": folder / "fedprox-synthetic/synthetic_1_1"}
     return {
-        "adult": (adult, [*adult_models, *IN_PROCESS], 1, ["accuracy", "auc"]),
+        "adult": (adult, [*adult_models, *IN_PROCESS], 3, ["accuracy", "auc"]),
         "penguins-central": (penguins, CENTRAL, 1, ["accuracy"]),
         "penguins-raw": (raw, IN_PROCESS, 1, ["accuracy"]),
         "bank-marketing": (bank, IN_PROCESS, 3, ["auc"]),
