@@ -57,13 +57,15 @@ class InlineRunner:
     more than the arithmetic. A session can be told not to.
     """
 
-    def __init__(self, threads_per_operation: int) -> None:
+    def __init__(self, threads_per_operation: int, optimize: bool) -> None:
+        """`optimize` runs Grappler over the graph first, which takes a third of a small run."""
         config = tf.compat.v1.ConfigProto(
             inter_op_parallelism_threads=-1,
             intra_op_parallelism_threads=threads_per_operation,
             allow_soft_placement=True,
         )
         config.gpu_options.allow_growth = True
+        config.graph_options.rewrite_options.disable_meta_optimizer = not optimize
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
 
     def compile(self, function: Callable[..., _Result], *specs: object) -> Callable[..., _Result]:

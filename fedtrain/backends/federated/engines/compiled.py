@@ -24,7 +24,8 @@ class CompiledEngine:
         is_heavy = "xla" not in blocks.fast_paths
         self._lanes = cohort if cohort < 3 * cores and is_heavy else min(cores, cohort)
         self._pool = concurrent.futures.ThreadPoolExecutor(self._lanes)
-        runner = InlineRunner(threads_per_operation=max(1, cores // self._lanes))
+        # XLA optimises the steps itself, so it leaves nothing for Grappler to gain.
+        runner = InlineRunner(max(1, cores // self._lanes), optimize=is_heavy)
         self.train_block = runner.compile(blocks.train, blocks.broadcast_spec, blocks.block_spec)
         server = federation.server
         self._update = runner.compile(server.update, server.state_spec, blocks.totals_spec)
