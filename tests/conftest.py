@@ -15,6 +15,7 @@ from tests import training
 def pytest_collection_finish():
     """TensorFlow's million objects never die, so the collector need not look at them again."""
     gc.freeze()
+    gc.set_threshold(50_000, 10, 10)  # Tracing a graph makes objects by the hundred thousand.
 
 
 @pytest.fixture(autouse=True)

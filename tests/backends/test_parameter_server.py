@@ -12,6 +12,7 @@ from tests.helpers import NO_SPLIT, assert_close, clients, weights
 PS = {"backend": "parameter_server"}
 
 
+@pytest.mark.slow
 def test_one_worker_equals_numpy_while_the_servers_change(fit):
     x, y, _ = clients()[1]
     options = {

@@ -12,7 +12,7 @@ import fedtrain
 from tests import helpers
 from tests.helpers import assert_close, weights
 
-RUN = {"data": "iris", "checkpoint_every": 2, "run_dir": "run"}
+RUN = {"data": "iris", "checkpoint_every": 2, "run_dir": "run", "fast_paths": False}
 
 
 class Bomb:

@@ -11,7 +11,13 @@ import fedtrain
 from fedtrain.runs.checkpoints import Checkpoints
 from tests.helpers import assert_close, clients, exported_weights, records, weights
 
-RUN = {"data": clients((20, 30))[1], "checkpoint_every": 2, "eval_every": 1, "run_dir": "run"}
+RUN = {
+    "data": clients((20, 30))[1],
+    "checkpoint_every": 2,
+    "eval_every": 1,
+    "run_dir": "run",
+    "fast_paths": False,
+}
 
 
 def test_the_best_model_is_rolled_back_with_the_checkpoint(train):
