@@ -22,9 +22,7 @@ BACKENDS = {
 }
 
 
-@pytest.fixture(
-    params=["fedavg", helpers.slow("fedprox"), "estimator", helpers.slow("parameter_server")]
-)
+@pytest.fixture(params=["fedavg", *map(helpers.slow, ["fedprox", "estimator", "parameter_server"])])
 def backend(request):
     """Options for a run of some length, counted in tens of rounds or hundreds of steps."""
     options = BACKENDS[request.param]

@@ -16,6 +16,7 @@ from tests import helpers
 SMALL = {"data": "iris", "rounds": 3}
 
 
+@pytest.mark.slow
 def test_a_grid_over_backends_gives_each_run_its_flags_and_reads_the_file_once(frame, train):
     frame.to_csv("t.csv", index=False)
 
@@ -54,6 +55,7 @@ def test_ranks_by_validation_although_the_test_says_the_opposite():
     assert table.test_rmse.is_monotonic_decreasing
 
 
+@pytest.mark.slow
 def test_survives_a_failed_run_and_skips_finished_ones(capsys):
     command = [
         "sweep", "--data=diabetes", "--rounds=3", "--clip_norm=0", "--run_dir=s", "--json",

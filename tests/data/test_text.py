@@ -66,6 +66,7 @@ def test_a_saved_model_encoder_is_cached_and_exported(train, reviews, options):
     assert fedtrain.load_model(result.run_dir).evaluate(reviews)["accuracy"] > 0.9
 
 
+@pytest.mark.slow
 def test_a_hugging_face_encoder(train, reviews):
     name = "Xenova/all-MiniLM-L6-v2"
     try:

@@ -38,14 +38,13 @@ def flip_a_bit(path):
     ],
     ids=["cut", "empty", "one bit", "pickle"],
 )
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, damage, caplog):
-    unbroken = train(rounds=6, **RUN)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(fit, damage, caplog):
+    unbroken = fit(rounds=6, **RUN)
     expected = weights(unbroken)
-    os.remove("run/summary.json")
     damage(Path("run/checkpoints/step-00000006.npz"))
     with open("run/metrics.jsonl", "a") as file:
         file.write('{"step": 7, "seco')
-    resumed = train(rounds=6, **RUN)
+    resumed = fit(rounds=6, **RUN)
     assert "step-00000006.npz is damaged" in caplog.text and not os.path.exists("exploded")
     assert_close(weights(resumed), expected, atol=0)
     assert resumed.history[:4] == unbroken.history[:4]

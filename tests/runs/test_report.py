@@ -78,6 +78,7 @@ def test_a_regressions_report_has_residuals_and_a_command_that_repeats_it(train,
     helpers.assert_close(helpers.weights("again"), helpers.weights(result), atol=0)
 
 
+@pytest.mark.slow
 def test_a_comparison_shows_markup_as_text(frame, tmp_path):
     table = frame.rename(columns={"noise": MARKUP, "colour": "$\\frac$"})
     grid = {"ignore_columns": [MARKUP, "$\\frac$"]}

@@ -39,6 +39,7 @@ def test_other_labels_keep_the_body_under_a_new_head(train, frame, label, second
     assert "its body is kept, under a new head" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_weights_of_crosses_are_kept_or_the_start_is_refused(train, frame):
     frame["y"] = (frame.colour == "red") ^ (frame.site == "north")
     options = {"data": frame, "label": "y"}

@@ -49,6 +49,7 @@ def test_fedavg_equals_stock_tff(fit):
         assert_close(weights(result), expected)
 
 
+@pytest.mark.slow
 def test_stock_fedprox_has_the_wrong_sign():
     """The paper's update gives 0.185 here. If this fails, TFF has changed; so must the docs."""
 
@@ -102,6 +103,7 @@ def test_worker_is_gone_after_success_and_error(fit):
     assert not workers()
 
 
+@pytest.mark.slow
 def test_a_dead_worker_is_reported_and_the_run_resumes(fit):
     class Kill(fedtrain.Callback):
         def on_record(self, record):
@@ -147,6 +149,7 @@ def test_the_makefile_installs_the_same_tff():
     assert f"TFF := {tff_install.TFF}" in (helpers.ROOT / "Makefile").read_text()
 
 
+@pytest.mark.slow
 def test_runs_leave_no_thread_or_descriptor_behind(fit):
     def in_use():
         gc.collect()
@@ -159,6 +162,7 @@ def test_runs_leave_no_thread_or_descriptor_behind(fit):
     helpers.wait_for(lambda: (in_use() <= before).all(), 10)
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_given_up_and_the_last_round_is_kept(fit, hurry):
     class Freeze(fedtrain.Callback):
         def on_record(self, record):
