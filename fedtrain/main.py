@@ -30,10 +30,12 @@ def main(argv: list[str] | None = None) -> int:
 
 def run() -> None:
     """The `fedtrain` program."""
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[attr-defined]
+    if sys.stdout is None:  # Otherwise the next file that is opened would become stdout.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    else:  # Under PYTHONUNBUFFERED, Python's own stdout drops what a full disk does not take.
+        sys.stdout = open(1, "w", buffering=1, encoding="utf-8", closefd=False)  # noqa: SIM115
     status = main()
     if status:  # A normal exit would wait for threads that are still in the middle of a round.
-        sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
 

@@ -19,7 +19,7 @@ def run(request: Request) -> None:
 
 
 def _print_json(content: object) -> None:
-    print(json.dumps(content, indent=1, allow_nan=False))
+    console.show(json.dumps(content, indent=1, allow_nan=False))
 
 
 def _train(request: Request) -> None:
@@ -55,7 +55,7 @@ def _predict(request: Request) -> None:
         with spreadsheet.writing(Path(output)):
             spreadsheet.write_csv(Path(output), predictions)
     else:
-        sys.stdout.write(spreadsheet.as_csv(predictions))
+        console.show(spreadsheet.as_csv(predictions), end="")
 
 
 def _sweep(request: Request) -> None:
@@ -88,7 +88,7 @@ def _print_comparison(comparison: fedtrain.Comparison, request: Request) -> None
         failures = {str(path): message for path, message in comparison.failures.items()}
         _print_json({"table": rows, "failures": failures})
     else:
-        print(console.table(as_text(comparison)))
+        console.show(console.table(as_text(comparison)))
 
 
 _COMMANDS = {
@@ -97,6 +97,6 @@ _COMMANDS = {
     "predict": _predict,
     "sweep": _sweep,
     "compare": _compare,
-    "help": lambda request: print(reference.help_text()),
-    "version": lambda request: print(f"fedtrain {fedtrain.__version__}"),
+    "help": lambda request: console.show(reference.help_text()),
+    "version": lambda request: console.show(f"fedtrain {fedtrain.__version__}"),
 }

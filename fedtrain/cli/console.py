@@ -11,6 +11,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from fedtrain.errors import RunError
 from fedtrain.reports.names import by_model
 from fedtrain.runs.result import Result
 from fedtrain.tasks.metrics import figure
@@ -31,6 +32,18 @@ def table(rows: Iterable[Sequence[object]]) -> str:
         [c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True)] for row in cells
     )
     return "\n".join("  " + "  ".join(row).rstrip() for row in padded)
+
+
+def show(text: str, end: str = "\n") -> None:
+    """Writes to stdout. A result that cannot be written whole is a failure, not a short result."""
+    if sys.stdout is None:
+        raise RunError("Cannot write the result: standard output is closed.")
+    try:
+        print(text, end=end, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise RunError(f"Cannot write the result to standard output: {error.strerror}.") from None
 
 
 class _Handler(logging.Handler):
@@ -57,18 +70,18 @@ def logging_to_stderr() -> Iterator[None]:
 
 def print_metrics(metrics: dict[str, Any]) -> None:
     if not metrics["num_examples"]:
-        print("No test set.")
+        show("No test set.")
         return
     figures = {name: value for name, value in metrics.items() if not isinstance(value, dict | list)}
     rows = [(name, value) for name, value in figures.items() if name != "positive_class"]
     if metrics.get("positive_class") is not None:
         rows.append(("positive_class", str(metrics["positive_class"])))
-    print(f"Test metrics\n{table(rows)}")
+    show(f"Test metrics\n{table(rows)}")
     classes = list(metrics.get("per_class", ()))
     if 0 < len(classes) <= _MOST_CLASSES_SHOWN:
         names = [name[:20] for name in classes]
         body = [[name, *row] for name, row in zip(names, metrics["confusion_matrix"], strict=True)]
-        print(f"Confusion matrix (rows are true classes)\n{table([['', *names], *body])}")
+        show(f"Confusion matrix (rows are true classes)\n{table([['', *names], *body])}")
 
 
 def print_result(result: Result) -> None:
@@ -77,12 +90,12 @@ def print_result(result: Result) -> None:
     if spread := summary["per_client"]:
         rows = [("", *spread["global"])]
         rows += [(name, *figures.values()) for name, figures in by_model(spread).items()]
-        print(f"Test {spread['metric']} per client\n{table(rows)}")
+        show(f"Test {spread['metric']} per client\n{table(rows)}")
     if local := summary.get("local_layers"):
         names = printable(", ".join(local["names"]))
-        print(f"Local layers: {names}. The export holds {local['export_holds']}.")
+        show(f"Local layers: {names}. The export holds {local['export_holds']}.")
     if privacy := summary["privacy"]:
-        print(f"Privacy\n{table(privacy.items())}")
+        show(f"Privacy\n{table(privacy.items())}")
     entries = {
         "run": "",
         "model": "export",
@@ -90,4 +103,4 @@ def print_result(result: Result) -> None:
         "report": "report.html",
         "curves": "tensorboard",
     }
-    print(f"Files\n{table((name, result.run_dir / entry) for name, entry in entries.items())}")
+    show(f"Files\n{table((name, result.run_dir / entry) for name, entry in entries.items())}")
