@@ -79,7 +79,8 @@ class Request:
 def parse(argv: list[str]) -> Request:
     values = _define()
     try:
-        words = values(["fedtrain", *argv])[1:]
+        arguments = map(options.plain_argument, values.read_flags_from_files(argv))
+        words = values(["fedtrain", *arguments])[1:]
     except flags.UnrecognizedFlagError as error:
         hint = suggestion(f"--{error.flagname}", [f"--{name}" for name in values])
         raise UserError(f"Unknown flag --{error.flagname}.{hint or ' See --help.'}") from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import dataclasses
 import io
+import json
 import math
 import numbers
 import os
@@ -82,7 +83,11 @@ def names(value: Any) -> tuple[str, ...]:
     if isinstance(value, Mapping):
         value = [f"{key}:{item}" for key, item in value.items()]
     elif isinstance(value, str):
-        value = next(csv.reader([value], skipinitialspace=True), [])
+        try:
+            lines = csv.reader(io.StringIO(value, newline=""), skipinitialspace=True)
+            value = [item for line in lines for item in line]
+        except csv.Error:
+            raise ValueError("a list separated by commas") from None
     return tuple(str(item).strip() for item in (value if np.iterable(value) else [value]))
 
 
@@ -113,9 +118,28 @@ def flag_text(value: object) -> str:
         return str(value).lower()
     if isinstance(value, tuple | list):
         line = io.StringIO()
-        csv.writer(line, lineterminator="").writerow(value)
-        return line.getvalue()
+        csv.writer(line).writerow(value)
+        return line.getvalue().removesuffix("\r\n")
     return str(value)
+
+
+def flagfile_line(name: str, value: object) -> str:
+    """absl cuts a flagfile into lines and strips them. A value that this would change is JSON."""
+    spelled = flag_text(value)
+    if spelled.isprintable() and spelled == spelled.strip():
+        return f"--{name}={spelled}"
+    return f"--{name}:json={json.dumps(spelled)}"
+
+
+def plain_argument(argument: str) -> str:
+    """Turns the --NAME:json="VALUE" of `flagfile_line` back into --NAME=VALUE."""
+    flag, _, spelled = argument.partition("=")
+    if not (flag.startswith("--") and flag.endswith(":json")):
+        return argument
+    try:
+        return f"{flag.removesuffix(':json')}=" + json.loads(spelled)
+    except (ValueError, TypeError, RecursionError):
+        raise UserError(f"{flag} must be text in JSON's double quotes, not {spelled!r}.") from None
 
 
 @dataclasses.dataclass(frozen=True)

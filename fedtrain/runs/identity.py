@@ -10,7 +10,7 @@ import os
 from typing import Any
 
 from fedtrain.config import DEFAULTS, OPTIONS, Config
-from fedtrain.config.options import flag_text
+from fedtrain.config.options import flag_text, flagfile_line
 from fedtrain.data import builtin
 from fedtrain.system import fingerprints, references
 
@@ -95,7 +95,7 @@ def _absolute(pattern: str) -> str:
 
 def flagfile(config: Config) -> str:
     lines = [
-        f"# --{name} was a Python object" if value is None else f"--{name}={flag_text(value)}"
+        f"# --{name} was a Python object" if value is None else flagfile_line(name, value)
         for name, value in portable_options(config).items()
         if value != ()
     ]
