@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import keyword
 import math
 import re
 from pathlib import Path
@@ -170,16 +171,22 @@ def _fit_column(
 
 
 def _tensor_names(names: list[str]) -> list[str]:
-    """Plain names stay; others lose their odd characters and get a suffix if they then clash."""
+    """Plain names stay; others lose their odd characters and get a suffix if they then clash.
+
+    A signature's inputs become the arguments of a Python method, and SavedModel lowers their case.
+    """
+    keys: dict[str, str] = {}
+    taken: set[str] = set()
     plain = {name for name in names if re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name)}
-    taken, keys = set(plain), []
-    for name in names:
-        key = name
-        if name not in plain:
-            key = re.sub("[^A-Za-z0-9]+", "_", name).strip("_")
-            key = key if key[:1].isalpha() else f"column_{key}"
-            while key in taken:
-                key += "_"
-        taken.add(key)
-        keys.append(key)
-    return keys
+    plain -= {*keyword.kwlist, "self"}
+    # Plain names choose first, and among them those in lower case.
+    for name in sorted(
+        names, key=lambda name: (name not in plain, name in plain and not name.islower())
+    ):
+        key = name if name in plain else re.sub("[^A-Za-z0-9]+", "_", name).strip("_")
+        key = key if key[:1].isalpha() else f"column_{key}"
+        while key.lower() in taken or key == "self" or keyword.iskeyword(key):
+            key += "_"
+        taken.add(key.lower())
+        keys[name] = key
+    return [keys[name] for name in names]
