@@ -122,8 +122,11 @@ class Trainer:
         references.refuse_while_loading()
         run = RunDirectory(self.config.run_dir) if self.config.run_dir else None
         horizon = run.stored_setting("horizon") if run else None
-        data, config = load_data(self.config.with_defaults(horizon=horizon))
+        config = self.config.with_defaults(horizon=horizon)
         of_format_1 = run is not None and run.is_of_format_1
+        if of_format_1 and not config.federated:  # Its sweeps left --partition out of such runs.
+            config = dataclasses.replace(config, partition=None)
+        data, config = load_data(config)
         if of_format_1:  # Where tables now get the stability guard, it clipped.
             config = config.with_defaults(clip_norm=1.0)
         this_run = identity.identity(config, data.fingerprint, of_format_1)

@@ -109,7 +109,9 @@ class ClientSettings:
     partition: str | None = option(
         None, text,
         "How to deal the rows to clients. Default: the data's own clients, otherwise iid.",
-        choices=("iid", "dirichlet", "shards", "files"), scopes=(FEDERATED,),
+        choices=("iid", "dirichlet", "shards", "files"),
+        scopes=(Scope(f"{FEDERATED.description}, unless it is files",
+                      lambda config: FEDERATED.holds(config) or config.partition == "files"),),
     )  # fmt: skip
     num_clients: int = option(
         None, integer, "Clients to make. Default: 10, or 30 for synthetic.", within=POSITIVE,
