@@ -18,7 +18,7 @@ from fedtrain.data.labels import read_labels
 from fedtrain.data.reading import Reading
 from fedtrain.data.schema import Schema
 from fedtrain.data.tables import sentences
-from fedtrain.data.tables.columns import warn_of_identifiers, warn_of_similar_categories
+from fedtrain.data.tables.suspicions import warn_of_identifiers, warn_of_similar_categories
 from fedtrain.errors import UserError, listing
 from fedtrain.tasks import TASKS, Task
 from fedtrain.tasks.base import LabelProfile

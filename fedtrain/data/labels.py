@@ -13,7 +13,7 @@ from fedtrain.data import limits
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.reading import Reading
 from fedtrain.data.tables import cells
-from fedtrain.data.tables.columns import ColumnReader
+from fedtrain.data.tables.format_1 import ColumnReader
 from fedtrain.errors import UserError
 from fedtrain.tasks.base import Labels
 from fedtrain.tasks.classification import class_keys

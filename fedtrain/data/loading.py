@@ -16,7 +16,8 @@ from fedtrain.data.readers import arrays, example_files
 from fedtrain.data.reading import Reading
 from fedtrain.data.schema import ARRAY_KEY, Schema
 from fedtrain.data.tables import sentences
-from fedtrain.data.tables.columns import ColumnReader, warn_of_empty_rows
+from fedtrain.data.tables.format_1 import ColumnReader
+from fedtrain.data.tables.suspicions import warn_of_empty_rows
 from fedtrain.errors import UserError, listing
 
 log = logging.getLogger(__name__)
