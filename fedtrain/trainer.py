@@ -69,14 +69,14 @@ class Backend(abc.ABC):
         return ClientOutputs()
 
 
-def load_data(config: Config) -> tuple[Dataset, Config]:
+def load_data(config: Config, of_format_1: bool = False) -> tuple[Dataset, Config]:
     """The step before TensorFlow is loaded. Returns `config` with the data's defaults settled."""
     if config.warm_start:
         folder = exported.find(config.warm_start)
-        data, config = prepare(config, exported.read_schema(folder))
+        data, config = prepare(config, exported.read_schema(folder), of_format_1)
         data = dataclasses.replace(data, fingerprint=data.fingerprint + exported.digest(folder))
     else:
-        data, config = prepare(config)
+        data, config = prepare(config, None, of_format_1)
     kernels.choose_kernels(config.model, data.schema.input_shape)
     return data, config
 
@@ -121,12 +121,13 @@ class Trainer:
         started = time.perf_counter()
         references.refuse_while_loading()
         run = RunDirectory(self.config.run_dir) if self.config.run_dir else None
-        horizon = run.stored_setting("horizon") if run else None
-        config = self.config.with_defaults(horizon=horizon)
+        # A run keeps these defaults as it first found them.
+        lasting = ("horizon", "text_revision", "text_pooling")
+        config = self.config.with_defaults(**{n: run.stored_setting(n) for n in lasting if run})
         of_format_1 = run is not None and run.is_of_format_1
         if of_format_1 and not config.federated:  # Its sweeps left --partition out of such runs.
             config = dataclasses.replace(config, partition=None)
-        data, config = load_data(config)
+        data, config = load_data(config, of_format_1)
         if of_format_1:  # Where tables now get the stability guard, it clipped.
             config = config.with_defaults(clip_norm=1.0)
         this_run = identity.identity(config, data.fingerprint, of_format_1)

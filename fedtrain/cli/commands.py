@@ -45,10 +45,11 @@ def _evaluate(request: Request) -> None:
 
 
 def _predict(request: Request) -> None:
+    from fedtrain.data import readers
     from fedtrain.runs import spreadsheet
 
     options, output = dict(request.options), request.extras.get("output")
-    if output and Path(output).resolve() == Path(options["data"]).resolve():
+    if output and Path(output).resolve() in readers.files_of(options["data"]):
         raise UserError("--output would overwrite --data; choose another file.")
     predictions = fedtrain.load_model(options.pop("run_dir")).predict(**options)
     if output:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 from absl import flags
 
@@ -27,7 +27,10 @@ COMMAND_FLAGS = {
     "help": Option(options.boolean, "Show this help."),
     "version": Option(options.boolean, "Show the version."),
 }
-_READING = ("encoding", "column_names", "decimal", "date_order", "sheet")
+_READING = (
+    "encoding", "separator", "column_names", "decimal", "date_order", "first_year",
+    "missing_values", "sheet",
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +119,7 @@ def _grid(axes: list[str]) -> dict[str, tuple[str, ...]]:
     for name, _, values in (axis.removeprefix("--").partition("=") for axis in axes):
         if name in grid:
             raise UserError(f"--grid names {name} twice; list all its values in one.")
-        grid[name] = options.names(values)
+        grid[name] = cast(tuple[str, ...], Option(options.names, "").checked("grid", values))
     return grid
 
 

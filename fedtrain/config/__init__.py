@@ -117,11 +117,12 @@ class Config(
         """Fills a part's own dataclass with the options that its fields name.
 
         That way a part receives the settings that it uses, and no others. A field may also be
-        another such dataclass.
+        another such dataclass. One that is no option keeps its default.
         """
         values = {
             name: self.select(kind) if dataclasses.is_dataclass(kind) else getattr(self, name)
             for name, kind in typing.get_type_hints(settings).items()
+            if hasattr(self, name) or not hasattr(settings, name)
         }
         return settings(**values)
 

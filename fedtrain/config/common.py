@@ -19,6 +19,7 @@ from fedtrain.config.options import (
     number,
     option,
     pairs,
+    separator,
     text,
     text_or_object,
 )
@@ -27,6 +28,7 @@ from fedtrain.config.scopes import (
     LEARNING_RATES,
     MODELS,
     SYNTHETIC,
+    given,
     unless,
     when,
 )
@@ -110,15 +112,42 @@ class DataSettings:
         "A sentence encoder for text columns: a Hugging Face model with ONNX weights, or a "
         "SavedModel folder. Default: hashed words.",
     )  # fmt: skip
+    text_revision: str | None = option(
+        None, text,
+        "The commit, tag or branch of a Hugging Face --text_encoder. Default: the latest, to which "
+        "the run then keeps.",
+        scopes=(given("text_encoder"), unless("warm_start")),
+    )  # fmt: skip
+    text_pooling: str | None = option(
+        None, text,
+        "Which of its tokens' vectors a Hugging Face --text_encoder takes for a text. Default: as "
+        "the model says.",
+        choices=("mean", "first", "max", "last"),
+        scopes=(given("text_encoder"), unless("warm_start")),
+    )  # fmt: skip
     encoding: str = option("utf-8", text, "Encoding of text files, such as cp1252 or utf-16.")
+    separator: str | None = option(
+        None, separator,
+        "What stands between the cells of a text file: one character, tab, or spaces for runs of "
+        "spaces. Default: found from the file.",
+    )  # fmt: skip
     decimal: str = option(
         "auto", text, "The decimal mark, for files in which 1,234 could be read both ways.",
         choices=("auto", "point", "comma"),
     )  # fmt: skip
     date_order: str = option(
         "auto", text, "The order in dates, for files in which 01/02/2024 could be read both ways.",
-        choices=("auto", "dmy", "mdy"),
+        choices=("auto", "dmy", "mdy", "ymd"),
     )  # fmt: skip
+    first_year: int | None = option(
+        None, integer,
+        "The first of the hundred years that a year of two digits can mean. Default: 1969, with a "
+        "warning.",
+        within=Range("from 100 to 9800", lambda year: 100 <= year <= 9800),
+    )  # fmt: skip
+    missing_values: tuple[str, ...] = option(
+        (), names, "Further cells that count as missing in any column, such as -200,Infinity."
+    )
     sheet: str | None = option(None, text, "The sheet to read from a workbook that has several.")
     label_map: tuple[str, ...] = option(
         (), pairs, "Labels to rename or merge, as OLD:NEW,OLD:NEW. Others stay as they are."

@@ -9,6 +9,7 @@ import json
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -71,6 +72,14 @@ def boolean(value: object) -> bool:
 
 def text(value: object) -> str:
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def separator(value: object) -> str:
+    spelling = text(value)
+    spelling = {"\t": "tab", "\\t": "tab", " ": "spaces", "space": "spaces"}.get(spelling, spelling)
+    if not re.fullmatch('tab|spaces|[^"\r\n\0\ud800-\udfff]', spelling):
+        raise ValueError("one character, tab or spaces")
+    return spelling
 
 
 def text_or_object(value: object) -> object:

@@ -12,6 +12,7 @@ import pandas as pd
 
 from fedtrain.data.examples import Examples
 from fedtrain.data.profile import Profile
+from fedtrain.data.reading import ColumnFormat
 
 _ROWS_PER_PROFILE = 2**18
 
@@ -41,13 +42,13 @@ class ClientData(NamedTuple):
     examples: Examples
     rows: np.ndarray
 
-    def profile(self, kinds: Mapping[str, str]) -> Profile:
-        """Describes typed rows. `kinds` gives each column's kind, and is empty for arrays."""
+    def profile(self, formats: Mapping[str, ColumnFormat]) -> Profile:
+        """Describes typed rows. `formats` has each column's, and is empty for arrays."""
         features, labels = self.examples.features, self.examples.labels
         slices = np.array_split(self.rows, 1 + len(self.rows) // _ROWS_PER_PROFILE)
         parts = (
-            Profile.of_table(features.take(rows), kinds, labels.take(rows, axis=0))
-            if kinds
+            Profile.of_table(features.take(rows), formats, labels.take(rows, axis=0))
+            if formats
             else Profile.of_arrays(features.shape[1:], features.dtype, labels.take(rows, axis=0))
             for rows in slices
         )

@@ -13,12 +13,13 @@ import pandas as pd
 from fedtrain.config import Config
 from fedtrain.data import builtin, limits, loading, partitions, readers, splits
 from fedtrain.data.clients import ClientData, Clients
-from fedtrain.data.examples import Examples
+from fedtrain.data.examples import Examples, Table
 from fedtrain.data.labels import read_labels
+from fedtrain.data.readers import libsvm
 from fedtrain.data.reading import Reading
-from fedtrain.data.schema import Schema
-from fedtrain.data.tables import sentences
-from fedtrain.data.tables.suspicions import warn_of_identifiers, warn_of_similar_categories
+from fedtrain.data.schema import Schema, TextEncoder
+from fedtrain.data.tables import sentences, suspicions
+from fedtrain.data.tables.hub import HubEncoder
 from fedtrain.errors import UserError, listing
 from fedtrain.tasks import TASKS, Task
 from fedtrain.tasks.base import LabelProfile
@@ -104,41 +105,55 @@ class Dataset:
         }  # fmt: skip
 
 
-def prepare(config: Config, schema: Schema | None = None) -> tuple[Dataset, Config]:
+def prepare(
+    config: Config, schema: Schema | None = None, of_format_1: bool = False
+) -> tuple[Dataset, Config]:
     """Reads, splits and partitions. Returns the data, and `config` with every default settled.
 
-    With `schema`, as for a warm start, the data is encoded as an earlier run's was.
+    With `schema`, as for a warm start, the data is encoded as an earlier run's was. `of_format_1`
+    says that the first release began this run, which must get the same rows and values again.
     """
-    config = config.resolved()
-    source = readers.read(config.data, config.select(Reading))
-    config = _with_default_label(config)
+    config = _with_default_label(config.resolved(), schema)
+    reading = dataclasses.replace(
+        config.select(Reading), rows_of_format_1=of_format_1, values_of_format_1=of_format_1
+    )
+    reading = loading.settings_for(schema, reading) if schema else reading
+    source = readers.read_training(config.data, config.test_data, reading)
+    if isinstance(source, Table) and source.absent_is_zero:
+        config = config.with_defaults(label=libsvm.LABEL)
+        reading = dataclasses.replace(reading, label=config.label)
     if schema:
-        config = config.with_defaults(label=schema.reading["label"])
-        examples = loading.for_model(source, schema, config.select(Reading), labelled=True)
-        kinds = {column.name: column.kind for column in schema.columns}
-        examples, task = _labels_for_warm_start(examples, schema.task, config.select(Reading))
+        if config.label != schema.reading["label"]:
+            schema = dataclasses.replace(schema, label_format=None)
+        examples = loading.for_model(source, schema, reading, labelled=True)
+        formats = {column.name: column.format for column in schema.columns}
+        examples, task = _labels_for_warm_start(examples, schema.task, reading)
     else:
-        examples, kinds = loading.for_training(source, config.select(Reading))
-        examples, task = read_labels(examples, config.select(Reading))
+        examples, formats = loading.for_training(source, reading)
+        examples, task = read_labels(examples, reading)
     test_source = examples.test if config.test_data is None else config.test_data
     if test_source is not None and config.test_fraction:
         raise UserError("--test_fraction would be ignored: there is a test set. Remove it.")
     config = dataclasses.replace(config, task=task).with_defaults(
-        test_fraction=0.2 if test_source is None else 0.0, clip_norm=None if kinds else 0.0
+        test_fraction=0.2 if test_source is None else 0.0, clip_norm=None if formats else 0.0
     )
 
-    reading, split = config.select(Reading), _split(examples, config)
+    reading, split = dataclasses.replace(reading, task=task), _split(examples, config)
     if schema:
         schema = _with_task_for(examples, split.train, schema, config)
     else:
-        schema = _fit_schema(examples, kinds, split.train, config)
-    schema = dataclasses.replace(schema, reading=loading.remembered(reading))
+        config = config if of_format_1 else _with_settled_encoder(config)
+        schema = _fit_schema(examples, formats, split.train, config, of_format_1)
+    schema = dataclasses.replace(
+        schema, reading=loading.remembered(reading), label_format=examples.label_format
+    )
     y = schema.task.encode(examples.labels)
     test_examples, test = examples, split.test
     fingerprint = examples.fingerprint()
-    if config.text_encoder:
-        fingerprint += sentences.load(config.text_encoder).digest
+    if encoder := _text_encoder(config):
+        fingerprint += sentences.load(*encoder).digest
     if test_source is not None:
+        reading = loading.settings_for(schema, reading)
         test_examples = loading.for_model(test_source, schema, reading, labelled=True)
         test_examples, _ = read_labels(test_examples, reading)
         test = np.arange(len(test_examples))
@@ -175,9 +190,33 @@ def prepare(config: Config, schema: Schema | None = None) -> tuple[Dataset, Conf
     return dataset, config
 
 
-def _with_default_label(config: Config) -> Config:
+def _with_default_label(config: Config, earlier: Schema | None) -> Config:
     if isinstance(config.data, str) and config.data in builtin.LABELS:
         return config.with_defaults(label=builtin.LABELS[config.data])
+    return config.with_defaults(label=earlier.reading["label"]) if earlier else config
+
+
+def _text_encoder(config: Config) -> TextEncoder | None:
+    if config.text_encoder is None:
+        return None
+    return TextEncoder(config.text_encoder, config.text_revision or "", config.text_pooling or "")
+
+
+def _with_settled_encoder(config: Config) -> Config:
+    """Pins a Hugging Face model to its present commit and its own pooling."""
+    if config.text_encoder is None:
+        return config
+    encoder = sentences.load(
+        config.text_encoder, config.text_revision or "", config.text_pooling or "auto"
+    )
+    if isinstance(encoder, HubEncoder):
+        return dataclasses.replace(
+            config, text_revision=encoder.revision or None, text_pooling=encoder.pooling
+        )
+    if config.text_revision or config.text_pooling:
+        raise UserError(
+            "--text_revision and --text_pooling would be ignored: a SavedModel has neither."
+        )
     return config
 
 
@@ -241,17 +280,24 @@ def _fit_task(labels: LabelProfile, config: Config, standardise: bool) -> Task:
 
 
 def _fit_schema(
-    examples: Examples, kinds: dict[str, str], train: np.ndarray, config: Config
+    examples: Examples,
+    formats: loading.Formats,
+    train: np.ndarray,
+    config: Config,
+    of_format_1: bool,
 ) -> Schema:
-    profile = ClientData(examples, train).profile(kinds)
-    task = _fit_task(profile.labels, config, standardise=bool(kinds))
+    profile = ClientData(examples, train).profile(formats)
+    task = _fit_task(profile.labels, config, standardise=bool(formats))
     if task.classes:
-        warn_of_similar_categories(examples.labels, "The label")
-    for name in (name for name, kind in kinds.items() if kind == "category"):
-        warn_of_similar_categories(examples.features[name], f"Column {name!r}")
-    if kinds:
-        warn_of_identifiers(examples.features, kinds)
-    return Schema.fit(profile, task, config.text_encoder).with_quantiles(examples.features, train)
+        suspicions.warn_of_similar_categories(examples.labels, "The label")
+    for name in (name for name, known in formats.items() if known.kind == "category"):
+        suspicions.warn_of_similar_categories(examples.features[name], f"Column {name!r}")
+    if formats:
+        suspicions.warn_of_identifiers(examples.features, formats)
+    schema = Schema.fit(profile, task, _text_encoder(config))
+    schema = schema.as_of_format_1() if of_format_1 else schema
+    suspicions.warn_of_weak_columns(schema)
+    return schema.with_quantiles(examples.features, train)
 
 
 def _clients(

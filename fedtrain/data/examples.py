@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from fedtrain.data import spill
+from fedtrain.data.reading import ColumnFormat
 
 # A locator turns a row's position into "FILE, line N", for messages.
 Locator = Callable[[int], str]
@@ -28,6 +29,9 @@ class Table:
       files: each row's file, where there were several.
       test: a test set that the data brings.
       folder: where the files are, for the paths in a manifest.
+      spans: the rows of each sheet or text file, which may begin with units or end with totals.
+      separator: what was found to separate the cells, where the file's ending suggests another.
+      absent_is_zero: whether the format leaves out the columns that are all zero.
     """
 
     frame: pd.DataFrame
@@ -35,16 +39,28 @@ class Table:
     files: pd.Categorical | None = None
     test: Examples | Table | None = None
     folder: Path = Path()
+    spans: tuple[range, ...] = ()
+    separator: str | None = None
+    absent_is_zero: bool = False
 
     def __len__(self) -> int:
         return len(self.frame)
 
+    def take(self, rows: np.ndarray) -> Table:
+        return dataclasses.replace(
+            self,
+            frame=self.frame.take(rows).reset_index(drop=True),
+            locate=lambda row: self.locate(int(rows[row])),
+            files=None if self.files is None else self.files[rows],
+            spans=tuple(range(*rows.searchsorted([s.start, s.stop])) for s in self.spans),
+        )
+
+    def with_zeros_for(self, wanted: Iterable[str]) -> Table:
+        names = list(dict.fromkeys([*wanted, *self.frame.columns]))
+        return dataclasses.replace(self, frame=self.frame.reindex(columns=names, fill_value=0.0))
+
     def named_like(self, wanted: Iterable[str | None]) -> Table:
         """Takes "Body Mass" for a wanted body_mass, if no other column could be meant."""
-
-        def loosely(name: str) -> str:
-            return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold())
-
         names = {name for name in wanted if name is not None}
         spare = collections.defaultdict(list)
         for name in set(self.frame.columns) - names:
@@ -62,6 +78,7 @@ class Examples:
       features: a DataFrame, or an array.
       labels: a Series, or an array if it has several columns.
       test: a test set that the data brings.
+      label_format: how the labels of a table are spelled.
     """
 
     features: Any
@@ -70,6 +87,7 @@ class Examples:
     files: pd.Categorical | None = None
     locate: Locator = lambda row: f"example {row + 1}"
     test: Examples | Table | None = None
+    label_format: ColumnFormat | None = None
 
     def __len__(self) -> int:
         return len(self.features)
@@ -90,6 +108,7 @@ class Examples:
             None if self.files is None else self.files[rows],
             lambda row: self.locate(int(rows[row])),
             self.test,
+            self.label_format,
         )
 
     def fingerprint(self) -> str:
@@ -105,6 +124,11 @@ class Examples:
                 digest.update(f"{part.dtype}{part.shape}".encode())
                 digest.update(np.ascontiguousarray(part).reshape(-1).data)
         return digest.hexdigest()
+
+
+def loosely(name: str) -> str:
+    """What is left of a column's name without the differences that do not make it another."""
+    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
 def joined_locator(locators: list[Locator], lengths: list[int]) -> Locator:

@@ -11,9 +11,9 @@ import pandas as pd
 from fedtrain.config.options import as_mapping
 from fedtrain.data import limits
 from fedtrain.data.examples import Examples, Table
-from fedtrain.data.reading import Reading
+from fedtrain.data.reading import ColumnFormat, Reading
 from fedtrain.data.tables import cells
-from fedtrain.data.tables.format_1 import ColumnReader
+from fedtrain.data.tables.columns import column_reader
 from fedtrain.errors import UserError
 from fedtrain.tasks.base import Labels
 from fedtrain.tasks.classification import class_keys
@@ -21,6 +21,7 @@ from fedtrain.tasks.classification import class_keys
 log = logging.getLogger(__name__)
 
 _MOST_WHOLE_CLASSES = 100
+_PLAINLY_CLASSES = 10
 
 
 def read_labels(examples: Examples, settings: Reading) -> tuple[Examples, str]:
@@ -44,33 +45,74 @@ def read_labels(examples: Examples, settings: Reading) -> tuple[Examples, str]:
 def _typed_labels(examples: Examples, settings: Reading) -> tuple[Labels, str]:
     labels, task = examples.labels, settings.task
     if isinstance(labels, np.ndarray):
-        if labels.dtype.kind not in "biuf" or np.isinf(labels).any():
-            raise UserError("A label with several columns must hold finite numbers.")
-        one_hot = np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all()
-        if task == "classification" and not one_hot:
-            raise UserError("A label with several columns must be one-hot to be classified.")
-        if task == "regression" or not one_hot:
+        if not _are_one_hot(labels, task):
             return labels.astype(np.float64), "regression"
-        labels = pd.Series(labels.argmax(axis=1))
+        labels = pd.Series(
+            labels.argmax(axis=1), dtype=None if settings.values_of_format_1 else "category"
+        )
 
     name = settings.label or "y"
     if settings.label_map:
-        labels = _renamed(cells.Cells.of(name, labels, examples.locate), settings.label_map)
-    reader = ColumnReader(Table(pd.DataFrame({name: labels}), examples.locate), settings)
-    if task == "regression" or (task == "auto" and reader.kind(name) == "number"):
-        numbers = reader.numbers(name)
-        present = numbers[~np.isnan(numbers)]
-        distinct = len(pd.unique(present))
-        repeats = distinct <= min(_MOST_WHOLE_CLASSES, len(present) - 1)
-        if task == "regression" or not (repeats and (present % 1 == 0).all()):
+        labels = _renamed(name, labels, examples, settings)
+    spelled = examples.label_format or ColumnFormat("")
+    settings = dataclasses.replace(
+        settings, missing_values=spelled.missing_values or settings.missing_values
+    )
+    reader = column_reader(Table(pd.DataFrame({name: labels}), examples.locate), settings)
+    own = reader.formats([name])[name]
+    if task == "regression" or (task == "auto" and own.kind == "number"):
+        # Training, or the label's neighbours, may have shown how its numbers are spelled.
+        numbers = reader.numbers(name, spelled if spelled.kind == "number" else own)
+        if task == "regression" or not _are_classes(numbers[~np.isnan(numbers)], own):
             return numbers[:, None], "regression"
     column = reader.cells(name)
-    spelled = column.distinct.mask(column.among(cells.MISSING), "")
-    return pd.Series(column.categorical(spelled)), "classification"
+    names = column.distinct.mask(column.among(cells.MISSING), "")
+    return pd.Series(column.categorical(names)), "classification"
 
 
-def _renamed(column: cells.Cells, label_map: tuple[str, ...]) -> pd.Series:
-    mapping = {class_keys([old])[0]: new for old, new in as_mapping(label_map).items()}
+def _are_one_hot(labels: np.ndarray, task: str) -> bool:
+    if labels.dtype.kind not in "biuf" or np.isinf(labels).any():
+        raise UserError("A label with several columns must hold finite numbers.")
+    are_binary = np.isin(labels, (0, 1)).all()
+    one_hot = bool(are_binary and (labels.sum(axis=1) == 1).all())
+    if task == "classification" and not one_hot:
+        raise UserError("A label with several columns must be one-hot to be classified.")
+    are_shares = (labels >= 0).all() and np.allclose(labels.sum(axis=1), 1)
+    if task == "auto" and not one_hot and (are_binary or are_shares):
+        log.warning(
+            "Not every row of y holds a single 1, so it is taken for %d numeric targets of a "
+            "regression, and not for classes. Confirm that with --task=regression.",
+            labels.shape[1],
+        )
+    return one_hot and task != "regression"
+
+
+def _are_classes(numbers: np.ndarray, known: ColumnFormat) -> bool:
+    """The guess of --task=auto, which is told where it is a close one."""
+    distinct = pd.unique(numbers)
+    if known.is_duration or (numbers % 1 != 0).any() or len(distinct) >= len(numbers):
+        return False
+    if len(distinct) <= _MOST_WHOLE_CLASSES:
+        if len(distinct) > _PLAINLY_CLASSES:
+            log.info(
+                "The label's %d whole numbers are taken for classes; see --task.", len(distinct)
+            )
+        return True
+    if distinct.min() in (0, 1) and np.ptp(distinct) + 1 == len(distinct) <= limits.CLASSES.most:
+        log.warning(
+            "The label holds each whole number from %d to %d, and is taken for a quantity. If they "
+            "number classes, set --task=classification.",
+            distinct.min(), distinct.max(),
+        )  # fmt: skip
+    return False
+
+
+def _renamed(name: str, labels: pd.Series, examples: Examples, settings: Reading) -> pd.Series:
+    column = cells.Cells.of(name, labels, examples.locate, settings.values_of_format_1)
+    pairs = as_mapping(settings.label_map)
+    olds = cells.Cells.of(name, pd.Series([*pairs]), examples.locate, settings.values_of_format_1)
+    mapping = {class_keys([old])[0]: new for old, new in zip(olds.distinct, pairs.values())}
     limits.CLASSES.check(len(column.distinct), "A label that --label_map renames")
     renamed = [mapping.get(class_keys([text])[0], text) for text in column.distinct]
-    return pd.Series(renamed, dtype=cells.TEXT).take(column.codes)
+    are_classes = isinstance(labels.dtype, pd.CategoricalDtype) and not settings.values_of_format_1
+    return pd.Series(renamed, dtype="category" if are_classes else cells.TEXT).take(column.codes)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,42 +12,42 @@ import pandas as pd
 
 from fedtrain.data import readers
 from fedtrain.data.examples import Examples, Table
+from fedtrain.data.profile import as_numbers
 from fedtrain.data.readers import arrays, example_files
-from fedtrain.data.reading import Reading
-from fedtrain.data.schema import ARRAY_KEY, Schema
-from fedtrain.data.tables import sentences
-from fedtrain.data.tables.format_1 import ColumnReader
-from fedtrain.data.tables.suspicions import warn_of_empty_rows
-from fedtrain.errors import UserError, listing
-
-log = logging.getLogger(__name__)
+from fedtrain.data.reading import ColumnFormat, Reading
+from fedtrain.data.schema import ARRAY_KEY, Column, Schema
+from fedtrain.data.tables import lines, sentences, suspicions
+from fedtrain.data.tables.columns import AnyColumnReader, column_reader
+from fedtrain.errors import UserError, listing, suggestion
 
 _TABLE_OPTIONS = (
     "label", "client_column", "ignore_columns", "categorical_columns", "text_columns",
 )  # fmt: skip
-# What a run remembers of how its files were read.
-_READING_OPTIONS = (
-    "label", "task", "label_map", "column_names", "client_column", "decimal", "date_order",
-)  # fmt: skip
+# What a run remembers of how its files were read, beside each column's format.
+_READING_OPTIONS = ("label", "task", "label_map", "column_names", "client_column", "separator")
+
+Formats = dict[str, ColumnFormat]
 
 
-def for_training(source: Examples | Table, settings: Reading) -> tuple[Examples, dict[str, str]]:
-    """Returns the examples and, for a table, the kind of each feature column."""
+def for_training(source: Examples | Table, settings: Reading) -> tuple[Examples, Formats]:
+    """Returns the examples and, for a table, the format of each feature column."""
     if isinstance(source, Examples):
         for name in (*_TABLE_OPTIONS, "text_encoder"):
             if getattr(settings, name) and (name, getattr(settings, name)) not in _ARRAY_NAMES:
                 raise UserError(f"--{name} would be ignored: the data is not a table. Remove it.")
         return _shaped(source, settings), {}
 
+    source = lines.without_empty_rows(source)
     if not len(source):
         raise UserError("The data has a header but no rows; check --data.")
     if settings.label is None:
         raise UserError(f"Set --label to the column to predict: {listing(source.frame.columns)}.")
     roles = {name: _as_tuple(getattr(settings, name)) for name in _TABLE_OPTIONS}
     source = source.named_like(name for names in roles.values() for name in names)
-    reader = ColumnReader(source, settings)
     for flag, named in roles.items():
-        reader.require(named, f"--{flag}")
+        _require(source, named, f"--{flag}")
+    if not settings.rows_of_format_1:
+        lines.refuse_in_training(source, settings)
     if manifest := example_files.from_manifest(source, settings):
         return _shaped(manifest, settings), {}
     left_out = {*roles["label"], *roles["client_column"], *roles["ignore_columns"]}
@@ -56,14 +56,18 @@ def for_training(source: Examples | Table, settings: Reading) -> tuple[Examples,
         raise UserError("No column is left as a feature; check --data and --ignore_columns.")
     if settings.input_shape:
         raise UserError("--input_shape would be ignored: it is for arrays, not tables. Remove it.")
-    kinds = {name: reader.kind(name) for name in names}
+    reader = column_reader(source, settings)
+    formats = reader.formats([*names, settings.label])
+    label_format = formats.pop(settings.label)
     if settings.text_encoder:
-        if "text" not in kinds.values():
+        texts = [name for name, known in formats.items() if known.kind == "text"]
+        if not texts:
             raise UserError(
                 "--text_encoder would be ignored: no column is text. Set --text_columns."
             )
-        kinds = {name: "embedding" if kind == "text" else kind for name, kind in kinds.items()}
-    return _from_table(source, reader, kinds, settings), kinds
+        formats.update({n: dataclasses.replace(formats[n], kind="embedding") for n in texts})
+    examples = _from_table(source, reader, formats, settings)
+    return dataclasses.replace(examples, label_format=label_format), formats
 
 
 _ARRAY_NAMES = (("label", "y"), ("client_column", "client"))
@@ -79,35 +83,55 @@ def _shaped(examples: Examples, settings: Reading) -> Examples:
     return dataclasses.replace(examples, features=arrays.reshaped(x, shape, "--input_shape"))
 
 
+def _require(table: Table, names: Iterable[str], role: str) -> None:
+    present = list(table.frame.columns)
+    for name in (name for name in names if name not in table.frame):
+        hint = suggestion(name, present) or " If it has no header, set --column_names."
+        if table.spans and (len(present) == 1 or any(name in other for other in present)):
+            hint += " If its cells were not told apart, set --separator."
+        raise UserError(
+            f"The data has no column {name!r} ({role}); it has {listing(present)}.{hint}"
+        )
+
+
 def _from_table(
-    table: Table, reader: ColumnReader, kinds: dict[str, str], settings: Reading, owned: bool = True
+    table: Table, reader: AnyColumnReader, formats: Formats, settings: Reading, owned: bool = True
 ) -> Examples:
-    features = pd.DataFrame({name: reader.read(name, kind) for name, kind in kinds.items()})
-    warn_of_empty_rows(features, table)
+    features = pd.DataFrame({name: reader.read(name, known) for name, known in formats.items()})
+    suspicions.warn_of_empty_rows(features, table)
     clients = None
     if owned and settings.client_column in table.frame:
-        clients = arrays.client_names(reader.cells(settings.client_column))
+        clients = arrays.clients_in(table, settings)
     labels = table.frame.get(settings.label)
     return Examples(features, labels, clients, table.files, table.locate, table.test)
 
 
 def remembered(settings: Reading) -> dict[str, Any]:
-    return {name: getattr(settings, name) for name in _READING_OPTIONS}
+    more = ("decimal", "date_order") if settings.values_of_format_1 else ()
+    return {name: getattr(settings, name) for name in (*_READING_OPTIONS, *more)}
+
+
+def settings_for(schema: Schema, settings: Reading) -> Reading:
+    """Adds what a trained model tells of the data that it is given."""
+    return dataclasses.replace(
+        settings,
+        expected_columns=tuple(column.name for column in schema.columns),
+        usual_separator=schema.reading.get("separator"),
+        values_of_format_1=schema.is_of_format_1,
+    )
 
 
 def for_model(data: object, schema: Schema, settings: Reading, labelled: bool) -> Examples:
-    """Reads `data` with the kinds and shape that training found.
+    """Reads `data` with the formats and shape that training found.
 
     Of data that brings a test set, that set is taken.
     """
-    if isinstance(data, Examples | Table):
-        source = data
-    else:
-        source = readers.read(data, settings)
-        source = source.test or source
+    source = data if isinstance(data, Examples | Table) else readers.read_test(data, settings)
     if isinstance(source, Table):
         names = [column.name for column in schema.columns]
         source = source.named_like([*names, settings.label, settings.client_column])
+        if labelled or not schema.is_table:
+            source = lines.without_empty_rows(source)
     if isinstance(source, Table) and not schema.is_table:
         source = example_files.from_manifest(source, settings) or source
     if isinstance(source, Table) != schema.is_table:
@@ -115,21 +139,31 @@ def for_model(data: object, schema: Schema, settings: Reading, labelled: bool) -
         raise UserError(f"The model was trained on {trained_on}; give it data of that kind.")
     if isinstance(source, Examples):
         return _like_training_arrays(source, schema)
-    reader = ColumnReader(source, settings)
-    reader.require(tuple(column.name for column in schema.columns), "a feature of the model")
-    if labelled:
-        reader.require(_as_tuple(settings.label), "the label")
+    return _like_training_table(source, schema, settings, labelled)
+
+
+def _like_training_table(
+    table: Table, schema: Schema, settings: Reading, labelled: bool
+) -> Examples:
+    trained = {column.name: column.format for column in schema.columns}
+    if table.absent_is_zero:
+        table = table.with_zeros_for(trained)
+    _require(table, trained, "a feature of the model")
     if labelled and settings.label is None:
         raise UserError("Set --label to the column that holds the labels.")
-    kinds = {column.name: column.kind for column in schema.columns}
-    examples = _from_table(source, reader, kinds, settings, owned=labelled)
-    for column in (column for column in schema.columns if column.kind == "category"):
-        if unseen := {*examples.features[column.name].cat.categories} - {"", *column.vocabulary}:
-            log.warning(
-                "Training never saw %s in column %r; that counts as missing.",
-                listing(sorted(unseen), 3), column.name,
-            )  # fmt: skip
-    return examples
+    label = _as_tuple(settings.label) if labelled else ()
+    _require(table, label, "the label")
+    if not settings.rows_of_format_1:
+        lines.refuse_for_model(table, schema, settings)
+    table = suspicions.without_untaught_columns(table, schema)
+    if schema.label_format and labelled:
+        trained.update(dict.fromkeys(label, schema.label_format))
+    reader = column_reader(table, settings, trained)
+    formats = reader.formats([*(column.name for column in schema.columns), *label])
+    features = {column.name: formats[column.name] for column in schema.columns}
+    examples = _from_table(table, reader, features, settings, owned=labelled)
+    suspicions.warn_of_unseen_values(examples.features, schema)
+    return dataclasses.replace(examples, label_format=formats[label[0]] if label else None)
 
 
 def _like_training_arrays(examples: Examples, schema: Schema) -> Examples:
@@ -150,13 +184,35 @@ def _like_training_arrays(examples: Examples, schema: Schema) -> Examples:
     return dataclasses.replace(examples, features=x)
 
 
-def raw_inputs(features: Any, schema: Schema, for_export: bool = False) -> dict[str, Any]:
-    """Typed features by tensor name. Text is embedded, unless the export will do that itself."""
+def raw_inputs(features: pd.DataFrame | np.ndarray, schema: Schema) -> dict[str, Any]:
+    """Typed features as the raw columns of `encoding.raw_specs`. Texts stay Categoricals."""
     if not schema.is_table:
         return {ARRAY_KEY: features}
-    raw = {column.key: features[column.name].values for column in schema.columns}
+    raw = {}
     for column in schema.columns:
-        if column.encoder and not (for_export and column.encoder_is_exported):
-            texts = raw[column.key].remove_unused_categories()
-            raw[column.key] = sentences.embed(column.encoder, list(texts.categories))[texts.codes]
+        values = features[column.name]
+        if column.is_scalar:
+            raw[column.key] = (as_numbers(values, column.kind) - column.origin).astype(np.float32)
+        else:
+            raw[column.key] = (
+                _embedded(column, values) if column.encoder else pd.Series(values).array
+            )
     return raw
+
+
+def export_inputs(features: pd.DataFrame | np.ndarray, schema: Schema) -> dict[str, np.ndarray]:
+    """Typed features as the export takes them. Text is embedded, unless it does that itself."""
+    if not schema.is_table:
+        return {ARRAY_KEY: np.asarray(features)}
+    return {
+        column.key: _embedded(column, features[column.name])
+        if column.encoder and not column.encoder_is_exported
+        else np.asarray(features[column.name])
+        for column in schema.columns
+    }
+
+
+def _embedded(column: Column, values: pd.Series) -> np.ndarray:
+    texts = pd.Categorical(values).remove_unused_categories()
+    choice = (column.encoder_revision, column.encoder_pooling)
+    return sentences.embed(column.encoder, list(texts.categories), *choice)[texts.codes]

@@ -1,7 +1,8 @@
 """What must be known of some rows in order to encode them: types, counts, sums and categories.
 
 Profiles merge. The merge of the clients' profiles is the profile of their pooled rows, so a
-`Schema` can be made without pooling them.
+`Schema` can be made without pooling them. Each column's format is settled first, in the same way,
+from the profiles of its cells in `tables/formats.py`.
 """
 
 from __future__ import annotations
@@ -13,6 +14,8 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from fedtrain.data.reading import ColumnFormat
+from fedtrain.data.tables import cells
 from fedtrain.errors import UserError
 from fedtrain.tasks.base import LabelProfile, Labels, value_counts
 from fedtrain.tasks.moments import Moments
@@ -29,49 +32,66 @@ class ColumnProfile:
       moments: the moments of a scalar column's values.
       counts: how often each value occurs, in a column of categories or embedded texts.
       longest: the most characters other than spaces in a value of a text column.
+      characters: the characters of all its values.
+      unspaced: those of them that belong to a script without spaces, such as Chinese.
     """
 
-    kind: str
+    format: ColumnFormat
     missing: int
     moments: Moments
     counts: collections.Counter[str]
     longest: int
+    characters: int
+    unspaced: int
 
     @classmethod
-    def of(cls, values: pd.Series, kind: str) -> ColumnProfile:
-        is_scalar = kind in SCALAR_KINDS
-        counts = collections.Counter() if is_scalar else value_counts(values[values != ""])
-        longest = 0
-        if kind == "text":
-            longest = max((len(text) - text.count(" ") for text in counts), default=0)
-            counts.clear()
+    def of(cls, values: pd.Series, known: ColumnFormat) -> ColumnProfile:
+        if known.kind in SCALAR_KINDS:
+            present = present_numbers(values, known.kind)
+            missing = len(values) - len(present)
+            return cls(known, missing, Moments.of(present), collections.Counter(), 0, 0, 0)
+        counts, missing = value_counts(values[values != ""]), int((values == "").sum())
+        if known.kind != "text":
+            return cls(known, missing, Moments.of(np.zeros(0)), counts, 0, 0, 0)
+        texts, rows = pd.Series(list(counts), dtype=cells.TEXT), np.array([*counts.values()], int)
+        lengths = cells.occurrences(texts, "[^ ]")
         return cls(
-            kind,
-            missing=int((values.isna() if kind == "number" else values == "").sum()),
-            moments=Moments.of(present_numbers(values, kind) if is_scalar else np.zeros(0)),
-            counts=counts,
-            longest=longest,
+            known,
+            missing,
+            Moments.of(np.zeros(0)),
+            collections.Counter(),
+            longest=int(lengths.max(initial=0)),
+            characters=int(rows @ lengths),
+            unspaced=int(rows @ cells.occurrences(texts, cells.UNSPACED)),
         )
 
     def merge(self, other: ColumnProfile) -> ColumnProfile:
         return ColumnProfile(
-            self.kind,
+            self.format,
             self.missing + other.missing,
             self.moments.merge(other.moments),
             self.counts + other.counts,
             max(self.longest, other.longest),
+            self.characters + other.characters,
+            self.unspaced + other.unspaced,
         )
 
 
-def present_numbers(values: pd.Series, kind: str) -> np.ndarray:
-    """A scalar column without its gaps, as float64. A date counts in days since 1970."""
+def as_numbers(values: pd.Series, kind: str) -> np.ndarray:
+    """A scalar column as float64, with NaN for its gaps. A date counts in days since 1970."""
     if kind == "number":
-        return values.dropna().to_numpy(np.float64)
-    values = values[values != ""]
+        return values.to_numpy(np.float64)
+    spellings = values.cat.categories.to_numpy(str)
     if kind == "boolean":
-        return (values == "true").to_numpy(np.float64)
-    moments = np.array(values.cat.categories, "datetime64[s]")
-    return moments.astype(np.float64)[values.cat.codes] / 86400
+        numbers = (spellings == "true").astype(np.float64)
+    else:
+        numbers = spellings.astype("datetime64[us]").astype(np.float64) / 1e6 / 86400
+    return np.where(spellings == "", np.nan, numbers)[values.cat.codes]
+
+
+def present_numbers(values: pd.Series, kind: str) -> np.ndarray:
+    numbers = as_numbers(values, kind)
+    return numbers[~np.isnan(numbers)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,8 +105,10 @@ class Profile:
     dtype: str = "float32"
 
     @classmethod
-    def of_table(cls, features: pd.DataFrame, kinds: Mapping[str, str], labels: Labels) -> Profile:
-        columns = {name: ColumnProfile.of(features[name], kind) for name, kind in kinds.items()}
+    def of_table(
+        cls, features: pd.DataFrame, formats: Mapping[str, ColumnFormat], labels: Labels
+    ) -> Profile:
+        columns = {name: ColumnProfile.of(features[name], known) for name, known in formats.items()}
         return cls(len(features), LabelProfile.of(labels), columns)
 
     @classmethod
@@ -102,5 +124,5 @@ class Profile:
         return Profile(self.rows + other.rows, labels, columns, self.shape, self.dtype)
 
     def _form(self) -> set[str]:
-        columns = {f"{column.kind} column {name!r}" for name, column in self.columns.items()}
+        columns = {f"{column.format.kind} column {name!r}" for name, column in self.columns.items()}
         return columns or {f"{self.dtype} of shape {self.shape}"}

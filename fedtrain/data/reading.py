@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from pathlib import Path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +21,15 @@ class SyntheticSettings:
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """Each field is the option of that name."""
+    """The fields without a default are the options of those names.
+
+    Attributes:
+      test_files: the files of --test_data, which must not be trained on.
+      expected_columns: the columns of a trained model, which show how its files are separated.
+      usual_separator: the --separator that a trained model was given.
+      rows_of_format_1: whether to find the rows as the first release did, to continue its run.
+      values_of_format_1: whether to read cells and pixels as the first release did, for its model.
+    """
 
     label: str | None
     task: str
@@ -30,10 +39,50 @@ class Reading:
     column_names: tuple[str, ...]
     categorical_columns: tuple[str, ...]
     text_columns: tuple[str, ...]
-    text_encoder: str | None
     encoding: str
+    separator: str | None
     decimal: str
     date_order: str
+    first_year: int | None
+    missing_values: tuple[str, ...]
     sheet: str | None
     input_shape: tuple[int, ...]
+    text_encoder: str | None
     synthetic: SyntheticSettings
+    test_files: frozenset[Path] = frozenset()
+    expected_columns: tuple[str, ...] = ()
+    usual_separator: str | None = None
+    rows_of_format_1: bool = False
+    values_of_format_1: bool = False
+
+    @property
+    def wanted_columns(self) -> tuple[str, ...]:
+        """The names that a header is known to hold."""
+        return self.expected_columns or ((self.label,) if self.label else ())
+
+
+@dataclasses.dataclass(frozen=True)
+class ColumnFormat:
+    """How a column's cells are read. Training settles it, and the run stores it for later data.
+
+    A field is empty where nothing has settled it.
+
+    Attributes:
+      kind: number, boolean, date, category, text or embedding.
+      decimal: point or comma.
+      unit: what stands beside the numbers, such as kg, $ or %.
+      is_duration: whether the numbers are lengths of time, which count in seconds.
+      date_order: dmy, mdy or ymd, for dates that do not start with a year of four digits.
+      first_year: the first of the hundred years that two digits can mean.
+      missing_values: the cells that --missing_values named.
+      stray_words: the words that stood among training's numbers or dates, and counted as missing.
+    """
+
+    kind: str
+    decimal: str = ""
+    unit: str = ""
+    is_duration: bool = False
+    date_order: str = ""
+    first_year: int = 0
+    missing_values: tuple[str, ...] = ()
+    stray_words: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ import keyword
 import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,12 +15,22 @@ import pandas as pd
 from fedtrain import tasks
 from fedtrain.data import limits
 from fedtrain.data.profile import SCALAR_KINDS, ColumnProfile, Profile, present_numbers
+from fedtrain.data.reading import ColumnFormat
 from fedtrain.data.tables import sentences
 from fedtrain.tasks import Task
 
 ARRAY_KEY = "x"  # A model on arrays has one input, of this name.
 _VALUES_PER_BATCH = 2**19
+_FEWEST_STEPS_PER_DEVIATION = 1000  # float32 must tell this many values apart.
 _QUANTILES = np.linspace(0, 1, 101)
+
+
+class TextEncoder(NamedTuple):
+    """The arguments of `sentences.load`."""
+
+    name: str
+    revision: str
+    pooling: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +40,14 @@ class Column:
     Attributes:
       key: the name of its tensor: TensorFlow allows fewer characters than tables do.
       kind: number, boolean, date, category, hashed, text or embedding.
+      format: how its cells are read.
       missing: the share of the rows that have no value.
+      is_constant: whether training saw one value at most, so that no other may count.
+      origin: what is taken off a number before it becomes float32, which could not otherwise tell
+        such values as seconds since 1970 apart.
       size: the number of hash buckets, or an embedding's width.
       words: the most words that are kept of a text.
+      has_pairs: whether a text is also cut into single characters and pairs of them.
       encoder: the --text_encoder of an embedding.
       encoder_is_exported: whether the export holds the encoder. It can hold a SavedModel, but no
         Hugging Face model.
@@ -41,15 +56,21 @@ class Column:
     name: str
     key: str
     kind: str
+    format: ColumnFormat
     missing: float = 0.0
+    is_constant: bool = False
+    origin: float = 0.0
     mean: float = 0.0
     scale: float = 1.0
     quantiles: tuple[float, ...] = ()
     vocabulary: tuple[str, ...] = ()
     size: int = 0
     words: int = 0
+    has_pairs: bool = False
     encoder: str = ""
     encoder_is_exported: bool = False
+    encoder_revision: str = ""
+    encoder_pooling: str = ""
 
     @property
     def is_scalar(self) -> bool:
@@ -67,7 +88,7 @@ class Column:
         """Values that are kept per row: categories and words stay indices until they are used."""
         if self.kind in ("category", "hashed"):
             return 1
-        return self.words or self.width
+        return self.words * (1 + self.has_pairs) or self.width
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +97,8 @@ class Schema:
 
     Attributes:
       reading: the options with which new data must be read.
+      label_format: how the cells of a table's label are read.
+      is_of_format_1: whether values are read and encoded as the first release did.
     """
 
     task: Task
@@ -83,6 +106,8 @@ class Schema:
     shape: tuple[int, ...] = ()
     dtype: str = "float32"
     reading: dict[str, Any] = dataclasses.field(default_factory=dict)
+    label_format: ColumnFormat | None = None
+    is_of_format_1: bool = False
 
     @property
     def is_table(self) -> bool:
@@ -104,20 +129,31 @@ class Schema:
         return max(1, _VALUES_PER_BATCH // max(128, math.prod(self.input_shape)))
 
     @classmethod
-    def fit(cls, profile: Profile, task: Task, text_encoder: str | None) -> Schema:
+    def fit(cls, profile: Profile, task: Task, encoder: TextEncoder | None) -> Schema:
         """Takes the profile of the training split."""
         keys = _tensor_names(list(profile.columns))
         columns = tuple(
-            _fit_column(name, key, column, profile.rows, text_encoder)
+            _fit_column(name, key, column, profile.rows, encoder)
             for (name, column), key in zip(profile.columns.items(), keys, strict=True)
         )
         return cls(task, columns, profile.shape, profile.dtype)
+
+    def as_of_format_1(self) -> Schema:
+        """Leaves out what the first release did not do, for a run that it began."""
+        columns = tuple(
+            dataclasses.replace(column, is_constant=False, origin=0.0, has_pairs=False)
+            for column in self.columns
+        )
+        return dataclasses.replace(self, columns=columns, is_of_format_1=True)
 
     def with_quantiles(self, features: pd.DataFrame, rows: np.ndarray) -> Schema:
         """Adds what Estimator's buckets need. Quantiles do not merge, so this takes pooled rows."""
 
         def completed(column: Column) -> Column:
             numbers = present_numbers(features[column.name].take(rows), column.kind)
+            if column.kind == "number" and not column.origin:
+                # A cut must equal the values that lie on it, and the model gets those as float32.
+                numbers = numbers.astype(np.float32).astype(np.float64)
             sample = numbers[:: 1 + len(numbers) // 100_000] if len(numbers) else np.zeros(1)
             return dataclasses.replace(column, quantiles=tuple(np.quantile(sample, _QUANTILES)))
 
@@ -134,39 +170,63 @@ class Schema:
         def frozen(fields: dict[str, Any]) -> dict[str, Any]:
             return {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
 
+        def column(fields: dict[str, Any]) -> Column:
+            known = fields.get("format", {"kind": fields["kind"].replace("hashed", "category")})
+            return Column(**{**frozen(fields), "format": ColumnFormat(**frozen(known))})
+
+        label = stored.get("label_format")
         return cls(
             tasks.from_dict(frozen(stored["target"])),
-            tuple(Column(**frozen(column)) for column in stored["columns"]),
+            tuple(map(column, stored["columns"])),
             tuple(stored["shape"]),
             stored["dtype"],
             stored["reading"],
+            ColumnFormat(**frozen(label)) if label else None,
+            stored.get("is_of_format_1", True),
         )
 
 
 def _fit_column(
-    name: str, key: str, profile: ColumnProfile, rows: int, encoder: str | None
+    name: str, key: str, profile: ColumnProfile, rows: int, encoder: TextEncoder | None
 ) -> Column:
-    column = Column(name, key, profile.kind, missing=profile.missing / rows)
+    missing, kind = profile.missing / rows, profile.format.kind
+    column = Column(name, key, kind, profile.format, missing, is_constant=missing == 1)
     if column.is_scalar:
         mean, deviation = float(profile.moments.mean), float(np.sqrt(profile.moments.variance))
-        return dataclasses.replace(column, mean=mean, scale=deviation or 1.0)
+        is_coarse = 0 < deviation < _FEWEST_STEPS_PER_DEVIATION * np.spacing(np.float32(abs(mean)))
+        return dataclasses.replace(
+            column,
+            mean=mean,
+            scale=deviation or 1.0,
+            is_constant=not deviation,
+            origin=mean if is_coarse else 0.0,
+        )
     if column.kind == "text":
         # No text has more words than characters that are not spaces.
         words = min(profile.longest or 1, limits.TEXT_WORDS)
-        return dataclasses.replace(column, size=limits.TEXT_BUCKETS, words=words)
+        has_pairs = profile.unspaced > profile.characters / 100
+        return dataclasses.replace(
+            column, size=limits.TEXT_BUCKETS, words=words, has_pairs=has_pairs
+        )
     if column.kind == "embedding":
         assert encoder is not None
-        vectors = sentences.embed(encoder, sorted(profile.counts) or [""])
-        is_local = sentences.is_saved_model(encoder)
+        vectors = sentences.embed(
+            encoder.name, sorted(profile.counts) or [""], encoder.revision, encoder.pooling
+        )
+        is_local = sentences.is_saved_model(encoder.name)
         return dataclasses.replace(
             column,
             size=vectors.shape[1],
             scale=float(f"{np.sqrt(np.mean(vectors**2)):.3g}") or 1.0,
-            encoder=str(Path(encoder).expanduser().resolve()) if is_local else encoder,
+            encoder=str(Path(encoder.name).expanduser().resolve()) if is_local else encoder.name,
+            encoder_revision=encoder.revision,
+            encoder_pooling=encoder.pooling,
             encoder_is_exported=is_local,
         )
     if 0 < len(profile.counts) <= limits.VOCABULARY:
-        return dataclasses.replace(column, vocabulary=tuple(sorted(profile.counts)))
+        vocabulary = tuple(sorted(profile.counts))
+        is_constant = len(vocabulary) == 1 and not missing
+        return dataclasses.replace(column, vocabulary=vocabulary, is_constant=is_constant)
     return dataclasses.replace(column, kind="hashed", size=limits.HASH_BUCKETS)
 
 

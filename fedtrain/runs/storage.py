@@ -13,7 +13,8 @@ from typing import IO, Any
 from fedtrain.errors import UserError, first_line
 
 # A file's version rises only if an earlier release would misread it.
-RESULT_FORMAT = 1  # This covers summary.json, the export and step outputs.
+RESULT_FORMAT = 1  # This covers summary.json, the export's weights and step outputs.
+SCHEMA_FORMAT = 2  # This covers the export's fedtrain.json.
 TRAINING_FORMAT = 2  # This covers run.json and the checkpoints.
 
 

@@ -10,14 +10,14 @@ import numpy as np
 
 from fedtrain.bridge import tf
 from fedtrain.data.schema import Schema
-from fedtrain.data.tables.encoding import Encoder, raw_specs, stripped
+from fedtrain.data.tables.encoding import Encoder, raw_specs
 from fedtrain.data.tables.sentences import SavedModelEncoder
 from fedtrain.runs import storage
 from fedtrain.runs.archives import GivenGroups, write_arrays
-from fedtrain.serving.exported import SCHEMA_FILE, WEIGHTS_FILE, Notes
+from fedtrain.serving import inputs
+from fedtrain.serving.exported import PRECISE_SIGNATURE, SCHEMA_FILE, WEIGHTS_FILE, Notes
+from fedtrain.serving.inputs import Tensors
 from fedtrain.system import paths
-
-Tensors = dict[str, tf.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,16 +46,16 @@ class Servable:
 
 
 def write_export(folder: Path, servable: Servable, schema: Schema, notes: Notes) -> None:
-    specs = raw_specs(schema)
+    specs = inputs.input_specs(schema, tf.float32)
     embedded = {
         column.key: column.encoder for column in schema.columns if column.encoder_is_exported
     }
     encoders = {name: SavedModelEncoder(name) for name in set(embedded.values())}
-    specs.update({key: tf.TensorSpec([None], tf.string, key) for key in embedded})
 
     @tf.function(autograph=False)
-    def from_columns(raw: Tensors) -> Tensors:
-        vectors = {key: encoders[name](stripped(raw[key])) for key, name in embedded.items()}
+    def from_columns(given: Tensors) -> Tensors:
+        raw = inputs.raw_columns(schema, given)
+        vectors = {key: encoders[name](raw[key]) for key, name in embedded.items()}
         return schema.task.exported_outputs(servable.logits({**raw, **vectors}))
 
     @tf.function(autograph=False)
@@ -72,14 +72,16 @@ def write_export(folder: Path, servable: Servable, schema: Schema, notes: Notes)
             tf.TensorSpec([None], tf.string, "examples")
         ),
     }
+    if any(column.kind == "number" and column.origin for column in schema.columns):
+        precise = inputs.input_specs(schema, tf.float64)
+        signatures[PRECISE_SIGNATURE] = from_columns.get_concrete_function(precise)
     with storage.replacing_folder(folder) as partial:
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         tf.saved_model.save(root, paths.for_tensorflow(partial), signatures, options)
         (partial / SCHEMA_FILE).parent.mkdir()
         write_arrays(partial / WEIGHTS_FILE, servable.weights)
-        storage.write_json(
-            partial / SCHEMA_FILE, {"schema": schema.to_dict(), **dataclasses.asdict(notes)}
-        )
+        content = {"schema": schema.to_dict(), **dataclasses.asdict(notes)}
+        storage.write_json(partial / SCHEMA_FILE, content, storage.SCHEMA_FORMAT)
 
 
 def _names(schema: Schema) -> dict[str, str]:

@@ -16,6 +16,7 @@ from fedtrain.runs.directory import RunDirectory
 
 SCHEMA_FILE = "assets.extra/fedtrain.json"
 WEIGHTS_FILE = "assets.extra/weights.npz"
+PRECISE_SIGNATURE = "float64"  # An export has this one too if a column needs it.
 
 
 def find(run_dir: str | Path) -> Path:
@@ -28,7 +29,9 @@ def find(run_dir: str | Path) -> Path:
 
 
 def read_schema(folder: Path) -> Schema:
-    return Schema.from_dict(storage.read_json(folder / SCHEMA_FILE)["schema"])
+    return Schema.from_dict(
+        storage.read_json(folder / SCHEMA_FILE, storage.SCHEMA_FORMAT)["schema"]
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +52,10 @@ class Notes:
 def read_notes(run_dir: str | Path) -> Notes:
     """The first release wrote none, but the run directory around its export has the settings."""
     folder = find(run_dir)
-    content, run = storage.read_json(folder / SCHEMA_FILE), RunDirectory(folder.parent)
+    content, run = (
+        storage.read_json(folder / SCHEMA_FILE, storage.SCHEMA_FORMAT),
+        RunDirectory(folder.parent),
+    )
     if "private" in content or run.export != folder or not run.manifest.exists():
         return Notes(**{field.name: content.get(field.name) for field in dataclasses.fields(Notes)})
     settings = run.stored_identity()["settings"]

@@ -62,7 +62,7 @@ class Predictor:
           data: a DataFrame, an array, a file, a folder or a glob.
           **reading: options for reading a file, such as `encoding` or `column_names`.
         """
-        settings = self._config(reading).select(Reading)
+        settings = loading.settings_for(self._schema, self._config(reading).select(Reading))
         self._note_local_layers()
         examples = loading.for_model(data, self._schema, settings, labelled=False)
         outputs = self.logits(examples, np.arange(len(examples)))
@@ -75,7 +75,8 @@ class Predictor:
         It takes the options of `predict`, and also `label`, `loss` and `metrics`.
         """
         config, task = self._config(reading), self._schema.task
-        settings, scoring = config.select(Reading), Scoring(task, config.select(ScoringSettings))
+        settings = loading.settings_for(self._schema, config.select(Reading))
+        scoring = Scoring(task, config.select(ScoringSettings))
         self._note_local_layers()
         examples = loading.for_model(data, self._schema, settings, labelled=True)
         examples, _ = read_labels(examples, settings)
@@ -92,19 +93,20 @@ class Predictor:
         """New data is read with the run's own options, unless `options` overrides them."""
         given = {name: value for name, value in options.items() if value is not None}
         remembered = {**self._schema.reading, "input_shape": self._schema.shape}
+        remembered.pop("separator", None)  # That is only the likeliest, as `settings_for` says.
         return Config.from_applicable(**{**remembered, **given})
 
     def logits(self, examples: Examples, rows: np.ndarray) -> np.ndarray:
         """The model's outputs for examples that are already typed. For fedtrain's own use."""
         from fedtrain.bridge import tf
 
-        serve = self._saved_model.signatures["serving_default"]
+        signatures = self._saved_model.signatures
+        serve = signatures.get(exported.PRECISE_SIGNATURE) or signatures["serving_default"]
+        specs = serve.structured_input_signature[1]
 
         def run(batch: np.ndarray) -> ArrayLike:
-            raw = loading.raw_inputs(
-                examples.features.take(batch, axis=0), self._schema, for_export=True
-            )
-            inputs = {key: tf.constant(np.asarray(values)) for key, values in raw.items()}
+            given = loading.export_inputs(examples.features.take(batch, axis=0), self._schema)
+            inputs = {key: tf.constant(values, specs[key].dtype) for key, values in given.items()}
             return serve(**inputs)["logits"]
 
         return in_batches(run, rows, self._schema)

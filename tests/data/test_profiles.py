@@ -42,7 +42,9 @@ def assert_same_schema(ours, whole):
     ours, whole = ours.to_dict(), whole.to_dict()
     for have, want in zip([ours["target"], *ours["columns"]], [whole["target"], *whole["columns"]]):
         for key, value in want.items():
-            assert have[key] == (pytest.approx(value, 1e-9) if key in ("mean", "scale") else value)
+            assert have[key] == (
+                pytest.approx(value, 1e-9) if key in ("mean", "scale", "origin") else value
+            )
 
 
 @pytest.mark.parametrize("seed", range(10))

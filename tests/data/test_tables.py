@@ -9,9 +9,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from fedtrain import Config, UserError
-from fedtrain.data.dataset import prepare
-from tests.helpers import NO_SPLIT
+from fedtrain import UserError
+from tests.data.helpers import cells, load
 
 HEADER = ["y", "mass", "city", "seen", "member"]
 CLEAN = """y,mass,city,seen,member
@@ -26,18 +25,6 @@ EXPECTED = {
     "seen": ["2024-02-13T00:00:00", "2023-12-01T00:00:00", "", "2024-01-30T00:00:00"],
     "member": ["true", "false", "true", ""],
 }
-
-
-def load(data, **options):
-    if isinstance(data, bytes) or (isinstance(data, str) and "\n" in data):
-        Path("t.csv").write_bytes(data if isinstance(data, bytes) else data.encode())
-        data = "t.csv"
-    return prepare(Config.from_options(data=data, **{"label": "y", **NO_SPLIT, **options}))[0]
-
-
-def cells(data):
-    features = data.examples.features.astype(object)
-    return features.where(features.notna(), None).to_dict("list")
 
 
 def assert_clean(data):
@@ -178,6 +165,7 @@ def test_any_table_written_by_the_csv_module_reads_back(seed):
     with open("t.csv", "w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, delimiter=",;\t|"[seed % 4], quoting=[0, 1, 2][seed % 3])
         writer.writerows([["w", "y", "n"], *zip(words, "uv" * 15, numbers)])
+    words = [word.replace("\u00a0", " ") for word in words]
     assert cells(load("t.csv", categorical_columns="w")) == {"w": words, "n": numbers}
 
 

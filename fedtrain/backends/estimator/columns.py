@@ -19,33 +19,43 @@ fc = tf.feature_column
 _CROSSING_BUCKETS = 10  # A crossed number is cut into this many when --num_buckets is 0.
 
 
-def features_of(schema: Schema, raw: dict[str, tf.Tensor], clean: bool) -> dict[str, tf.Tensor]:
-    """What a model_fn gets: numbers in their own units with gaps filled, and categories as text.
-
-    `clean` says that the reader has already tidied the categories.
-    """
+def features_of(schema: Schema, raw: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    """What a model_fn gets: numbers in their own units with gaps filled, and categories as text."""
     if not schema.is_table:
         return {ARRAY_KEY: encoding.expand(schema, raw[ARRAY_KEY])}
     features = {}
     for column in schema.columns:
         values = raw[column.key]
-        if column.is_scalar:
-            values = encoding.as_numbers(column, values)
-            missing = tf.math.is_nan(values)
-            values = tf.where(missing, np.float32(column.mean), values)
-            if column.missing:
-                features[_gap_key(column)] = tf.cast(missing, tf.float32)
-        elif column.kind in ("text", "embedding"):
+        if column.kind in ("text", "embedding"):
             alone = dataclasses.replace(schema, columns=(column,))
             values = encoding.expand(alone, encoding.store_without_vocabulary(column, values))
-        elif not clean:
-            values = encoding.clean_categories(values)
+        else:
+            values = encoding.as_in_training(column, values)
+        if column.is_scalar:
+            missing = tf.math.is_nan(values)
+            values = tf.where(missing, np.float32(column.mean - column.origin), values)
+            if column.missing:
+                features[_gap_key(column, schema)] = tf.cast(missing, tf.float32)
+            if column.origin:
+                features[_centred_key(column, schema)] = values
+                values += np.float32(column.origin)
         features[column.key] = values
     return features
 
 
-def _gap_key(column: Column) -> str:
-    return f"{column.key}__missing"
+def _gap_key(column: Column, schema: Schema) -> str:
+    return _unused(f"{column.key}__missing", schema)
+
+
+def _centred_key(column: Column, schema: Schema) -> str:
+    """The feature that holds a scalar less its `origin`."""
+    return _unused(f"{column.key}__centred", schema) if column.origin else column.key
+
+
+def _unused(key: str, schema: Schema) -> str:
+    while any(column.key == key for column in schema.columns):
+        key += "_"
+    return key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,11 +105,12 @@ def make_columns(settings: ColumnSettings, schema: Schema) -> Columns:
     dense, sparse = [], []
     for column in schema.columns:
         if column.is_scalar:
-            standardise = lambda x, c=column: (x - c.mean) / c.scale  # noqa: E731
-            dense.append(fc.numeric_column(column.key, normalizer_fn=standardise))
-            dense += [fc.numeric_column(_gap_key(column))] * bool(column.missing)
+            standardise = lambda x, c=column: (x - (c.mean - c.origin)) / c.scale  # noqa: E731
+            dense.append(fc.numeric_column(_centred_key(column, schema), normalizer_fn=standardise))
+            if column.missing:
+                dense.append(fc.numeric_column(_gap_key(column, schema)))
             if settings.num_buckets > 1 and column.kind != "boolean":
-                sparse.append(_bucketized(column, settings.num_buckets))
+                sparse.append(_bucketized(column, schema, settings.num_buckets))
         elif column.kind in ("text", "embedding"):
             dense.append(fc.numeric_column(column.key, column.size))
         elif settings.embedding_width:
@@ -127,14 +138,19 @@ def _categorical(column: Column) -> FeatureColumn:
     return fc.categorical_column_with_vocabulary_list(column.key, column.vocabulary)
 
 
-def _bucketized(column: Column, buckets: int) -> FeatureColumn:
-    levels = np.linspace(0, 1, len(column.quantiles))
-    cuts = np.interp(np.arange(1, buckets) / buckets, levels, column.quantiles).astype(np.float32)
+def _bucketized(column: Column, schema: Schema, buckets: int) -> FeatureColumn:
+    levels, quantiles = (
+        np.linspace(0, 1, len(column.quantiles)),
+        np.array(column.quantiles) - column.origin,
+    )
+    cuts = np.interp(np.arange(1, buckets) / buckets, levels, quantiles).astype(np.float32)
     # A bucket holds its lower bound, so a cut at the minimum, as in a column of mostly zeros, would
     # part nothing.
-    lowest = column.quantiles[0]
+    lowest = quantiles[0]
     cuts = np.maximum(cuts, np.float32(lowest + 1e-6 * max(column.scale, abs(lowest))))
-    return fc.bucketized_column(fc.numeric_column(column.key), np.unique(cuts).tolist())
+    return fc.bucketized_column(
+        fc.numeric_column(_centred_key(column, schema)), np.unique(cuts).tolist()
+    )
 
 
 def _crossed(cross: str, settings: ColumnSettings, schema: Schema) -> FeatureColumn:
@@ -146,7 +162,9 @@ def _crossed(cross: str, settings: ColumnSettings, schema: Schema) -> FeatureCol
             hint = suggestion(name, known) or f" There are {listing(c.name for c in usable)}."
             raise UserError(f"--crosses names {name!r}, which is no number or category.{hint}")
         column, buckets = known[name], settings.num_buckets or _CROSSING_BUCKETS
-        keys.append(_bucketized(column, max(buckets, 2)) if column.is_scalar else column.key)
+        keys.append(
+            _bucketized(column, schema, max(buckets, 2)) if column.is_scalar else column.key
+        )
     return fc.crossed_column(keys, settings.cross_buckets)
 
 

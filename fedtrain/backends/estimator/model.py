@@ -90,8 +90,8 @@ class ModelFn:
         mode: str,
         config: tf.estimator.RunConfig | None = None,
     ) -> tf.estimator.EstimatorSpec:
-        """Takes the export's raw inputs as `features`."""
-        features = features_of(self._schema, features, clean=mode != Modes.PREDICT)
+        """Takes the raw columns of `encoding.raw_specs` as `features`."""
+        features = features_of(self._schema, features)
         if self._own is not None:
             return self._own_spec(
                 self._own, features=features, labels=labels, mode=mode, config=config

@@ -5,42 +5,41 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-import glob
 import logging
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fedtrain.data import builtin
-from fedtrain.data.examples import Examples, Table, joined_locator, repeated
+from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import (
     arrays,
-    delimited,
     example_files,
     files,
     frames,
     idx,
+    joining,
+    layouts,
     leaf,
+    text_files,
     typed_tables,
+    workbooks,
 )
+from fedtrain.data.readers.layouts import Layout
 from fedtrain.data.reading import Reading
-from fedtrain.errors import UserError, listing, suggestion
+from fedtrain.data.tables.cells import TEXT
+from fedtrain.errors import UserError, listing
 
 log = logging.getLogger(__name__)
 
-# A file with any other ending is read as delimited text.
+# A file with any other ending is read as a table in text.
 READERS: dict[str, Callable[[Path, Reading], Examples | Table]] = {
-    ".csv": delimited.read_delimited,
-    ".tsv": delimited.read_delimited,
-    ".data": delimited.read_delimited,
     ".parquet": typed_tables.read_parquet,
-    ".xlsx": typed_tables.read_excel,
-    ".xlsm": typed_tables.read_excel,
+    ".xlsx": workbooks.read_workbook,
+    ".xlsm": workbooks.read_workbook,
     ".jsonl": typed_tables.read_json_lines,
     ".ndjson": typed_tables.read_json_lines,
     ".npz": arrays.read_npz,
@@ -50,8 +49,8 @@ READERS: dict[str, Callable[[Path, Reading], Examples | Table]] = {
 
 # The settings that a reader of files may look at. The others are applied to what it returns.
 _OPTIONS = (
-    "label", "client_column", "ignore_columns", "column_names", "categorical_columns",
-    "text_columns", "encoding", "sheet", "input_shape",
+    "label", "column_names", "encoding", "separator", "sheet", "input_shape", "test_files",
+    "expected_columns", "usual_separator", "rows_of_format_1", "values_of_format_1",
 )  # fmt: skip
 _MOST_KEPT = 4
 _kept: contextvars.ContextVar[dict[tuple, Examples | Table]] = contextvars.ContextVar("kept")
@@ -65,6 +64,38 @@ def reading_once() -> Iterator[None]:
         yield
     finally:
         _kept.reset(token)
+
+
+def read_training(source: object, test: object, settings: Reading) -> Examples | Table:
+    """Reads --data without the files of --test_data, which is `test`."""
+    if not _names_files(source) or not _names_files(test):
+        return read(source, settings)
+    layout = layouts.find(os.path.expanduser(str(test)), settings.rows_of_format_1)
+    test_files = frozenset(path.resolve() for path in (layout.test or layout).paths)
+    training = read(source, dataclasses.replace(settings, test_files=test_files))
+    if training.test is not None and source != test:
+        log.info("--test_data takes the place of the test set that %s brings.", source)
+    return training
+
+
+def read_test(source: object, settings: Reading) -> Examples | Table:
+    """Reads data for a trained model. Of a folder that brings a test set, that is taken."""
+    whole = read(source, settings)
+    if whole.test is not None:
+        log.info("Of %s, only the test set is taken.", source)
+    return whole if whole.test is None else whole.test
+
+
+def files_of(source: object) -> set[Path]:
+    """The files that reading `source` opens, resolved, apart from those that a manifest lists."""
+    if not _names_files(source):
+        return set()
+    layout = layouts.find(os.path.expanduser(str(source)), False)
+    return {path.resolve() for part in (layout, layout.test) if part for path in part.paths}
+
+
+def _names_files(source: object) -> bool:
+    return isinstance(source, str) and source not in builtin.NAMES
 
 
 def read(source: object, settings: Reading) -> Examples | Table:
@@ -86,6 +117,8 @@ def read(source: object, settings: Reading) -> Examples | Table:
         source = {"x": source}
     elif isinstance(source, tuple) and len(source) <= 3:
         source = dict(zip(("x", "y", "client"), source, strict=False))
+        if "client" in source:
+            log.info("The data is taken for (x, y, client).")
     if isinstance(source, Mapping):
         return arrays.from_arrays(source, "the data")
     raise UserError(
@@ -94,39 +127,23 @@ def read(source: object, settings: Reading) -> Examples | Table:
 
 
 def _read_path(name: str, settings: Reading) -> Examples | Table:
-    path = Path(name)
-    if name and path.is_dir():
-        with files.reading(path):
-            return _read_folder(path, settings)
-    matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
-    paths = [Path(match) for match in matches if not os.path.isdir(match)]
-    if not paths:
-        raise UserError(
-            f"No file matches {name!r}; give a file, a folder, a glob or one of "
-            f"{', '.join(builtin.NAMES)}.{suggestion(name, builtin.NAMES)}"
-        )
-    return _read_files(paths, settings)
+    layout = layouts.find(name, settings.rows_of_format_1)
+    layouts.name_the_unread(name, layout)
+    whole = _read_layout(_without_test_files(layout, settings), settings)
+    if layout.test is None:
+        return whole
+    return dataclasses.replace(whole, test=_read_layout(layout.test, settings))
 
 
-def _read_folder(folder: Path, settings: Reading) -> Examples | Table:
-    entries = [path for path in sorted(folder.iterdir()) if not re.match("[._~]", path.name)]
-    if any(idx.is_images(path) for path in entries):
-        return idx.read_folder(folder)
-    folders = [path for path in entries if path.is_dir()]
-    if parts := [folder / part for part in ("train", "test") if folder / part in folders]:
-        if others := [path.name for path in folders if path not in parts]:
-            log.warning("Of %s, only train and test are read, not %s.", folder, listing(others))
-        train, *test = (_read_folder(part, settings) for part in parts)
-        return dataclasses.replace(train, test=test[0]) if test else train
-    paths = [path for path in entries if path.is_file() and files.suffix(path) in READERS]
-    paths = paths or [path for path in entries if example_files.is_example(path)]
-    if not paths and (tree := example_files.from_class_folders(folders, settings)):
-        return tree
-    if not paths:
-        raise UserError(f"{folder} holds no {listing(READERS, 20)} file; name the files by a glob.")
-    if others := [path.name for path in entries if path not in paths and path not in folders]:
-        log.info("In %s, these are not read: %s.", folder, listing(others, 5))
-    return _read_files(paths, settings)
+def _without_test_files(layout: Layout, settings: Reading) -> Layout:
+    rest = layout.without(settings.test_files) if settings.test_files else layout
+    shared = listing(map(str, sorted({*layout.paths} - {*rest.paths})))
+    if shared and (settings.rows_of_format_1 or not rest.paths):
+        log.warning("--data and --test_data both hold %s, so the test is not a fair one.", shared)
+        return layout
+    if shared:
+        log.warning("--data also matches %s of --test_data, which is left out of training.", shared)
+    return rest
 
 
 def _are_single_examples(paths: list[Path]) -> bool:
@@ -139,53 +156,33 @@ def _are_single_examples(paths: list[Path]) -> bool:
         return len(paths) > 1 and not np.load(paths[0], mmap_mode="r").dtype.names
 
 
-def _read_files(paths: list[Path], settings: Reading) -> Examples | Table:
-    if _are_single_examples(paths):
-        return example_files.from_files(paths, settings)
-    parts = [_read_file(path, settings) for path in paths]
-    if len(parts) == 1:
-        [part] = parts
-        return (
-            dataclasses.replace(part, folder=paths[0].parent) if isinstance(part, Table) else part
+def _read_layout(layout: Layout, settings: Reading) -> Examples | Table:
+    if layout.classes:
+        return example_files.from_class_folders(layout.paths, layout.classes, settings)
+    if _are_single_examples(layout.paths):
+        return example_files.from_files(layout.paths, settings)
+    parts = [_read_file(path, settings) for path in layout.paths]
+    if not settings.rows_of_format_1:
+        parts = list(map(_with_columns, parts, map(layout.partition_of, layout.paths)))
+    separators = {part.separator for part in parts if isinstance(part, Table) and part.separator}
+    if separators:
+        log.info(
+            "The cells are taken to be apart by %s; see --separator.", listing(sorted(separators))
         )
-    root = os.path.commonpath([path.absolute() for path in paths])
-    lengths = [len(part) for part in parts]
-    origin = repeated([os.path.relpath(path, root) for path in paths], lengths)
-    locate = joined_locator([part.locate for part in parts], lengths)
-    for path, part in zip(paths, parts, strict=True):
-        if _form(part) != _form(parts[0]):
-            odd = listing(sorted(_form(part) ^ _form(parts[0])))
-            raise UserError(f"{path} and {paths[0]} differ in {odd}; files of one set must agree.")
-    if isinstance(parts[0], Table):
-        frame = pd.concat([part.frame for part in parts], ignore_index=True)
-        return Table(frame, locate, origin, folder=Path(root))
-    return dataclasses.replace(_joined(parts), files=origin, locate=locate)
+    return joining.joined(parts, layout.paths)
 
 
-def _read_file(path: Path, settings: Reading) -> Any:
+def _read_file(path: Path, settings: Reading) -> Examples | Table:
     if idx.is_images(path):
-        return idx.read_pair(path)
+        return idx.read_pair(path, settings)
     if files.suffix(path) in (".pkl", ".pickle", ".xls", ".ods"):
         raise UserError(f"{path} is of a kind that is not read; save it as CSV, Parquet or .xlsx.")
     with files.reading(path):
-        return READERS.get(files.suffix(path), delimited.read_delimited)(path, settings)
+        return READERS.get(files.suffix(path), text_files.read_text)(path, settings)
 
 
-def _form(part: Examples | Table) -> set[str]:
+def _with_columns(part: Examples | Table, values: dict[str, str]) -> Examples | Table:
     if isinstance(part, Table):
-        return {f"column {name}" for name in part.frame.columns}
-    return {
-        f"{part.features.dtype} of shape {part.features.shape[1:]}",
-        "no y" if part.labels is None else f"y of shape {part.labels.shape[1:]}",
-        "no client" if part.clients is None else "client",
-    }
-
-
-def _joined(parts: list[Examples]) -> Examples:
-    first, labels, clients = parts[0], None, None
-    if first.labels is not None:
-        join = np.concatenate if isinstance(first.labels, np.ndarray) else pd.concat
-        labels = join([part.labels for part in parts])
-    if first.clients is not None:
-        clients = pd.api.types.union_categoricals([part.clients for part in parts])
-    return Examples(np.concatenate([part.features for part in parts]), labels, clients)
+        for name in (name for name in values if name not in part.frame):
+            part.frame[name] = pd.Series(values[name], part.frame.index, TEXT)
+    return part

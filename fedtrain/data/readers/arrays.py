@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +16,8 @@ from fedtrain.data.readers import files, frames
 from fedtrain.data.reading import Reading
 from fedtrain.data.tables.cells import Cells
 from fedtrain.errors import UserError, listing
+
+log = logging.getLogger(__name__)
 
 
 def read_npz(path: Path, settings: Reading) -> Examples | Table:
@@ -31,6 +34,8 @@ def from_arrays(arrays: Mapping[str, object], source: str) -> Examples | Table:
     """Takes `x`, and optionally `y` and `client`. A structured `x` is a table."""
     if "x" not in arrays:
         raise UserError(f"{source} must hold x, y and optionally client, not {listing(arrays)}.")
+    if others := [name for name in arrays if name not in ("x", "y", "client")]:
+        log.warning("Of %s, only x, y and client are read, and not %s.", source, listing(others))
     try:
         x, y, clients = (
             None if arrays.get(name) is None else np.asanyarray(arrays[name])
@@ -60,7 +65,20 @@ def from_arrays(arrays: Mapping[str, object], source: str) -> Examples | Table:
         if clients.size != len(x):
             raise UserError(f"client in {source} must hold one name per example.")
         owners = client_names(Cells.of("client", pd.Series(frames.native(clients.ravel())), locate))
+        if clients.dtype.kind == "f":
+            log.warning(
+                "The third array of %s, client, holds floats. They are taken for the names of %d "
+                "clients, and not for weights.",
+                source, len(owners.categories),
+            )  # fmt: skip
     return Examples(as_features(x, source), labels, owners, locate=locate)
+
+
+def clients_in(table: Table, settings: Reading) -> pd.Categorical:
+    name = str(settings.client_column)
+    return client_names(
+        Cells.of(name, table.frame[name], table.locate, settings.values_of_format_1)
+    )
 
 
 def client_names(column: Cells) -> pd.Categorical:

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import _csv
+import collections
+import contextlib
 import csv
+import dataclasses
 import functools
+import io
 import itertools
 import re
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
 
 import duckdb
 import pandas as pd
 import pyarrow as pa
 
 from fedtrain.data import limits
-from fedtrain.data.examples import Table
+from fedtrain.data.examples import Table, loosely
 from fedtrain.data.readers import files, grid
 from fedtrain.data.reading import Reading
 from fedtrain.data.tables.cells import TEXT
 from fedtrain.errors import UserError, first_line
 
+SPACES = " "  # This stands for any run of spaces and tabs.
+_NONE = "\x1f"  # No text holds this, so it leaves each line whole.
+_BY_NAME = {"tab": "\t", "spaces": SPACES}
 # A last row of our own shows whether an unclosed quote made DuckDB drop the rest of the file.
 _END = "\x02"
 # Padding short rows with nulls keeps DuckDB from skipping them as if they were titles.
@@ -31,59 +37,112 @@ _OPTIONS = (
 )
 
 
-def read_delimited(path: Path, settings: Reading) -> Table:
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".csv") as plain:
-        with files.open_text(path, settings.encoding) as source:
-            plain.writelines(_checked_pieces(source, path))
-        plain.flush()
-        if not plain.tell():
-            raise UserError(f"{path} is empty; check --data.")
-        try:
-            with duckdb.connect() as database:
-                cells, separator, quote = _read_cells(database, plain.name)
-        except duckdb.Error as error:
-            raise UserError(_explained(error, path, plain.name)) from None
+def separator_of(copy: Path, top: list[str], path: Path, settings: Reading) -> str:
+    """DuckDB's guess, unless only another separator gives the columns that must be there."""
+    # DuckDB would take gigabytes to find out that the file is too wide.
+    marks = (sum(line.count(mark) for line in top[:5]) for mark in ",;\t|")
+    limits.COLUMNS.check(max(marks) / len(top[:5]), path)
+    if settings.separator:
+        return _BY_NAME.get(settings.separator, settings.separator)
+    wanted = {loosely(name) for name in settings.wanted_columns}
+    if len(settings.expected_columns) == 1 and {loosely(top[0].strip('"\n'))} == wanted:
+        return _NONE
+    try:
+        with duckdb.connect() as database:
+            sniff = f"SELECT Delimiter FROM sniff_csv(?, all_varchar=true, {_OPTIONS})"
+            [(guess,)] = database.execute(sniff, [str(copy)]).fetchall()
+    except duckdb.Error:
+        guess = ","  # Reading it will say what is wrong, and where.
+    if settings.rows_of_format_1:
+        return guess
+
+    usual = [_BY_NAME.get(s, s) for s in [settings.usual_separator] if s]
+    rows: dict[str, list[list[str]]] = {
+        s: list(filter(None, _split(top, s))) for s in [guess, *usual, ";", "\t", ",", "|", SPACES]
+    }
+    widths = {s: collections.Counter(map(len, rows[s])).most_common(1)[0] for s in rows}
+    # Commas are common in names and numbers. Semicolons or tabs in every line are no accident.
+    even = [s for s in ";\t" if widths[s][0] > 1 and widths[s][1] >= 0.9 * len(rows[s])]
+    candidates = [*even * (guess == ","), *rows]
+    names = len(settings.column_names)
+    if names:
+        numbered = all(any(cell[-1:].isdigit() for cell in row) for row in rows[SPACES][-3:])
+        candidates = [s for s in candidates if s != SPACES or numbered]
+        # Rows to predict may lack the label.
+        fitting = [s for width in (names, names - 1) for s in candidates if widths[s][0] == width]
+    else:
+        fitting = [s for s in candidates if any(wanted <= {*map(loosely, row)} for row in rows[s])]
+    return (fitting or candidates)[0]
+
+
+def _split(lines: Iterable[str], separator: str, quoting: bool = True) -> _csv._reader:
+    csv.field_size_limit(limits.LINE_CHARACTERS.most)
+    if separator == SPACES:
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    style = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=separator, quoting=style, skipinitialspace=True)
+
+
+def with_commas(spaced: Path) -> Iterator[str]:
+    """DuckDB takes no run of spaces for one separator."""
+    with spaced.open(encoding="utf-8") as text:
+        for row in _split(text, SPACES):
+            line = io.StringIO()
+            csv.writer(line, lineterminator="\n").writerow(row)
+            yield line.getvalue()
+
+
+def mark_end(copy: Path) -> None:
+    with copy.open("a", encoding="utf-8") as text:
+        text.write(f"\n{_END}\n")
+
+
+def read_delimited(copy: Path, separator: str, path: Path, settings: Reading) -> Table:
+    """Reads a copy of `path` whose end is marked, and which has commas in place of SPACES."""
+    try:
+        with duckdb.connect() as database:
+            cells, quote = _read_cells(
+                database, str(copy), "," if separator == SPACES else separator, path
+            )
+    except duckdb.Error as error:
+        raise UserError(_explained(error, copy, separator, path, settings)) from None
 
     @functools.cache
     def locate(row: int) -> str:
-        return f"{path}, line {_line_of(row, path, settings, separator, quote, cells.shape[1])}"
+        line = _line_of(row, path, settings, separator, bool(quote), cells.shape[1] == 1)
+        return f"{path}, line {line}"
 
-    return grid.table_in(cells, locate, settings, path)
-
-
-def _checked_pieces(source: IO[str], path: Path) -> Iterator[str]:
-    line = 0
-    for piece in files.pieces(source, path):
-        if "\0" in piece:
-            raise UserError(f"{path} is not plain text; if it is UTF-16, set --encoding=utf-16.")
-        line = len(piece.rpartition("\n")[2]) + (0 if "\n" in piece else line)
-        limits.LINE_CHARACTERS.check(line, path)
-        yield piece
+    table = grid.table_in(cells, locate, settings, path)
+    is_usual = separator in (_NONE, "\t" if files.suffix(path) == ".tsv" else ",")
+    if is_usual or settings.separator:
+        return table
+    name = next((name for name, s in _BY_NAME.items() if s == separator), separator)
+    return dataclasses.replace(table, separator=name)
 
 
-def _read_cells(database: duckdb.DuckDBPyConnection, path: str) -> tuple[pd.DataFrame, str, str]:
-    with open(path, encoding="utf-8") as text:
-        top = list(itertools.islice(text, 5))
-    # DuckDB would take gigabytes to find out that the file is too wide.
-    marks = (sum(line.count(mark) for line in top) for mark in ",;\t|")
-    limits.COLUMNS.check(max(marks) / len(top), "The file")
-    [(separator, width)] = database.execute(
-        f"SELECT Delimiter, len(Columns) FROM sniff_csv(?, all_varchar=true, {_OPTIONS})", [path]
+def _read_cells(
+    database: duckdb.DuckDBPyConnection, copy: str, separator: str, path: Path
+) -> tuple[pd.DataFrame, str]:
+    [(width,)] = database.execute(
+        f"SELECT len(Columns) FROM sniff_csv(?, delim=?, all_varchar=true, {_OPTIONS})",
+        [copy, separator],
     ).fetchall()
-    limits.COLUMNS.check(width, "The file")
+    limits.COLUMNS.check(width, path)
 
-    with open(path, "a", encoding="utf-8") as text:
-        text.write(f"\n{_END}\n")
+    # An empty cell must differ from a lacking one. But in one column a blank line is an empty
+    # cell, and DuckDB keeps it only as a null.
+    null = "chr(1)" if width > 1 else "''"
 
     def read(quote: str) -> pd.DataFrame:
         table = database.execute(
             "SELECT * FROM read_csv(?, auto_detect=false, delim=?, quote=?, escape=?, columns=?, "
-            f"nullstr=chr(1), {_OPTIONS})",
-            [path, separator, quote, quote, {f"c{i}": "VARCHAR" for i in range(width)}],
+            f"nullstr={null}, {_OPTIONS})",
+            [copy, separator, quote, quote, {f"c{i}": "VARCHAR" for i in range(width)}],
         ).to_arrow_table()
         if not len(table) or table["c0"][-1].as_py() != _END:
             raise duckdb.InvalidInputException("a quote is never closed")
-        return table[:-1].to_pandas(types_mapper={pa.string(): TEXT}.get)
+        cells = table[:-1].to_pandas(types_mapper={pa.string(): TEXT}.get)
+        return cells if width > 1 else cells.fillna("")
 
     # Tab-separated text often has quotes that are mere characters. Read as quoting, they fail or
     # swallow the lines up to the next one.
@@ -92,29 +151,31 @@ def _read_cells(database: duckdb.DuckDBPyConnection, path: str) -> tuple[pd.Data
     except duckdb.InvalidInputException:
         if separator != "\t":
             raise
-        return read(""), separator, ""
+        return read(""), ""
     if separator == "\t" and any(cells[c].str.contains("\n.*\t").any() for c in cells):
-        return read(""), separator, ""
-    return cells, separator, '"'
+        return read(""), ""
+    return cells, '"'
 
 
-def _explained(error: duckdb.Error, path: Path, copy: str) -> str:
-    lines = [line for line in str(error).replace(copy, str(path)).splitlines() if line.strip()]
+def _explained(
+    error: duckdb.Error, copy: Path, separator: str, path: Path, settings: Reading
+) -> str:
+    lines = [line for line in str(error).replace(str(copy), str(path)).splitlines() if line.strip()]
+    remedy = "its quotes, or set --separator"
     if found := re.search(r"CSV Error on Line: (\d+)", lines[0]):
+        # DuckDB counts a row whose cells hold line breaks as one line.
+        number = _line_of(int(found[1]) - 1, path, settings, separator, True, True)
         cause = next((line for line in lines if re.match("Expected|Value with|Maximum", line)), "")
-        return f"{path}, line {found[1]} is not valid CSV; check its quotes and separators. {cause}"
-    return (
-        f"Cannot read {path} as a table: {first_line(error)[:80]}. Check its quotes and separators."
-    )
+        return f"{path}, line {number} is not valid CSV; check {remedy}. {cause}"
+    return f"Cannot read {path} as a table: {first_line(error)[:80]}. Check {remedy}."
 
 
 def _line_of(
-    row: int, path: Path, settings: Reading, separator: str, quote: str, width: int
+    row: int, path: Path, settings: Reading, separator: str, quoting: bool, blanks_count: bool
 ) -> int:
     """DuckDB does not tell lines, and blank lines and quoted line breaks move them."""
-    csv.field_size_limit(limits.LINE_CHARACTERS.most)
-    with files.open_text(path, settings.encoding) as text:
-        quoting = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
-        reader = csv.reader(text, delimiter=separator[0], quoting=quoting)
-        lines = (reader.line_num for record in reader if record or width == 1)
+    with files.open_text(path, settings.encoding) as text, contextlib.suppress(csv.Error):
+        reader = _split(text, separator, quoting)
+        lines = (reader.line_num for record in reader if record or blanks_count)
         return next(itertools.islice(lines, row, None), row + 1)
+    return reader.line_num

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,6 @@ from fedtrain.data import limits, spill
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import arrays, files
 from fedtrain.data.reading import Reading
-from fedtrain.data.tables.cells import Cells
 from fedtrain.errors import UserError, listing
 
 log = logging.getLogger(__name__)
@@ -35,21 +35,12 @@ def from_files(paths: Sequence[Path], settings: Reading) -> Examples:
     return Examples(_stacked(paths, settings), locate=lambda row: str(paths[row]))
 
 
-def from_class_folders(folders: Sequence[Path], settings: Reading) -> Examples | None:
-    """Reads a folder for each class. Returns None if the folders hold no examples."""
-    found = [(folder.name, path) for folder in folders for path in sorted(folder.rglob("*"))]
-    found = [(name, path) for name, path in found if path.is_file() and path.name[0] != "."]
-    paths = [path for _, path in found if is_example(path)]
-    if not paths:
-        return None
-    if others := [str(path) for _, path in found if not is_example(path)]:
-        log.warning(
-            "%d file(s) are no images or .npy and are left out: %s.",
-            len(others),
-            listing(others, 3),
-        )
-    labels = pd.Series([name for name, path in found if is_example(path)])
-    return Examples(_stacked(paths, settings), labels, locate=lambda row: str(paths[row]))
+def from_class_folders(
+    paths: Sequence[Path], classes: Sequence[str], settings: Reading
+) -> Examples:
+    """Folders that are named by numbers are classes too, however many there are."""
+    labels = pd.Series(classes, dtype=object if settings.values_of_format_1 else "category")
+    return dataclasses.replace(from_files(paths, settings), labels=labels)
 
 
 def from_manifest(table: Table, settings: Reading) -> Examples | None:
@@ -77,8 +68,7 @@ def from_manifest(table: Table, settings: Reading) -> Examples | None:
             raise UserError(f"{table.locate(row)} names {path}, which does not exist; correct it.")
     clients = None
     if settings.client_column in table.frame:
-        column = table.frame[settings.client_column]
-        clients = arrays.client_names(Cells.of(str(settings.client_column), column, table.locate))
+        clients = arrays.clients_in(table, settings)
     labels = table.frame.get(settings.label)
     return Examples(
         _stacked(paths, settings), labels, clients, table.files, table.locate, table.test
@@ -94,11 +84,12 @@ def _stacked(paths: Sequence[Path], settings: Reading) -> np.ndarray:
     wanted = settings.input_shape
     images = [path for path in paths if path.suffix.lower() != ".npy"]
     in_colour = wanted[-1] == 3 if wanted else any(map(_is_in_colour, images))
-    first = _read(paths[0], in_colour)
+    with_pages: dict[str, None] = {}
+    first = _read(paths[0], in_colour, with_pages, settings)
 
     def each() -> Iterator[np.ndarray]:
         for path in paths:
-            example = _read(path, in_colour)
+            example = _read(path, in_colour, with_pages, settings)
             if (example.shape, example.dtype) != (first.shape, first.dtype):
                 raise UserError(
                     f"{path} holds {example.dtype} of shape {example.shape}, but {paths[0]} holds "
@@ -106,7 +97,14 @@ def _stacked(paths: Sequence[Path], settings: Reading) -> np.ndarray:
                 )
             yield example[None]
 
-    return spill.gathered(each(), (len(paths), *first.shape), first.dtype)
+    stacked = spill.gathered(each(), (len(paths), *first.shape), first.dtype)
+    if with_pages:
+        log.warning(
+            "%d file(s) have several pages or frames, of which only the first is read: %s. Save "
+            "each page as a file, or all as one .npy.",
+            len(with_pages), listing(with_pages),
+        )  # fmt: skip
+    return stacked
 
 
 @contextlib.contextmanager
@@ -126,19 +124,33 @@ def _is_in_colour(path: Path) -> bool:
         return image.mode == "P" or Image.getmodebase(image.mode) != "L"
 
 
-def _read(path: Path, in_colour: bool) -> np.ndarray:
+def _read(
+    path: Path, in_colour: bool, with_pages: dict[str, None], settings: Reading
+) -> np.ndarray:
+    """Adds an image that has several pages to `with_pages`."""
     with files.reading(path):
         if path.suffix.lower() == ".npy":
             values = np.load(path, mmap_mode="r", allow_pickle=False)
         else:
             with _open_image(path) as image:
-                upright = ImageOps.exif_transpose(image)
-                # Pillow's conversion would clip 16-bit values to 255.
-                if image.mode.startswith("I;16"):
-                    values = np.asarray(upright) / 65535
-                elif image.mode in ("I", "F"):
-                    values = np.asarray(upright)
-                else:
-                    values = np.asarray(upright.convert("RGB" if in_colour else "L"))
+                # A camera's JPEG may hold its own preview as a second frame.
+                if getattr(image, "is_animated", False) and image.format != "MPO":
+                    with_pages[f"{path.parent.name}/{path.name}"] = None
+                values = _pixels(image, in_colour, settings.values_of_format_1)
         example = arrays.as_features(values[None], path)[0]
         return example.reshape(arrays.natural_shape(example.shape))
+
+
+def _pixels(image: Image.Image, in_colour: bool, of_format_1: bool) -> np.ndarray:
+    """What a viewer shows: the picture upright, and on white where it is transparent."""
+    upright = ImageOps.exif_transpose(image)
+    # Pillow's conversion would clip 16-bit values to 255. It holds those of a PGM in 32 bits.
+    is_deep_pgm = (image.format, image.mode) == ("PPM", "I") and not of_format_1
+    if image.mode.startswith("I;16") or is_deep_pgm:
+        return np.asarray(upright) / 65535
+    if image.mode in ("I", "F"):
+        return np.asarray(upright)
+    if upright.has_transparency_data and not of_format_1:
+        white = Image.new("RGBA", upright.size, "white")
+        upright = Image.alpha_composite(white, upright.convert("RGBA"))
+    return np.asarray(upright.convert("RGB" if in_colour else "L"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bz2
 import contextlib
+import csv
 import gzip
 import io
 import lzma
@@ -73,6 +74,18 @@ def pieces(stream: IO[str], path: Path) -> Iterator[str]:
         yield piece
 
 
+def pieces_of_lines(stream: IO[str], path: Path) -> Iterator[str]:
+    """Like `pieces`, for a format in which no line may be longer than the limit."""
+    number, length = 1, 0  # These describe the line that is still open.
+    for piece in pieces(stream, path):
+        # A piece is shorter than the limit, so only a line that spans several can pass it.
+        first, _, rest = piece.partition("\n")
+        limits.LINE_CHARACTERS.check(length + len(first), f"{path}, line {number}")
+        length = len(rest.rpartition("\n")[2]) if "\n" in piece else length + len(piece)
+        number += piece.count("\n")
+        yield piece
+
+
 def _measure(path: Path) -> None:
     total = 0
     with open_bytes(path) as stream:
@@ -103,8 +116,8 @@ def reading(path: Path) -> Iterator[None]:
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be data; check the file.") from None
     except (
-        OSError, ValueError, LookupError, EOFError, SyntaxError, tokenize.TokenError,
-        NotImplementedError,
+        OSError, ValueError, LookupError, OverflowError, csv.Error,
+        EOFError, SyntaxError, tokenize.TokenError, NotImplementedError,
         zipfile.BadZipFile, zlib.error, lzma.LZMAError, pa.ArrowException,
     ) as error:  # fmt: skip
         raise UserError(f"Cannot read {path}: {first_line(error)}. Check the file.") from None

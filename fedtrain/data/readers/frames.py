@@ -19,9 +19,12 @@ def from_frame(frame: pd.DataFrame, source: object) -> Table:
     is_named = all(name is not None and name not in frame.columns for name in frame.index.names)
     frame = frame.reset_index(drop=not is_named)
     frame = frame.set_axis(grid.unique_names(frame.columns, source), axis=1)
+    return Table(with_text_columns(frame), lambda row: f"{source}, row {row + 1}")
+
+
+def with_text_columns(frame: pd.DataFrame) -> pd.DataFrame:
     texts = [name for name in frame if pd.api.types.infer_dtype(frame[name]) == "string"]
-    frame = frame.astype(dict.fromkeys(texts, TEXT))
-    return Table(frame, lambda row: f"{source}, row {row + 1}")
+    return frame.astype(dict.fromkeys(texts, TEXT))
 
 
 def native(values: np.ndarray) -> np.ndarray:

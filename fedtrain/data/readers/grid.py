@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import pandas as pd
 
 from fedtrain.data import limits
-from fedtrain.data.examples import Locator, Table
+from fedtrain.data.examples import Locator, Table, loosely
 from fedtrain.data.reading import Reading
-from fedtrain.data.tables.cells import BLANKS
 from fedtrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _TOP_ROWS = 50
-_NUMERIC = r"\s*[-+]?[.,]?\d"
-_TOTAL = r"(?i)((grand |sub)?totals?|sum|average|mean):?"
 
 
 def unique_names(cells: Iterable[object], source: object) -> list[str]:
@@ -38,58 +35,58 @@ def unique_names(cells: Iterable[object], source: object) -> list[str]:
     return list(names)
 
 
-def table_in(grid: pd.DataFrame, locate: Locator, settings: Reading, source: object) -> Table:
-    """Skips blank rows and titles, names the columns and checks that every row fits them.
+def table_in(
+    grid: pd.DataFrame,
+    locate: Locator,
+    settings: Reading,
+    source: object,
+    typed: Callable[[int], pd.DataFrame] | None = None,
+) -> Table:
+    """Skips blank lines and titles, names the columns and checks that every row fits them.
+
+    A row of empty cells stays, since `predict` owes it an answer.
 
     Args:
       grid: text cells; a cell is null where its row had ended.
       locate: describes a row of the grid.
       settings: says whether the file has a header.
       source: the file, for messages.
+      typed: gives the grid's own values, if it has any but text, from the first row of data.
     """
     filled = np.column_stack([(grid[c].fillna("").str.strip() != "").to_numpy(bool) for c in grid])
-    rows = np.flatnonzero(filled.any(axis=1))
-    if not len(rows):
+    all_filled = np.flatnonzero(filled.any(axis=1))
+    if not len(all_filled):
         raise UserError(f"{source} is empty; check --data.")
-    if grid.shape[1] == 1:  # With one column, a blank row is a missing value.
-        rows = np.arange(rows[0], rows[-1] + 1)
-    rows = _below_titles(grid, filled, rows, locate, settings)
+    rows = _below_titles(grid, filled, all_filled, locate, settings)
 
     top = [cell.strip() for cell in grid.iloc[rows[0]].dropna()]
-    names = _given_names(top, settings)
+    names, start = _given_names(top, settings), rows[0] if rows[0] > all_filled[0] else 0
     if names is None:
-        names, rows = top, rows[1:]
+        names, rows, start = top, rows[1:], rows[0] + 1
     _check_widths(grid, filled, rows, len(names), locate)
+    if not settings.rows_of_format_1:
+        _refuse_repeated_header(grid, rows, names, locate)
 
     used = filled[rows].any(axis=0)
     columns = [position for position, name in enumerate(names) if name or used[position]]
-    frame = grid.iloc[rows, columns].reset_index(drop=True)
+    is_row = filled.any(axis=1) | grid.iloc[:, min(1, grid.shape[1] - 1)].notna().to_numpy()
+    kept = start + np.flatnonzero(is_row[start:])
+    frame = (typed(start) if typed else grid).iloc[kept, columns].reset_index(drop=True)
     frame.columns = unique_names([names[position] for position in columns], source)
-    table = Table(frame, lambda row: locate(int(rows[row])))
-    _refuse_units_and_totals(table)
-    return table
+    return Table(frame, lambda row: locate(int(kept[row])), spans=(range(len(frame)),))
 
 
-def _refuse_units_and_totals(table: Table) -> None:
-    """Refuses a row of units or totals, which would otherwise be trained on like any other."""
-    frame = table.frame
-    if len(frame) < 4:
-        return
-    first, last = (frame.iloc[row].fillna("").str.strip() for row in (0, -1))
-    below = (
-        frame[1:_TOP_ROWS].fillna("").apply(lambda column: column.str.match(_NUMERIC).mean() > 0.8)
-    )
-    above_numbers = first[below & ~first.str.lower().isin(BLANKS)]
-    if len(above_numbers) > 1 and not first.str.match(_NUMERIC).any():
-        raise UserError(
-            f"{table.locate(0)} looks like units or a second header ({above_numbers.iloc[0]!r}); "
-            "remove it."
-        )
-    for name, cell in last[last != ""][:1].items():
-        if re.fullmatch(_TOTAL, cell) and (frame[name].str.strip() == cell).sum() == 1:
-            raise UserError(
-                f"{table.locate(len(frame) - 1)} looks like a row of totals; remove it."
-            )
+def _refuse_repeated_header(
+    grid: pd.DataFrame, rows: np.ndarray, names: list[str], locate: Locator
+) -> None:
+    """Files that were joined end to end have one."""
+    for position, name in enumerate(names):
+        cells = grid.iloc[rows, position].fillna("").str.strip().str.lstrip("\ufeff")
+        rows = rows[(cells == name).to_numpy(bool)]
+        if len(names) < 2 or not len(rows):
+            return
+    if not all(re.match(r"[-+\d.]|$", name) for name in names):  # Else there is no header at all.
+        raise UserError(f"{locate(int(rows[0]))} repeats the header; remove it.")
 
 
 def _below_titles(
@@ -103,8 +100,10 @@ def _below_titles(
     has_header = any(
         _is_header(list(row.dropna().str.strip()), settings) for _, row in top.iterrows()
     )
-    titles = 0
+    titles, wanted = 0, {loosely(name) for name in settings.wanted_columns}
     while titles < len(counts) - 1:
+        if settings.expected_columns and wanted <= {*map(loosely, top.iloc[titles].dropna())}:
+            break
         is_sparse = has_header and counts[titles] <= min(usual_count / 2, 2)
         is_short = lengths[titles] < usual_length and counts[titles] <= usual_count / 2
         if not (is_sparse or is_short or str(grid.iat[rows[titles], 0]).startswith("sep=")):
@@ -129,7 +128,10 @@ def _given_names(top: list[str], settings: Reading) -> list[str] | None:
     if len(top) == len(names) - 1 and settings.label in names:
         names.remove(settings.label)
     if len(top) < len(names) or any(top[len(names) :]):
-        raise UserError(f"--column_names gives {len(names)} names for {len(top)} columns.")
+        raise UserError(
+            f"--column_names gives {len(names)} names for {len(top)} columns; correct it, or "
+            "set --separator."
+        )
     return names
 
 
@@ -143,5 +145,6 @@ def _check_widths(
         row = int(rows[(too_long | too_short).argmax()])
         raise UserError(
             f"{locate(row)} has {grid.iloc[row].notna().sum()} cells where the table has {width} "
-            "columns; correct the line, and put cells that hold the separator in double quotes."
+            "columns; correct the line, put cells that hold the separator in double quotes, or "
+            "set --separator."
         )

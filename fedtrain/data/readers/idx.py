@@ -13,6 +13,7 @@ import numpy as np
 from fedtrain.data import limits
 from fedtrain.data.examples import Examples
 from fedtrain.data.readers import arrays, files
+from fedtrain.data.reading import Reading
 from fedtrain.errors import UserError
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -23,22 +24,28 @@ def is_images(path: Path) -> bool:
     return path.is_file() and bool(_IMAGES.search(path.name))
 
 
-def read_folder(folder: Path) -> Examples:
+def sets_in(folder: Path) -> list[Path]:
+    """The images for training, and then those for the test if there are any."""
     # A file beside its own .gz is the same file.
     found = {p.name.removesuffix(".gz"): p for p in sorted(folder.iterdir()) if is_images(p)}
     tests = [path for name, path in found.items() if re.search("t10k|test", name)]
     trains = [path for path in found.values() if path not in tests]
     if len(trains) > 1 or len(tests) > 1:
         raise UserError(f"{folder} holds several IDX sets; keep one training and one test set.")
-    first, *rest = (read_pair(path) for path in trains + tests)
-    return dataclasses.replace(first, test=rest[0] if rest else None)
+    return trains + tests
 
 
-def read_pair(images: Path) -> Examples:
-    labels = images.with_name(_IMAGES.sub(r"labels\1idx1", images.name))
-    examples = arrays.from_arrays({"x": _read(images), "y": _read(labels)}, str(images))
+def labels_of(images: Path) -> Path:
+    return images.with_name(_IMAGES.sub(r"labels\1idx1", images.name))
+
+
+def read_pair(images: Path, settings: Reading) -> Examples:
+    x, y = _read(images), _read(labels_of(images))
+    examples = arrays.from_arrays({"x": x, "y": y}, str(images))
     assert isinstance(examples, Examples)
-    return examples
+    if y.dtype.kind == "f" or y.size != len(y) or settings.values_of_format_1:
+        return examples
+    return dataclasses.replace(examples, labels=examples.labels.astype("category"))
 
 
 def _read(path: Path) -> np.ndarray:

@@ -1,8 +1,12 @@
-"""Reads the cells of one column as text, numbers, booleans or dates."""
+"""The cells of one column as text, and the spellings that mean the same everywhere."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import functools
+import numbers
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
@@ -14,51 +18,85 @@ from fedtrain.errors import UserError
 
 TEXT = pd.StringDtype("pyarrow")
 
-# Compared in lower case. The export's graph uses these too.
+# The export's graph uses these spellings and patterns too. Arrow and TensorFlow both run RE2.
+# Spellings are compared in lower case.
 MISSING = ("", "na", "n/a", "nan", "null", "?", "#n/a", "<na>", "\\n", "nat")
 TRUE = ("true", "yes", "y", "t")
 FALSE = ("false", "no", "n", "f")
 # Among words these can be answers ("none"); among numbers or dates they cannot.
 BLANKS = (*MISSING, "none", "nil", "missing", "n.a.", "-", "--", ".", "\u2013", "\u2014",
            "#div/0!", "#value!", "#num!", "#ref!", "#null!", "#name?")  # fmt: skip
+# These undo differences that nobody can see: marks without width, and kinds of space and line end.
+INVISIBLE = (
+    ("[\u00ad\u200b\u200e\u200f\u2060\ufeff]", ""),
+    (r"\pZ", " "),
+    (r"\r\n?", "\n"),
+    (r"^[\s\x0b\x1c-\x1f\x85]+|[\s\x0b\x1c-\x1f\x85]+$", ""),
+)
+WHOLE_NUMBER = (r"^(-?\d+)\.0+$", r"\1")  # Some programs save 3 as 3.0.
+# These scripts are written without spaces between their words.
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 
 
 @dataclasses.dataclass(frozen=True)
 class Cells:
-    """A column's distinct cells as stripped text, so that each is looked at once.
+    """A column's distinct cells as tidy text, so that each is looked at once.
 
     Attributes:
       codes: each row's index into `distinct`.
+      are_numbers: which distinct cells came as numbers, and so have no user's decimal mark.
     """
 
     name: str
     distinct: pd.Series
     codes: np.ndarray
+    are_numbers: np.ndarray
     locate: Locator
 
     @classmethod
-    def of(cls, name: str, column: pd.Series, locate: Locator) -> Cells:
+    def of(cls, name: str, column: pd.Series, locate: Locator, of_format_1: bool = False) -> Cells:
         try:
             codes, values = pd.factorize(column)
         except TypeError:
             raise UserError(
                 f"Column {name!r} holds lists or objects; flatten it or add it to --ignore_columns."
             ) from None
-        spelled = values if values.dtype == TEXT else [spell(value) for value in values]
-        distinct = pd.concat([pd.Series(spelled, dtype=TEXT), pd.Series([""], dtype=TEXT)])
         codes[codes < 0] = len(values)
-        return cls(name, distinct.str.strip().reset_index(drop=True), codes, locate)
+        are_numbers, spelled = np.zeros(len(values) + 1, bool), values
+        if values.dtype != TEXT:
+            are_numbers[:-1] = [_is_number(value) for value in values]
+            # JSON can hold half of a surrogate pair, which is no UTF-8.
+            spelled = [spell(value).encode(errors="backslashreplace").decode() for value in values]
+        distinct = pd.concat([pd.Series(spelled, dtype=TEXT), pd.Series([""], dtype=TEXT)])
+        distinct = distinct.str.strip().reset_index(drop=True)
+        return cls(name, distinct if of_format_1 else tidied(distinct), codes, are_numbers, locate)
+
+    def without(self, missing_values: tuple[str, ...]) -> Cells:
+        """Empties the cells that --missing_values names."""
+        if not missing_values:
+            return self
+        whole = self.distinct.str.replace(*WHOLE_NUMBER, regex=True).str.lower()
+        named = whole.isin(as_compared(missing_values)).to_numpy(bool)
+        return dataclasses.replace(self, distinct=self.distinct.mask(named, ""))
 
     def among(self, spellings: tuple[str, ...]) -> np.ndarray:
         return self.distinct.str.lower().isin(spellings).to_numpy(bool)
 
-    @property
+    @functools.cached_property
     def blank(self) -> np.ndarray:
         return self.among(BLANKS)
 
     def count(self, which: np.ndarray) -> int:
         """Rows whose cell is marked in `which`, a mask over the distinct cells."""
         return int(which[self.codes].sum())
+
+    def counts(self, values: pd.Series | np.ndarray, which: np.ndarray) -> collections.Counter[str]:
+        """Rows by `values[i]`, of those whose distinct cell i is marked in `which`."""
+        rows = np.bincount(self.codes, minlength=len(which))
+        which = which & (rows > 0)
+        groups, names = pd.factorize(values[which])
+        totals = np.bincount(groups, rows[which], len(names)).astype(np.int64)
+        return collections.Counter(dict(zip(np.asarray(names, object), totals.tolist())))
 
     def first(self, which: np.ndarray) -> str:
         """Describes the first row whose cell is marked in `which`."""
@@ -74,9 +112,13 @@ class Cells:
         return column.remove_unused_categories()
 
     def categories(self) -> pd.Categorical:
-        """Missing cells become "", and 3.0 becomes 3, as the program that saved it may vary."""
-        tidy = self.distinct.str.replace(r"^(-?\d+)\.0+$", r"\1", regex=True)
+        """Missing cells become "", and 3.0 becomes 3."""
+        tidy = self.distinct.str.replace(*WHOLE_NUMBER, regex=True)
         return self.categorical(tidy.mask(self.among(MISSING), ""))
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Number) and not isinstance(value, bool)
 
 
 def spell(value: object) -> str:
@@ -84,18 +126,70 @@ def spell(value: object) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
-def plain_numbers(column: pd.Series) -> np.ndarray | None:
+def rewritten(texts: pd.Series, rules: Iterable[tuple[str, str]]) -> pd.Series:
+    """Applies each (pattern, replacement) in turn. pandas would hand some to Python's own `re`."""
+    if texts.empty:  # Compiling a pattern takes longer than running it over a short column.
+        return texts
+    array = pa.array(texts, pa.large_string())
+    for pattern, replacement in rules:
+        array = pc.replace_substring_regex(array, pattern, replacement)
+    return pd.Series(pd.array(array, TEXT), texts.index)
+
+
+def matching(texts: pd.Series, pattern: str) -> np.ndarray:
+    """Which texts match the whole of a pattern of RE2."""
+    if texts.empty:
+        return np.zeros(0, bool)
+    array = pa.array(texts, pa.large_string())
+    return pc.match_substring_regex(array, f"(?s)^(?:{pattern})$").to_numpy(zero_copy_only=False)
+
+
+def short_with_a_digit(texts: pd.Series) -> np.ndarray:
+    """Only these can be numbers or dates, so the others are spared the costlier patterns."""
+    return (texts.str.len() <= 100).to_numpy(bool) & matching(texts, ".*[0-9\uff10-\uff19].*")
+
+
+def spread(values: np.ndarray, which: np.ndarray, default: object) -> np.ndarray:
+    """Puts `values` where `which` is true, and `default` elsewhere."""
+    whole = np.full(len(which), default, values.dtype)
+    whole[which] = values
+    return whole
+
+
+def occurrences(texts: pd.Series, pattern: str) -> np.ndarray:
+    array = pa.array(texts, pa.large_string())
+    return pc.count_substring_regex(array, pattern).to_numpy(zero_copy_only=False)
+
+
+def tidied(texts: pd.Series, form: str = "NFC") -> pd.Series:
+    """Gives texts that look the same the same characters."""
+    unusual = ~matching(texts, "[ -~]*")
+    if not unusual.any():
+        return texts
+    texts = texts.copy()
+    texts[unusual] = rewritten(texts[unusual], INVISIBLE).str.normalize(form)
+    return texts
+
+
+def as_compared(spellings: Iterable[str]) -> list[str]:
+    """Spellings from a flag, in the form in which cells are compared with them."""
+    texts = Cells.of("", pd.Series(list(spellings), dtype=object), str).distinct[:-1]
+    return rewritten(texts, [WHOLE_NUMBER]).str.lower().tolist()
+
+
+def plain_numbers(column: pd.Series, missing_values: tuple[str, ...] = ()) -> np.ndarray | None:
     """The column as float64 if it is numeric or spelled as programs spell numbers; the fast way."""
     if pd.api.types.is_any_real_numeric_dtype(column):
         return column.to_numpy(np.float64, na_value=np.nan)
     if column.dtype != TEXT:
         return None
+    blanks = [*BLANKS, *as_compared(missing_values)] if missing_values else BLANKS
     try:
         # A column of anything else usually fails within its first rows.
         for part in (column[:100], column):
             cells = pc.utf8_trim_whitespace(pa.array(part))
-            missing = pc.is_in(pc.utf8_lower(cells), pa.array(BLANKS, cells.type))
-            numbers = pc.cast(pc.if_else(missing, None, cells), pa.float64())
+            missing = pc.is_in(pc.utf8_lower(cells), pa.array(blanks, cells.type))
+            values = pc.cast(pc.if_else(missing, None, cells), pa.float64())
     except pa.ArrowInvalid:
         return None
-    return numbers.to_numpy(zero_copy_only=False)
+    return values.to_numpy(zero_copy_only=False)

@@ -3,7 +3,8 @@
     raw columns --store--> a narrow float32 matrix --expand--> the model's input
 
 Training stores all rows once and expands a batch at a time, so a column with many categories costs
-one value per row.
+one value per row. A reader makes the raw columns from a file, and `serving/inputs.py` from what a
+caller hands to the export.
 """
 
 from __future__ import annotations
@@ -19,18 +20,17 @@ from fedtrain.data.schema import ARRAY_KEY, Column, Schema
 from fedtrain.data.tables import cells
 
 _WORD = r"([\pL\pM]+|\pN+|\S)"
-_ISO_DATE = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d)?.*)?"
 _VALUES_PER_SLICE = 4_000_000
 
 
 def raw_specs(schema: Schema) -> dict[str, tf.TensorSpec]:
-    """The tensors that the export takes, by name."""
+    """The typed columns by name. A scalar is a number less its column's `origin`, or NaN."""
     if not schema.is_table:
         return {ARRAY_KEY: tf.TensorSpec([None, *schema.shape], schema.dtype, ARRAY_KEY)}
     return {
         column.key: tf.TensorSpec(
             [None, column.size] if column.kind == "embedding" else [None],
-            tf.float32 if column.kind in ("number", "embedding") else tf.string,
+            tf.float32 if _is_dense(column) else tf.string,
             column.key,
         )
         for column in schema.columns
@@ -121,7 +121,7 @@ class Encoder(tf.Module):
     def _store(self, column: Column, values: tf.Tensor) -> tf.Tensor:
         if column.kind not in ("category", "hashed"):
             return store_without_vocabulary(column, values)
-        values = clean_categories(values)
+        values = as_in_training(column, values)
         if column.kind == "category":
             indices = self._tables[column.key].lookup(values)
         else:
@@ -133,67 +133,50 @@ class Encoder(tf.Module):
 def store_without_vocabulary(column: Column, values: tf.Tensor) -> tf.Tensor:
     """The stored form of a scalar, a text or an embedding."""
     if column.kind == "embedding":
-        return values / column.scale
+        return as_in_training(column, values) / column.scale
     if column.kind == "text":
-        return _word_indices(column, values)
+        return _word_indices(column, as_in_training(column, values))
     return _standardised([column], [values])
 
 
 def _standardised(columns: list[Column], values: list[tf.Tensor]) -> tf.Tensor:
     """Each scalar, followed by the mark of its gaps if it has one."""
-    numbers = tf.stack(list(map(as_numbers, columns, values)), axis=1)
-    means, scales = np.array([(c.mean, c.scale) for c in columns], np.float32).T
+    numbers = tf.stack(list(map(as_in_training, columns, values)), axis=1)
+    means, scales = np.array([(c.mean - c.origin, c.scale) for c in columns], np.float32).T
     missing = tf.math.is_nan(numbers)
     standard = tf.where(missing, 0.0, (numbers - means) / scales)
     order = [k for i, c in enumerate(columns) for k in (i, len(columns) + i)[: c.width]]
     return tf.gather(tf.concat([standard, tf.cast(missing, tf.float32)], axis=1), order, axis=1)
 
 
-def clean_categories(values: tf.Tensor) -> tf.Tensor:
-    """Does for a caller of the export what `Cells.categories` does for a file."""
-    values = tf.strings.regex_replace(stripped(values), r"^(-?\d+)\.0+$", r"\1")
-    return tf.where(_among(values, cells.MISSING), "", values)
-
-
-def as_numbers(column: Column, values: tf.Tensor) -> tf.Tensor:
-    """A number, boolean or date as float32, with NaN where it is missing."""
-    if column.kind == "number":
+def as_in_training(column: Column, values: tf.Tensor) -> tf.Tensor:
+    """Holds a constant column at its value. Others would meet weights that were never trained."""
+    if not column.is_constant:
         return values
-    values = stripped(values)
-    if column.kind == "date":
-        return _days_since_1970(values)
-    otherwise = tf.where(_among(values, (*cells.FALSE, "0")), 0.0, np.nan)
-    return tf.where(_among(values, (*cells.TRUE, "1")), 1.0, otherwise)
-
-
-def stripped(values: tf.Tensor) -> tf.Tensor:
-    return tf.strings.regex_replace(values, r"^[\s\pZ]+|[\s\pZ]+$", "")
-
-
-def _among(values: tf.Tensor, spellings: tuple[str, ...]) -> tf.Tensor:
-    # In Estimator's graphs, == compares tensors by identity.
-    return tf.reduce_any(tf.equal(tf.strings.lower(values)[..., None], list(spellings)), axis=-1)
-
-
-def _days_since_1970(text: tf.Tensor) -> tf.Tensor:
-    valid = tf.strings.regex_full_match(text, _ISO_DATE)
-    digits = tf.strings.regex_replace(tf.where(valid, text, ""), r"\D", "") + "0" * 14
-    year, month, day, hour, minute, second = (
-        tf.strings.to_number(tf.strings.substr(digits, start, length), tf.float64)
-        for start, length in ((0, 4), (4, 2), (6, 2), (8, 2), (10, 2), (12, 2))
-    )
-    # With years that begin in March the leap day comes last, and months follow a 153-day cycle.
-    year -= tf.cast(month < 3, tf.float64)
-    days = 365 * year + year // 4 - year // 100 + year // 400
-    days += (153 * ((month + 9) % 12) + 2) // 5 + day - 719469
-    days += (hour * 3600 + minute * 60 + second) / 86400
-    return tf.where(valid, tf.cast(days, tf.float32), np.nan)
+    if column.kind == "embedding":
+        return tf.zeros_like(values)
+    if not column.is_scalar:
+        return tf.fill(tf.shape(values), column.vocabulary[0] if column.vocabulary else "")
+    only = tf.fill(tf.shape(values), np.float32(np.nan if column.missing == 1 else column.mean))
+    return tf.where(tf.math.is_nan(values), values, only) if column.missing else only
 
 
 def _word_indices(column: Column, text: tf.Tensor) -> tf.Tensor:
     """Hashes lower-cased words and signs; numbers count by their number of digits."""
     text = tf.strings.regex_replace(tf.strings.lower(text, "utf-8"), r"\pZ", " ")
     text = tf.strings.regex_replace(text, r"\d", "0")
+    if column.has_pairs:
+        text = tf.strings.regex_replace(text, f"({cells.UNSPACED})", r" \1 ")
     words = tf.strings.split(tf.strings.regex_replace(text, _WORD, r" \1 "))
     buckets = tf.strings.to_hash_bucket_fast(words, column.size)
-    return tf.cast(buckets.to_tensor(-1, shape=[None, column.words]), tf.float32)
+    indices = buckets.to_tensor(-1, shape=[None, column.words])
+    if column.has_pairs:
+        # Without spaces the words are not known, but most are one or two characters long.
+        padded = words.to_tensor("", shape=[None, column.words + 1])
+        is_unspaced = tf.strings.regex_full_match(padded, cells.UNSPACED)
+        pairs = tf.strings.to_hash_bucket_fast(padded[:, :-1] + padded[:, 1:], column.size)
+        are_pairs = is_unspaced[:, :-1] & is_unspaced[:, 1:]
+        indices = tf.concat(
+            [indices, tf.where(are_pairs, pairs, tf.constant(-1, tf.int64))], axis=1
+        )
+    return tf.cast(indices, tf.float32)

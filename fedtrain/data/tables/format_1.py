@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import logging
 import re
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pandas as pd
@@ -16,10 +17,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedtrain.data.examples import Table
-from fedtrain.data.reading import Reading
+from fedtrain.data.reading import ColumnFormat, Reading
 from fedtrain.data.tables import cells
 from fedtrain.data.tables.cells import TEXT, Cells
-from fedtrain.errors import UserError, listing, suggestion
+from fedtrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -41,23 +42,26 @@ _PROSE_WORDS = 4
 class ColumnReader:
     """Types the columns of one table."""
 
-    def __init__(self, table: Table, settings: Reading) -> None:
-        self._table = table
-        self._settings = settings
-        self.cells = functools.cache(lambda name: Cells.of(name, table.frame[name], table.locate))
+    def __init__(
+        self, table: Table, settings: Reading, trained: Mapping[str, ColumnFormat] | None = None
+    ) -> None:
+        if settings.missing_values or settings.first_year or settings.date_order == "ymd":
+            raise UserError(
+                "This run was begun by a release without --missing_values, --first_year and "
+                "--date_order=ymd, and reads its data as that did. Remove the flag, or train anew."
+            )
+        self._table, self._settings, self._trained = table, settings, trained or {}
+        self.cells = functools.cache(
+            lambda name: Cells.of(name, table.frame[name], table.locate, of_format_1=True)
+        )
         self._numerals = functools.cache(lambda name: Numerals(self.cells(name)))
         self._plain = functools.cache(lambda name: cells.plain_numbers(table.frame[name]))
 
-    def require(self, names: tuple[str, ...], role: str) -> None:
-        present = list(self._table.frame.columns)
-        for name in names:
-            if name not in present:
-                hint = suggestion(name, present) or " If it has no header, set --column_names."
-                raise UserError(
-                    f"The data has no column {name!r} ({role}); it has {listing(present)}.{hint}"
-                )
+    def formats(self, names: Iterable[str]) -> dict[str, ColumnFormat]:
+        """The first release settled only each column's kind, and the rest anew for each file."""
+        return {name: self._trained.get(name) or ColumnFormat(self._kind(name)) for name in names}
 
-    def kind(self, name: str) -> str:
+    def _kind(self, name: str) -> str:
         """One of number, boolean, date, text and category."""
         if name in self._settings.text_columns:
             return "text"
@@ -85,9 +89,10 @@ class ColumnReader:
         is_prose = len(words) > max(20, filled / 2) and words.mean() >= _PROSE_WORDS
         return "text" if is_prose else "category"
 
-    def read(self, name: str, kind: str) -> np.ndarray | pd.Categorical:
+    def read(self, name: str, known: ColumnFormat) -> np.ndarray | pd.Categorical:
+        kind = known.kind
         if kind == "number":
-            return self.numbers(name).astype(np.float32)
+            return self.numbers(name, known).astype(np.float32)
         column = self.cells(name)
         if kind == "boolean":
             true, false = (
@@ -105,7 +110,7 @@ class ColumnReader:
             return column.categorical(column.distinct)
         return column.categories()
 
-    def numbers(self, name: str) -> np.ndarray:
+    def numbers(self, name: str, known: ColumnFormat) -> np.ndarray:
         """The column as float64, with NaN where it is missing."""
         values = self._plain(name)
         if values is None or self._may_group_thousands(name, values):
@@ -141,7 +146,7 @@ class ColumnReader:
         marks: set[str] = set()
         for name, column in self._table.frame[:1000].items():
             if column.dtype == cells.TEXT:
-                numerals = Numerals(Cells.of(name, column, self._table.locate))
+                numerals = Numerals(Cells.of(name, column, self._table.locate, of_format_1=True))
                 if (numerals.matches | numerals.cells.blank).mean() >= _MOSTLY:
                     marks |= numerals.marks()
         return marks

@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import json
 import logging
 import os
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -17,6 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedtrain.data import spill
+from fedtrain.data.tables.hub import HubEncoder
 from fedtrain.errors import UserError, first_line
 from fedtrain.system import paths
 
@@ -25,17 +25,19 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_BATCH, _MOST_TOKENS = 32, 256
+_BATCH = 32
 
 
 class SentenceEncoder(Protocol):
     """Turns a batch of texts into a matrix with a vector in each row.
 
     Attributes:
-      digest: a digest that changes when the model does.
+      digest: a digest of the model's weights.
+      cache_key: a digest of everything that its vectors depend on.
     """
 
     digest: str
+    cache_key: str
 
     def __call__(self, texts: Sequence[str]) -> ArrayLike: ...
 
@@ -51,6 +53,8 @@ class SavedModelEncoder:
         self._folder = Path(name).expanduser()
         parts = [self._folder / "saved_model.pb", *self._folder.glob("variables/*.index")]
         self.digest = hashlib.sha256(b"".join(part.read_bytes() for part in parts)).hexdigest()
+        assets = b"".join(path.read_bytes() for path in sorted(self._folder.glob("assets/*")))
+        self.cache_key = hashlib.sha256(self.digest.encode() + assets).hexdigest()
 
     @functools.cached_property
     def loaded(self) -> tf.Module:
@@ -70,79 +74,32 @@ class SavedModelEncoder:
         return tf.cast(outputs[0], tf.float32)
 
 
-class HuggingFaceEncoder:
-    """A model's ONNX file, pooled as its repository says and scaled to length 1."""
-
-    def __init__(self, name: str) -> None:
-        try:
-            import huggingface_hub
-            import onnxruntime
-            import tokenizers
-            from huggingface_hub.errors import EntryNotFoundError
-        except ImportError:
-            raise UserError(
-                "A Hugging Face --text_encoder needs: pip install huggingface_hub onnxruntime "
-                "'tokenizers<1'"
-            ) from None
-
-        def fetch(*candidates: str) -> str | None:
-            for candidate in candidates:
-                with contextlib.suppress(EntryNotFoundError):
-                    return huggingface_hub.hf_hub_download(name, candidate)
-            return None
-
-        model, tokenizer = fetch("onnx/model.onnx", "model.onnx"), fetch("tokenizer.json")
-        if not model or not tokenizer:
-            raise ValueError("cannot fetch its onnx/model.onnx and tokenizer.json")
-        pooling = fetch("1_Pooling/config.json")
-        self._takes_first = pooling and json.loads(Path(pooling).read_bytes()).get(
-            "pooling_mode_cls_token"
-        )
-        with open(model, "rb") as file:
-            self.digest = hashlib.file_digest(file, "sha256").hexdigest()
-        self._tokenizer = tokenizers.Tokenizer.from_file(tokenizer)
-        self._tokenizer.enable_truncation(_MOST_TOKENS)
-        self._tokenizer.enable_padding(**{**(self._tokenizer.padding or {}), "length": None})
-        self._session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-
-    def __call__(self, texts: Sequence[str]) -> np.ndarray:
-        encoded = [*self._tokenizer.encode_batch(list(texts))]
-        fields = {
-            "input_ids": "ids",
-            "attention_mask": "attention_mask",
-            "token_type_ids": "type_ids",
-        }
-        inputs = {
-            k: np.array([getattr(e, f) for e in encoded], np.int64) for k, f in fields.items()
-        }
-        tokens = self._session.run(
-            None, {i.name: inputs[i.name] for i in self._session.get_inputs()}
-        )[0]
-        pooled = (
-            tokens[:, 0]
-            if self._takes_first
-            else (tokens * inputs["attention_mask"][..., None]).sum(1)
-        )
-        return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
-
-
 @functools.lru_cache(maxsize=2)
-def _from_hub(name: str) -> SentenceEncoder:
-    return HuggingFaceEncoder(name)
+def _from_hub(name: str, revision: str, pooling: str) -> HubEncoder:
+    return HubEncoder(name, revision, pooling)
 
 
-def load(name: str) -> SentenceEncoder:
+def load(name: str, revision: str = "", pooling: str = "auto") -> SentenceEncoder:
+    """The last two arguments are those of `HubEncoder`."""
     if is_saved_model(name):
         return SavedModelEncoder(name)
     if os.path.exists(name) or name.startswith(("/", ".", "~")):
         raise UserError(f"--text_encoder: {name} holds no saved_model.pb; check the path.")
-    return _from_hub(name)
+    with _explaining_failures(name):
+        return _from_hub(name, revision, pooling)
 
 
-def embed(name: str, texts: Sequence[str]) -> np.ndarray:
+def embed(name: str, texts: Sequence[str], revision: str = "", pooling: str = "auto") -> np.ndarray:
     """One float32 row per text. Each text is embedded once, in whichever run needs it first."""
+    encoder = load(name, revision, pooling)
+    with _explaining_failures(name):
+        return _embed(encoder, texts)
+
+
+@contextlib.contextmanager
+def _explaining_failures(name: str) -> Iterator[None]:
     try:
-        return _embed(load(name), texts)
+        yield
     except UserError:
         raise
     except (sqlite3.Error, PermissionError) as error:
@@ -156,7 +113,7 @@ def embed(name: str, texts: Sequence[str]) -> np.ndarray:
 
 def _embed(encoder: SentenceEncoder, texts: Sequence[str]) -> np.ndarray:
     keys = {text: hashlib.sha256(text.encode()).digest() for text in texts}
-    path = spill.cache_folder() / f"embeddings-1-{encoder.digest[:24]}.sqlite"
+    path = spill.cache_folder() / f"embeddings-2-{encoder.cache_key[:24]}.sqlite"
     with contextlib.closing(sqlite3.connect(path, timeout=60)) as cache:
         cache.execute("CREATE TABLE IF NOT EXISTS vectors (text BLOB PRIMARY KEY, vector BLOB)")
 

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
 from fedtrain.data import limits
 from fedtrain.data.examples import Table
+from fedtrain.data.profile import present_numbers
+from fedtrain.data.reading import ColumnFormat
+from fedtrain.data.schema import Schema
 from fedtrain.data.tables import cells
+from fedtrain.data.tables.cells import Cells
 from fedtrain.errors import listing
 
 log = logging.getLogger(__name__)
@@ -38,18 +44,62 @@ def warn_of_similar_categories(values: pd.Series, subject: str) -> None:
         )
 
 
-def warn_of_identifiers(features: pd.DataFrame, kinds: dict[str, str]) -> None:
+def warn_of_identifiers(features: pd.DataFrame, formats: Mapping[str, ColumnFormat]) -> None:
     """A column that numbers or names the rows teaches nothing, or gives the label away."""
     if len(features) < 20:
         return
     for name, column in features.items():
-        if kinds[name] == "category":
+        if formats[name].kind == "category":
             suspect = len(column.cat.categories) > 0.5 * len(column)
         else:
-            is_whole = kinds[name] == "number" and (column % 1 == 0).all()
+            is_whole = formats[name].kind == "number" and (column % 1 == 0).all()
             is_dense = is_whole and column.max() - column.min() < 2 * len(column)
             suspect = is_dense and column.nunique() > 0.95 * len(column)
         if suspect:
             log.warning(
                 "Column %r looks like an identifier; leave it out with --ignore_columns.", name
             )
+
+
+def warn_of_weak_columns(schema: Schema) -> None:
+    """Names the columns that teach nothing, and those that need more digits than float32 has."""
+    if constant := [c.name for c in schema.columns if c.is_constant and c.missing in (0, 1)]:
+        log.warning("The model ignores %s: in training it is empty or constant.", listing(constant))
+    if coarse := [c.name for c in schema.columns if c.origin and c.kind == "number"]:
+        log.warning(
+            "float32 is too coarse for %s. fedtrain keeps the digits; callers of the export should "
+            "use its signature float64.",
+            listing(coarse),
+        )
+
+
+def without_untaught_columns(table: Table, schema: Schema) -> Table:
+    """Empties the columns that were empty in training. What they hold now may be of any kind."""
+    names = [column.name for column in schema.columns if column.is_constant and column.missing == 1]
+    if not names:
+        return table
+    for name in names:
+        column = Cells.of(name, table.frame[name], table.locate)
+        if column.count(~column.blank):
+            log.warning("Column %r was empty in training, so the model ignores its values.", name)
+    frame = table.frame.copy(deep=False)
+    frame[names] = np.nan
+    return dataclasses.replace(table, frame=frame)
+
+
+def warn_of_unseen_values(features: pd.DataFrame, schema: Schema) -> None:
+    for column in schema.columns:
+        values = features[column.name]
+        if column.is_constant and column.is_scalar:
+            if (present_numbers(values, column.kind) != column.mean).any():
+                log.warning(
+                    "Column %r was constant in training, so its values are ignored.", column.name
+                )
+        elif column.kind == "category" and (
+            unseen := {*values.cat.categories} - {"", *column.vocabulary}
+        ):
+            log.warning(
+                "Training never saw %s in column %r; that %s.",
+                listing(sorted(unseen), 3), column.name,
+                "is ignored" if column.is_constant else "counts as missing",
+            )  # fmt: skip

@@ -1,0 +1,76 @@
+"""Tables in text files. Their endings say little, so the content chooses the reader."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from fedtrain.data.examples import Table
+from fedtrain.data.readers import arff, delimited, files, libsvm
+from fedtrain.data.reading import Reading
+from fedtrain.errors import UserError
+
+_TOP_LINES = 50
+
+
+def read_text(path: Path, settings: Reading) -> Table:
+    """The libraries get a copy that is unpacked, in UTF-8, and within the limits."""
+    with _writing_a_copy_of(path):
+        folder = tempfile.TemporaryDirectory()
+    with folder:
+        copy = Path(folder.name, "copy.csv")
+        _write(copy, _checked_pieces(path, settings), path)
+        with copy.open(encoding="utf-8") as text:
+            top = list(itertools.islice(filter(str.strip, text), _TOP_LINES))
+        if not top:
+            raise UserError(f"{path} is empty; check --data.")
+        if not (settings.separator or settings.column_names):
+            if arff.is_arff(copy):
+                return arff.read_arff(copy, path)
+            if libsvm.is_libsvm(top):
+                return libsvm.read_libsvm(copy, path)
+        separator = delimited.separator_of(copy, top, path, settings)
+        if separator == delimited.SPACES:
+            spaced, copy = copy, copy.with_name("commas.csv")
+            _write(copy, delimited.with_commas(spaced), path)
+        with _writing_a_copy_of(path):
+            delimited.mark_end(copy)
+        return delimited.read_delimited(copy, separator, path, settings)
+
+
+def _checked_pieces(path: Path, settings: Reading) -> Iterator[str]:
+    """Leaves out the blank lines at the end, which in a file of one column would be rows."""
+    blank = ""
+    with files.open_text(path, settings.encoding) as text:
+        for piece in files.pieces_of_lines(text, path):
+            if "\0" in piece:
+                raise UserError(
+                    f"{path} is not plain text; if it is UTF-16, set --encoding=utf-16."
+                )
+            if filled := piece.rstrip("\n "):
+                yield blank + filled
+                blank = ""
+            blank += piece[len(filled) :]
+
+
+def _write(copy: Path, pieces: Iterable[str], path: Path) -> None:
+    def read() -> Iterator[str]:
+        with files.reading(path):  # A failure to read must not be taken for one to write.
+            yield from pieces
+
+    with _writing_a_copy_of(path), copy.open("w", encoding="utf-8") as text:
+        text.writelines(read())
+
+
+@contextlib.contextmanager
+def _writing_a_copy_of(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write a copy of {path} to the temporary folder {tempfile.tempdir or ''}: "
+            f"{error.strerror}. Make room there, or set TMPDIR to another folder."
+        ) from None

@@ -1,0 +1,271 @@
+"""Reads each column of a table in its format, and names the cells that do not fit.
+
+A typed column is float64 (a number) or a pandas Categorical of text in which "" is missing.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import pandas as pd
+
+from fedtrain.data.examples import Table
+from fedtrain.data.reading import ColumnFormat, Reading
+from fedtrain.data.tables import cells, dates, format_1, formats, numerals
+from fedtrain.data.tables.cells import TEXT, Cells
+from fedtrain.data.tables.formats import CellProfile
+from fedtrain.errors import UserError, listing
+
+log = logging.getLogger(__name__)
+
+_MAY_BE_THOUSANDS = r"\s*[+-]?[1-9]\d{0,2}\.\d{3}([eE].*)?\s*"
+
+
+class ColumnReader:
+    def __init__(
+        self, table: Table, settings: Reading, trained: Mapping[str, ColumnFormat] | None = None
+    ) -> None:
+        """`trained` has the formats that training settled, where the table is later data."""
+        self._table, self._settings, self._trained = table, settings, trained or {}
+        earlier = (value for known in self._trained.values() for value in known.missing_values)
+        self._missing = missing = tuple(dict.fromkeys([*earlier, *settings.missing_values]))
+        frame = table.frame
+        self.cells = functools.cache(
+            lambda name: Cells.of(name, frame[name], table.locate).without(missing)
+        )
+        self._numerals = functools.cache(lambda name: numerals.Numerals(self.cells(name)))
+        self._dates = functools.cache(lambda name: dates.Dates(self.cells(name).distinct))
+        self._plain = functools.cache(lambda name: cells.plain_numbers(frame[name], missing))
+        self.profile = functools.cache(self._profile)
+
+    def _profile(self, name: str) -> CellProfile:
+        column, plain = self._table.frame[name], self._plain(name)
+        if plain is None:
+            order = self._trained[name].date_order if name in self._trained else ""
+            order = order if self._settings.date_order == "auto" else self._settings.date_order
+            profile = CellProfile.of_cells(
+                self.cells(name), self._numerals(name), self._dates(name), order
+            )
+            is_declared = isinstance(column.dtype, pd.CategoricalDtype)
+            return dataclasses.replace(profile, is_declared=is_declared)
+        filled, shows_point, has_none = int((~np.isnan(plain)).sum()), False, False
+        if column.dtype == TEXT:
+            # Where there is such a cell, one is usually among the first.
+            shows_point = any(map(_show_a_point, (column[:100], column))) if filled else False
+            blanks = column[np.isnan(plain)].dropna().str.strip().str.lower()
+            has_none = bool((blanks.isin(cells.BLANKS) & ~blanks.isin(cells.MISSING)).any())
+        marks = frozenset(["point"] * shows_point)
+        return CellProfile(
+            filled, +collections.Counter({"": filled}), marks=marks, has_none=has_none
+        )
+
+    def formats(self, names: Iterable[str]) -> dict[str, ColumnFormat]:
+        """In training, columns that are left out still show how the file spells its numbers."""
+        names, frame = list(names), self._table.frame
+        neighbours = [] if self._trained else [n for n in frame if frame[n].dtype == TEXT]
+        profiles = {name: self.profile(name) for name in dict.fromkeys([*names, *neighbours])}
+        settled = formats.settle(profiles, self._settings, self._trained)
+        return {name: settled[name] for name in names}
+
+    def read(self, name: str, known: ColumnFormat) -> np.ndarray | pd.Categorical:
+        if known.kind == "number":
+            return self.numbers(name, known)
+        column = self.cells(name)
+        if known.kind == "date":
+            return column.categorical(dates.in_iso(self._seconds(name, known)))
+        if known.kind == "boolean":
+            true = column.among((*cells.TRUE, "1", "1.0"))
+            false = column.among((*cells.FALSE, "0", "0.0"))
+            self._report_unreadable(column, true | false, known)
+            spelled = np.select([true, false], ["true", "false"], "")
+            return column.categorical(pd.Series(spelled, dtype=TEXT))
+        if known.kind in ("text", "embedding"):
+            return column.categorical(column.distinct)
+        self._warn_of_numbers_as_categories(name)
+        return column.categories()
+
+    def numbers(self, name: str, known: ColumnFormat) -> np.ndarray:
+        """The column as float64, with NaN where it is missing."""
+        plain, text = self._plain(name), self._table.frame[name]
+        # A program's reading of 3.750 is right beyond doubt only where a decimal point is settled.
+        is_doubtful = known.decimal != "point" or self._has_changed(name, known)
+        if plain is None or (is_doubtful and text.dtype == TEXT and _have_a_point(text).any()):
+            values = self._spelled_numbers(name, known)[self.cells(name).codes]
+        else:
+            values = plain
+        values = np.where(np.isin(values, numerals.named_numbers(self._missing)), np.nan, values)
+        too_large = np.abs(values) > np.finfo(np.float32).max
+        if too_large.any():
+            row = int(too_large.argmax())
+            cell = str(self._table.frame[name].iloc[row]).strip()[:30]
+            raise UserError(
+                f"{self._table.locate(row)}: column {name!r} holds an infinite or huge number; "
+                f"correct it, or set --missing_values={cell}."
+            )
+        self._check_units(name, known, values)
+        return values
+
+    def _spelled_numbers(self, name: str, known: ColumnFormat) -> np.ndarray:
+        column, found, profile = self.cells(name), self._numerals(name), self.profile(name)
+        self._check_convention(name, found.only, found.two_ways, known, "decimal")
+        # Later data may add a unit that training's numbers went without.
+        unit = known.unit or (profile.unit if not known.is_duration else "")
+        values = np.where(found.in_words_other_than(unit), np.nan, found.values(known.decimal))
+        if known.is_duration:
+            lengths = numerals.seconds(column)
+            values = np.where(np.isnan(lengths), values, lengths)
+        values[column.distinct.isin(known.stray_words).to_numpy(bool)] = np.nan
+        self._report_unreadable(column, ~np.isnan(values), known)
+        is_bare = (found.units == "") & (np.abs(values) > 1)
+        is_bare &= ~column.are_numbers & ~np.isin(values, numerals.named_numbers(self._missing))
+        if profile.numbers["%"] and is_bare.any():
+            raise UserError(
+                f"{column.first(is_bare)} has no % where others have, so it would be a hundred "
+                "times as large; spell them alike."
+            )
+        return values
+
+    def _check_units(self, name: str, known: ColumnFormat, values: np.ndarray) -> None:
+        found = self.profile(name).numbers
+        units = {u for u in found if u and not numerals.is_word(u)} | {self.profile(name).unit}
+        if len((units | {known.unit}) - {""}) > 1:
+            log.warning(
+                "Column %r has the units %s, which are not converted; give it one.",
+                name, listing(sorted((units | {known.unit}) - {""})),
+            )  # fmt: skip
+        elif name in self._trained and not known.unit and any(map(numerals.is_word, units)):
+            log.warning("Column %r is in %r here, and had no unit in training.", name, max(units))
+        elif known.is_duration and found[""]:
+            log.warning("Column %r holds lengths of time, so its bare numbers are seconds.", name)
+        elif known.unit == "%" and not found["%"] and (np.abs(values) > 1).any():
+            log.warning(
+                "Column %r was in %% in training; here 0.12 means 12%%, and 12 1200%%.", name
+            )
+
+    def _seconds(self, name: str, known: ColumnFormat) -> np.ndarray:
+        column, found = self.cells(name), self._dates(name)
+        if known.date_order != "ymd":
+            self._check_convention(name, found.only, found.two_ways, known, "date_order")
+        seconds, is_placeholder, is_short = found.read(known.date_order, known.first_year)
+        self._report_unreadable(column, ~np.isnan(seconds) | is_placeholder, known)
+        if is_placeholder.any():
+            log.warning(
+                "%s stands for no date; %d such cell(s) count as missing.",
+                column.first(is_placeholder), column.count(is_placeholder),
+            )  # fmt: skip
+        if is_short.any() and not known.first_year:
+            log.warning(
+                "%s has a year of two digits, and is read as %s. Such years count from %d; set "
+                "--first_year to the earliest that can occur.",
+                column.first(is_short),
+                dates.in_iso(seconds[[column.codes[is_short[column.codes].argmax()]]])[0][:10],
+                dates.FIRST_YEAR,
+            )  # fmt: skip
+        named = dates.named_dates(self._missing, known.date_order, known.first_year)
+        return np.where(np.isin(seconds, named), np.nan, seconds)
+
+    def _has_changed(self, name: str, known: ColumnFormat, flag: str = "decimal") -> bool:
+        """Whether this file's own cells have overruled the convention of training."""
+        earlier = getattr(self._trained.get(name), flag, "")
+        return getattr(self._settings, flag) == "auto" and earlier not in ("", getattr(known, flag))
+
+    def _check_convention(
+        self,
+        name: str,
+        only: Mapping[str, np.ndarray],
+        two_ways: np.ndarray,
+        known: ColumnFormat,
+        flag: str,
+    ) -> None:
+        """Refuses cells that contradict the column's --decimal or --date_order, or need one."""
+        column, chosen = self.cells(name), getattr(known, flag)
+        what = {"decimal": "decimal mark", "date_order": "order of day and month"}[flag]
+        for other, which in only.items():
+            if other != chosen and which.any():
+                raise UserError(
+                    f"{column.first(which)} has another {what} than expected (--{flag}={chosen}); "
+                    "use one."
+                )
+        if not two_ways.any():
+            return
+        remedy = " or ".join(f"--{flag}={choice}" for choice in only)
+        if chosen and self._has_changed(name, known, flag):
+            log.warning(
+                "%s is read with --%s=%s, as other cells of this data show, unlike in training.",
+                column.first(two_ways), flag, chosen,
+            )  # fmt: skip
+        elif (
+            not chosen
+            and flag == "decimal"
+            and not column.distinct[two_ways].str.contains(",").any()
+        ):
+            log.warning(
+                "%s is read with a decimal point; set %s to be sure.",
+                column.first(two_ways),
+                remedy,
+            )
+        elif not chosen:
+            raise UserError(f"{column.first(two_ways)} can be read in two ways; set {remedy}.")
+
+    def _warn_of_numbers_as_categories(self, name: str) -> None:
+        profile, column = self.profile(name), self.cells(name)
+        if self._trained or profile.is_declared or name in self._settings.categorical_columns:
+            return
+        found = self._numerals(name)
+        if found.matches.sum() > 5 and profile.numbers.total() > profile.filled / 2:
+            odd = ~column.blank & ~(found.matches & (found.units == profile.unit))
+            log.warning(
+                "%s is no plain number, and too many others are not, so the column counts as "
+                "categories. Clean it, set --missing_values, or confirm that with "
+                "--categorical_columns.",
+                column.first(odd),
+            )
+        elif profile.dates > profile.filled / 2:
+            log.warning(
+                "Too many cells of column %r are no dates, such as %s, so it counts as categories. "
+                "Clean it, set --missing_values, or confirm with --categorical_columns.",
+                name, listing(profile.words or profile.numbers, 3),
+            )  # fmt: skip
+
+    @staticmethod
+    def _report_unreadable(column: Cells, understood: np.ndarray, known: ColumnFormat) -> None:
+        unreadable = ~understood & ~column.blank
+        new = unreadable & ~column.distinct.isin(known.stray_words).to_numpy(bool)
+        kind = f"number in {known.unit}" if numerals.is_word(known.unit) else known.kind
+        if column.count(new) > column.count(understood):
+            raise UserError(
+                f"{column.first(new)} is no {kind}; correct it, or name it in --missing_values."
+            )
+        if unreadable.any():
+            log.warning(
+                "%s is no %s; %d such cell(s) count as missing. Confirm that with "
+                "--missing_values, or train with --categorical_columns.",
+                column.first(unreadable), kind, column.count(unreadable),
+            )  # fmt: skip
+
+
+AnyColumnReader = ColumnReader | format_1.ColumnReader
+
+
+def column_reader(
+    table: Table, settings: Reading, trained: Mapping[str, ColumnFormat] | None = None
+) -> AnyColumnReader:
+    if settings.values_of_format_1:
+        return format_1.ColumnReader(table, settings, trained)
+    return ColumnReader(table, settings, trained)
+
+
+def _have_a_point(texts: pd.Series) -> np.ndarray:
+    return texts.str.contains(".", regex=False).fillna(False).to_numpy(bool)
+
+
+def _show_a_point(plain: pd.Series) -> bool:
+    """Whether one of these plain numbers has a point that cannot be a mark for thousands."""
+    with_point = plain[_have_a_point(plain)]
+    is_number = cells.matching(with_point, r".*\d.*")
+    return bool((is_number & ~cells.matching(with_point, _MAY_BE_THOUSANDS)).any())

@@ -1,0 +1,195 @@
+"""Settles each column's kind and spelling from profiles of its cells.
+
+A `CellProfile` holds all the evidence and no decision. Profiles merge, so the parts of a table give
+the same formats as the whole, even where one part alone would be ambiguous or empty.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Mapping
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from fedtrain.data.reading import ColumnFormat, Reading
+from fedtrain.data.tables import cells, numerals
+from fedtrain.data.tables.cells import TEXT, Cells
+from fedtrain.data.tables.dates import Dates
+from fedtrain.data.tables.numerals import Numerals
+
+_MOSTLY = 0.9  # If this share of a column is numbers or dates, its other cells count as missing.
+_PROSE_WORDS, _FEWEST_TEXTS = 4, 20
+_MOST_STRAY_WORDS = 100
+# A letter stands for a truth value only beside its own counterpart: n and f are two categories.
+_BOOLEANS = [{"true", "false", "yes", "no", *letters} for letters in ("yn", "tf")]
+
+Counts = collections.Counter[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class CellProfile:
+    """What some cells of one column look like. The counts are of rows.
+
+    Attributes:
+      filled: the cells that are not blank.
+      numbers: those that are numbers, by the unit beside them.
+      words: the cells that are surely no number, date or duration, by their text.
+      marks: the decimal marks that some cell shows beyond doubt.
+      orders: the orders of day and month that some cell shows beyond doubt.
+      has_none: whether a blank such as "none" occurs, which is an answer among words.
+      is_declared: whether the source has marked the column as one of categories.
+    """
+
+    filled: int = 0
+    numbers: Counts = dataclasses.field(default_factory=Counts)
+    durations: int = 0
+    dates: int = 0
+    words: Counts = dataclasses.field(default_factory=Counts)
+    marks: frozenset[str] = frozenset()
+    orders: frozenset[str] = frozenset()
+    has_none: bool = False
+    is_declared: bool = False
+
+    @classmethod
+    def of_cells(cls, column: Cells, numbers: Numerals, dates: Dates, order: str) -> Self:
+        """`order` is --date_order. Under auto, a date in either order counts as one."""
+        is_duration, blank = ~np.isnan(numerals.seconds(column)), column.blank
+        is_number = numbers.matches & ~is_duration
+        seconds, is_placeholder, _ = dates.read("ymd" if order == "ymd" else "dmy", 0)
+        is_date = ~np.isnan(seconds) | is_placeholder | dates.only["mdy"]
+        is_surely_number = is_number & ~numbers.in_words_other_than("")
+        return cls(
+            filled=column.count(~blank),
+            numbers=column.counts(numbers.units, is_number),
+            durations=column.count(is_duration),
+            dates=column.count(is_date),
+            words=column.counts(
+                column.distinct, ~(blank | is_surely_number | is_date | is_duration)
+            ),
+            marks=frozenset(mark for mark, which in numbers.only.items() if which.any()),
+            orders=frozenset(order for order, which in dates.only.items() if which.any()),
+            has_none=bool((blank & ~column.among(cells.MISSING)).any()),
+        )
+
+    def merge(self, other: CellProfile) -> CellProfile:
+        return CellProfile(
+            self.filled + other.filled,
+            self.numbers + other.numbers,
+            self.durations + other.durations,
+            self.dates + other.dates,
+            self.words + other.words,
+            self.marks | other.marks,
+            self.orders | other.orders,
+            self.has_none or other.has_none,
+            self.is_declared or other.is_declared,
+        )
+
+    @property
+    def unit(self) -> str:
+        """The commonest sign, or a word if it is the only one and most numbers have it."""
+        words = [unit for unit in self.numbers if numerals.is_word(unit)]
+        if len(words) == 1 and self.numbers[words[0]] > self.numbers.total() / 2:
+            return words[0]
+        signs = sorted(unit for unit in self.numbers if unit and unit not in words)
+        return max(signs, key=self.numbers.__getitem__, default="")
+
+    @property
+    def is_duration(self) -> bool:
+        return self.durations > self.numbers.total()
+
+    @property
+    def comparable_numbers(self) -> int:
+        """Numbers in mixed units, such as kg and lb, are not counted."""
+        if self.is_duration:
+            return self.durations + self.numbers[""]
+        own = self.unit
+        return sum(
+            n for unit, n in self.numbers.items() if unit == own or not numerals.is_word(unit)
+        )
+
+    @property
+    def kind(self) -> str:
+        if self.is_declared:
+            return "category"
+        if self.comparable_numbers >= _MOSTLY * self.filled:
+            return "number"
+        if self.dates >= _MOSTLY * self.filled:
+            return "date"
+        if self.words.total() == self.filled and not self.has_none and len(self.words) < 30:
+            spellings = {word.lower() for word in self.words}
+            if any(spellings <= family for family in _BOOLEANS):
+                return "boolean"
+        if len(self.words) <= max(_FEWEST_TEXTS, self.filled / 2):
+            return "category"
+        texts = pd.Series(list(self.words), dtype=TEXT)
+        # In Chinese, and other scripts without spaces, a word has about two characters.
+        words = cells.occurrences(texts, r"\S+") + cells.occurrences(texts, cells.UNSPACED) / 2
+        return "text" if words.mean() >= _PROSE_WORDS else "category"
+
+
+def settle(
+    profiles: Mapping[str, CellProfile],
+    settings: Reading,
+    trained: Mapping[str, ColumnFormat],
+) -> dict[str, ColumnFormat]:
+    """The format of each column. Those in `trained` keep what training settled."""
+    formats = {
+        name: trained[name] if name in trained else _on_its_own(name, profile, settings)
+        for name, profile in profiles.items()
+    }
+    marks = {n: profiles[n].marks for n, f in formats.items() if f.kind == "number"}
+    orders = {n: profiles[n].orders for n, f in formats.items() if f.kind == "date"}
+    decimals = _convention(marks, settings.decimal, {n: f.decimal for n, f in trained.items()})
+    date_orders = _convention(
+        orders, settings.date_order, {n: f.date_order for n, f in trained.items()}
+    )
+    return {
+        name: dataclasses.replace(
+            known,
+            decimal=decimals.get(name, ""),
+            date_order=date_orders.get(name, ""),
+            first_year=(settings.first_year or known.first_year) * (known.kind == "date"),
+            missing_values=tuple(dict.fromkeys([*known.missing_values, *settings.missing_values])),
+        )
+        for name, known in formats.items()
+    }
+
+
+def _on_its_own(name: str, profile: CellProfile, settings: Reading) -> ColumnFormat:
+    if name in settings.text_columns:
+        return ColumnFormat("text")
+    kind = "category" if name in settings.categorical_columns else profile.kind
+    if kind not in ("number", "date"):
+        return ColumnFormat(kind)
+    unit = profile.unit if kind == "number" and not profile.is_duration else ""
+    words = [word for word in profile.words if not (unit and word.endswith(unit))]
+    commonest = sorted(words, key=lambda word: (-profile.words[word], word))[:_MOST_STRAY_WORDS]
+    return ColumnFormat(
+        kind,
+        unit=unit,
+        is_duration=kind == "number" and profile.is_duration,
+        stray_words=tuple(commonest),
+    )
+
+
+def _convention(
+    shown: Mapping[str, frozenset[str]], flag: str, trained: Mapping[str, str]
+) -> dict[str, str]:
+    """Each column's decimal mark or date order: by the flag, training, its cells or its neighbours.
+
+    A file that plainly contradicts training was saved under other conventions, and its own hold.
+    """
+    if flag != "auto":
+        return dict.fromkeys(shown, flag)
+    rivals = {"point": "comma", "comma": "point", "dmy": "mdy", "mdy": "dmy"}
+    if any(own == {rivals.get(trained.get(name, ""))} for name, own in shown.items()):
+        trained = {}
+    anywhere = frozenset().union(*shown.values())
+    neighbours = min(anywhere) if len(anywhere) == 1 else ""
+    # A column that shows both is refused when it is read, at the first cell that does not fit.
+    return {
+        name: trained.get(name, "") or max(own, default=neighbours) for name, own in shown.items()
+    }

@@ -1,0 +1,132 @@
+"""Finds the lines of a sheet or text file that are no examples: empty ones, units and totals."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import re
+from collections.abc import Callable, Collection
+
+import numpy as np
+import pandas as pd
+
+from fedtrain.data.examples import Table
+from fedtrain.data.reading import Reading
+from fedtrain.data.schema import Schema
+from fedtrain.data.tables.cells import BLANKS, TEXT, Cells, spell, tidied
+from fedtrain.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_TOP_ROWS, _FEWEST_ROWS = 50, 4
+_NUMERIC = re.compile(r"[-+\u2212('$\u20ac\u00a3\u00a5 ]*[.,]?\d|-?P[\dT-]|[-+]?[Ii]nf")
+_TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum|average|mean):?")
+
+
+def empty_rows(table: Table) -> np.ndarray:
+    """The rows in which no cell holds anything."""
+    rows = np.arange(len(table))
+    for _, column in table.frame.items():
+        column = column.take(rows)
+        is_text = column.dtype == TEXT
+        is_empty = column.fillna("").str.strip() == "" if is_text else column.isna()
+        rows = rows[is_empty.to_numpy(bool)]
+        if not len(rows):
+            break
+    return rows
+
+
+def without_empty_rows(table: Table) -> Table:
+    if not len(empty := empty_rows(table)):
+        return table
+    log.info(
+        "%d empty row(s) are left out; the first: %s.", len(empty), table.locate(int(empty[0]))
+    )
+    return table.take(np.setdiff1d(np.arange(len(table)), empty))
+
+
+def refuse_in_training(table: Table, settings: Reading) -> None:
+    """The other rows show which columns hold numbers, and which words are values."""
+    gaps = {*BLANKS, *(value.lower() for value in settings.missing_values)}
+    declared = {*settings.categorical_columns, *settings.text_columns}
+    recurs = functools.partial(_recurs, table)
+
+    for span in (span for span in table.spans if len(span) >= _FEWEST_ROWS):
+        first, below = _row(table, span[0]), table.frame.iloc[span[1:_TOP_ROWS]]
+        words = {
+            name: cell
+            for name, cell in first.items()
+            if cell.lower() not in gaps and not _NUMERIC.match(cell) and _are_numbers(below[name])
+        }
+        is_data = len(words) == 1 and any(recurs(name, cell) for name, cell in first.items())
+        if not is_data and not any(map(_NUMERIC.match, first.values())):
+            _refuse_units(table, span[0], words.values())
+        _refuse_totals(table, span[-1], lambda name, cell: name in declared or recurs(name, cell))
+
+
+def refuse_for_model(table: Table, schema: Schema, settings: Reading) -> None:
+    """The model's columns show it, so that a row alone is judged as it is among others."""
+    columns = {column.name: column for column in schema.columns if column.missing < 1}
+
+    def is_known(name: str, cell: str) -> bool:
+        column = columns.get(name)
+        if column is None:
+            is_class = name == settings.label and cell in map(str, schema.task.classes)
+            return is_class or _recurs(table, name, cell)
+        if column.kind == "hashed":
+            return _recurs(table, name, cell)
+        return column.kind in ("text", "embedding") or cell in column.vocabulary
+
+    filled = np.setdiff1d(np.arange(len(table)), empty_rows(table))
+    for span in table.spans:
+        if not len(rows := filled[slice(*filled.searchsorted([span.start, span.stop]))]):
+            continue
+        first = {name: cell for name, cell in _row(table, rows[0]).items() if name in columns}
+        words = []
+        for name, cell in first.items():
+            known = columns[name].format
+            gaps = (*BLANKS, *known.stray_words, *known.missing_values, *settings.missing_values)
+            is_gap = cell.lower() in map(str.lower, gaps)
+            if known.kind == "number" and not is_gap and not _NUMERIC.match(cell):
+                words.append(cell)
+        is_data = any(
+            _NUMERIC.match(cell)
+            or cell in columns[name].vocabulary
+            or (len(words) == 1 and is_known(name, cell))
+            for name, cell in first.items()
+        )
+        if not is_data:
+            _refuse_units(table, rows[0], words)
+        _refuse_totals(table, rows[-1], is_known)
+
+
+def _row(table: Table, row: int) -> dict[str, str]:
+    """The cells of a row that hold anything."""
+    cells = tidied(table.frame.iloc[row].dropna().map(spell).astype(TEXT)).str.strip()
+    return cells[cells != ""].to_dict()
+
+
+def _recurs(table: Table, name: str, cell: str) -> bool:
+    column = Cells.of(name, table.frame[name], table.locate)
+    return column.count((column.distinct == cell).to_numpy(bool)) > 1
+
+
+def _are_numbers(column: pd.Series) -> bool:
+    return sum(bool(_NUMERIC.match(spell(cell).strip())) for cell in column) > 0.8 * len(column)
+
+
+def _refuse_units(table: Table, row: int, words: Collection[str]) -> None:
+    for word in words:
+        raise UserError(
+            f"{table.locate(int(row))} looks like units or a second header ({word!r}); remove it, "
+            "or name such a cell in --missing_values."
+        )
+
+
+def _refuse_totals(table: Table, row: int, is_value: Callable[[str, str], bool]) -> None:
+    for name, cell in list(_row(table, row).items())[:1]:
+        if _TOTAL.fullmatch(cell) and not is_value(name, cell):
+            raise UserError(
+                f"{table.locate(int(row))} looks like a row of totals; remove it. If {cell!r} is a "
+                f"category, train with it and name {name!r} in --categorical_columns."
+            )
