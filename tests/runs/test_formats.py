@@ -11,6 +11,7 @@ import pytest
 import fedtrain
 from fedtrain.cli import flags
 from tests.helpers import ROOT, records, slow
+from tests.runs import awkward
 
 STORED = ROOT / "tests/runs/format-1"
 
@@ -61,3 +62,16 @@ def test_a_newer_format_is_refused_and_left_as_it_is(file, use):
     with pytest.raises(fedtrain.UserError, match=f"{path.name} has format version 3.*upgrade"):
         use()
     assert path.read_bytes() == before and Path("fedavg/summary.json").exists()
+
+
+def test_a_stored_run_keeps_its_encoding_in_its_own_export_and_in_later_ones(train):
+    """The release's predictions show its mistakes, such as an empty column that later counts."""
+    awkward.write()
+    expected = pd.read_csv("awkward.csv")
+    options = {**awkward.OPTIONS["awkward table"], "learning_rate": 1e-12, "rounds": 1}
+    started = train(warm_start="awkward", **options)
+    shutil.copytree("stopped/awkward-table", "again")
+    again = train(run_dir="again", **awkward.OPTIONS["awkward table"])
+    for run_dir in ("awkward", again.run_dir, started.run_dir):
+        predicted = fedtrain.load_model(run_dir).predict(awkward.later_table())
+        pd.testing.assert_frame_equal(predicted, expected, check_dtype=False, atol=1e-5)

@@ -15,6 +15,7 @@ import pytest
 from fedtrain.cli import flags
 from tests import training, user_models
 from tests.helpers import ROOT, assert_close, slow
+from tests.runs import awkward
 
 STORED = ROOT / "tests/runs/format-1"
 TABLE = {"data": "table.csv", "label": "y", "client_column": "site", "checkpoint_every": 2}
@@ -32,6 +33,7 @@ OPTIONS = {
     "compression": {**ROUNDS, "engine": "tff", "tff_aggregator": "compression"},
     "ftrl under estimator": {**STEPS, "backend": "estimator"},
     "ftrl under parameter server": {**STEPS, "backend": "parameter_server", "num_workers": 1},
+    **awkward.OPTIONS,
 }  # fmt: skip
 
 
@@ -55,10 +57,15 @@ def stored_weights(path):
         slow("compression", None),
         ("ftrl under estimator", None),
         slow("ftrl under parameter server", None),
+        ("awkward table", "--data and --test_data both hold"),
+        ("awkward table under estimator", None),
+        ("awkward workbook", None),
+        ("awkward pictures", None),
     ],
 )
 def test_its_old_command_continues_it_as_the_release_would_have(fit, caplog, name, warning):
     shutil.copy(STORED / "table.csv", ".")
+    awkward.write()
     shutil.copytree(STORED / "stopped" / name.replace(" ", "-"), "run")
     last = Path("run/checkpoints/step-00000004.npz")
     expected = stored_weights(last)
