@@ -1,3 +1,5 @@
+import itertools
+import json
 import shutil
 import sqlite3
 
@@ -82,3 +84,110 @@ def test_a_hugging_face_encoder(train, reviews):
     result = train(data=reviews, label="y", text_encoder=name, rounds=20)
     new = pd.DataFrame({"text": ["the film was great!", "the film was awful"]})
     assert fedtrain.load_model(result.run_dir).predict(new).prediction.tolist() == [1, 0]
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Publishes a tiny model in a Hugging Face cache of its own, which is then used offline."""
+    import tokenizers
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    sentences._from_hub.cache_clear()
+    commits = itertools.count(1)
+
+    def publish(name, vectors=None, **settings):
+        repository, commit = (
+            tmp_path / "hub" / f"models--{name.replace('/', '--')}",
+            f"{next(commits):040x}",
+        )
+        snapshot = repository / "snapshots" / commit
+        (snapshot / "1_Pooling").mkdir(parents=True)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs/main").write_text(commit)
+        for file, content in settings.items():
+            path = {"pooling": "1_Pooling/config.json", "config": "config.json"}[file]
+            (snapshot / path).write_text(json.dumps(content))
+        if vectors is not None:
+            tokenizer = tokenizers.Tokenizer(
+                tokenizers.models.WordLevel({"?": 0, "good": 1, "bad": 2}, "?")
+            )
+            tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+            tokenizer.save(str(snapshot / "tokenizer.json"))
+            (snapshot / "model.onnx").write_bytes(lookup_model(vectors))
+        sentences._from_hub.cache_clear()
+        return commit
+
+    yield publish
+    sentences._from_hub.cache_clear()
+
+
+def lookup_model(vectors):
+    """An ONNX file that gives each token its row of `vectors`, in protobuf's wire format."""
+
+    def message(*fields):
+        def varint(n):
+            return bytes([n]) if n < 128 else bytes([n % 128 + 128]) + varint(n // 128)
+
+        return b"".join(
+            varint(number * 8) + varint(value)
+            if isinstance(value, int)
+            else varint(number * 8 + 2) + varint(len(value)) + value
+            for number, value in fields
+        )
+
+    def port(name, element_type):
+        return message((1, name), (2, message((1, message((1, element_type))))))
+
+    values = np.array(vectors, "<f4")
+    table = message(*((1, n) for n in values.shape), (2, 1), (8, b"table"), (9, values.tobytes()))
+    node = message((1, b"table"), (1, b"input_ids"), (2, b"tokens"), (4, b"Gather"))
+    graph = message(
+        (1, node), (2, b"lookup"), (5, table), (11, port(b"input_ids", 7)), (12, port(b"tokens", 1))
+    )
+    return message((1, 8), (7, graph), (8, message((2, 13))))
+
+
+VECTORS = [[9, 9], [3, 0], [-1, 4]]
+
+
+@pytest.mark.parametrize(
+    "mode, expected",
+    [
+        ("cls_token", [3, 0]),
+        ("mean_tokens", [2, 4]),
+        ("max_tokens", [3, 4]),
+        ("lasttoken", [-1, 4]),
+    ],
+)
+def test_a_converted_model_pools_as_its_origin_does(hub, mode, expected):
+    hub("maker/model", pooling={f"pooling_mode_{mode}": True, "include_prompt": True})
+    hub("port/model", VECTORS, config={"_name_or_path": "maker/model"})
+    vectors = sentences.embed("port/model", ["good bad", "a longer text that pads the first"])
+    np.testing.assert_allclose(vectors[0], expected / np.linalg.norm(expected), atol=1e-6)
+
+
+def test_an_unknown_pooling_is_told_and_another_one_has_its_own_cache(hub, caplog):
+    hub("port/model", VECTORS)
+    mean = sentences.embed("port/model", ["good bad"])
+    assert "their mean is taken; see --text_pooling" in caplog.text
+    assert (
+        sentences.embed("port/model", ["good bad"], pooling="first").tolist()
+        == [[1, 0]]
+        != mean.tolist()
+    )
+
+
+def test_a_run_keeps_to_the_revision_that_it_began_with(hub, train, reviews):
+    first = hub("port/model", VECTORS, pooling={"pooling_mode_max_tokens": True})
+    options = {"data": reviews, "label": "y", "text_encoder": "port/model", "run_dir": "run"}
+    result = train(rounds=2, **options)
+    before = fedtrain.load_model("run").predict(reviews)
+    assert (
+        f"--text_revision={first}\n--text_pooling=max" in (result.run_dir / "flags.txt").read_text()
+    )
+
+    hub("port/model", VECTORS[::-1], pooling={"pooling_mode_cls_token": True})
+    pd.testing.assert_frame_equal(fedtrain.load_model("run").predict(reviews), before)
+    assert train(rounds=3, **options).step == 3

@@ -81,7 +81,9 @@ class HubEncoder:
         vectors = self._session.run(None, inputs)[0]
         if vectors.ndim == 3:  # Otherwise the model has pooled them itself.
             vectors = _pooled(vectors, given["attention_mask"], self.pooling)
-        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+        # Some tokenizers give an empty text no token at all.
+        vectors = np.where(given["attention_mask"].any(axis=1, keepdims=True), vectors, 0)
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
 
 
 def _pooled(tokens: np.ndarray, mask: np.ndarray, pooling: str) -> np.ndarray:
