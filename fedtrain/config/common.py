@@ -86,7 +86,8 @@ class DataSettings:
     label: str | None = option(None, text, "The column to predict.")
     task: str = option(
         "auto", text,
-        "auto classifies text, booleans, one-hot rows and up to 100 repeating whole numbers.",
+        "auto classifies text, booleans, one-hot rows, class folders and up to 100 repeating whole "
+        "numbers.",
         choices=("auto", "classification", "regression"),
     )  # fmt: skip
     validation_fraction: float = option(

@@ -108,7 +108,8 @@ class ClientSettings:
     )
     partition: str | None = option(
         None, text,
-        "How to deal the rows to clients. Default: the data's own clients, otherwise iid.",
+        "How to deal the rows to clients. Default: the data's own clients, otherwise iid. Under "
+        "a central backend, files gives results for each file.",
         choices=("iid", "dirichlet", "shards", "files"),
         scopes=(Scope(f"{FEDERATED.description}, unless it is files",
                       lambda config: FEDERATED.holds(config) or config.partition == "files"),),
