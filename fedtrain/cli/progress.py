@@ -22,7 +22,11 @@ def _describe(data: dict[str, Any]) -> str:
     rows = ", ".join(f"{count:,} {name}" for name, count in data["rows"].items())
     lines = [f"Rows: {rows}. Model input: {tuple(data['input_shape'])}."]
     if columns := data["columns"]:
-        shown = [(c["name"], c["kind"], f"{c['missing']:.1%}") for c in columns[:_MOST_SHOWN]]
+        kinds = [f"{c['kind']} ({c['read_as']})" if c["read_as"] else c["kind"] for c in columns]
+        shown = [
+            (c["name"], kind, f"{c['missing']:.1%}")
+            for c, kind in zip(columns[:_MOST_SHOWN], kinds)
+        ]
         lines.append(table([("column", "type", "missing"), *shown]))
         if len(columns) > _MOST_SHOWN:
             lines.append(f"  and {len(columns) - _MOST_SHOWN} more, listed in summary.json")

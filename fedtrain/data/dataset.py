@@ -91,7 +91,8 @@ class Dataset:
             "rows": {name: len(getattr(self, name)) for name in ("train", "validation", "test")},
             "input_shape": list(self.schema.input_shape),
             "columns": [
-                {"name": c.name, "kind": c.kind, "missing": c.missing, "inputs": c.width}
+                {"name": c.name, "kind": c.kind, "missing": c.missing, "inputs": c.width,
+                 "read_as": c.format.description}
                 for c in self.schema.columns
             ],
             "task": task.name,
@@ -187,6 +188,7 @@ def prepare(
         validation_owners,
         schema.task.class_weights(config.class_weights, y[split.train]),
     )
+    suspicions.warn_of_weak_columns(schema)
     return dataset, config
 
 
@@ -296,7 +298,6 @@ def _fit_schema(
         suspicions.warn_of_identifiers(examples.features, formats)
     schema = Schema.fit(profile, task, _text_encoder(config))
     schema = schema.as_of_format_1() if of_format_1 else schema
-    suspicions.warn_of_weak_columns(schema)
     return schema.with_quantiles(examples.features, train)
 
 

@@ -23,6 +23,8 @@ from fedtrain.errors import UserError, listing, suggestion
 _TABLE_OPTIONS = (
     "label", "client_column", "ignore_columns", "categorical_columns", "text_columns",
 )  # fmt: skip
+_CELL_OPTIONS = ("missing_values", "first_year")
+_ARRAY_NAMES = (("label", "y"), ("client_column", "client"))
 # What a run remembers of how its files were read, beside each column's format.
 _READING_OPTIONS = ("label", "task", "label_map", "column_names", "client_column", "separator")
 
@@ -32,9 +34,7 @@ Formats = dict[str, ColumnFormat]
 def for_training(source: Examples | Table, settings: Reading) -> tuple[Examples, Formats]:
     """Returns the examples and, for a table, the format of each feature column."""
     if isinstance(source, Examples):
-        for name in (*_TABLE_OPTIONS, "text_encoder"):
-            if getattr(settings, name) and (name, getattr(settings, name)) not in _ARRAY_NAMES:
-                raise UserError(f"--{name} would be ignored: the data is not a table. Remove it.")
+        _refuse_for_arrays((*_TABLE_OPTIONS, *_CELL_OPTIONS, "text_encoder", "separator"), settings)
         return _shaped(source, settings), {}
 
     source = lines.without_empty_rows(source)
@@ -49,6 +49,7 @@ def for_training(source: Examples | Table, settings: Reading) -> tuple[Examples,
     if not settings.rows_of_format_1:
         lines.refuse_in_training(source, settings)
     if manifest := example_files.from_manifest(source, settings):
+        _refuse_for_arrays(_CELL_OPTIONS, settings)
         return _shaped(manifest, settings), {}
     left_out = {*roles["label"], *roles["client_column"], *roles["ignore_columns"]}
     names = [name for name in source.frame.columns if name not in left_out]
@@ -70,7 +71,10 @@ def for_training(source: Examples | Table, settings: Reading) -> tuple[Examples,
     return dataclasses.replace(examples, label_format=label_format), formats
 
 
-_ARRAY_NAMES = (("label", "y"), ("client_column", "client"))
+def _refuse_for_arrays(options: Iterable[str], settings: Reading) -> None:
+    for name in options:
+        if getattr(settings, name) and (name, getattr(settings, name)) not in _ARRAY_NAMES:
+            raise UserError(f"--{name} would be ignored: the data is not a table. Remove it.")
 
 
 def _as_tuple(value: str | tuple[str, ...] | None) -> tuple[str, ...]:
@@ -138,6 +142,7 @@ def for_model(data: object, schema: Schema, settings: Reading, labelled: bool) -
         trained_on = "a table" if schema.is_table else "arrays"
         raise UserError(f"The model was trained on {trained_on}; give it data of that kind.")
     if isinstance(source, Examples):
+        _refuse_for_arrays(_CELL_OPTIONS, settings)
         return _like_training_arrays(source, schema)
     return _like_training_table(source, schema, settings, labelled)
 

@@ -86,3 +86,14 @@ class ColumnFormat:
     first_year: int = 0
     missing_values: tuple[str, ...] = ()
     stray_words: tuple[str, ...] = ()
+
+    @property
+    def description(self) -> str:
+        """What was settled beyond the kind, in words."""
+        parts = [
+            "seconds" * self.is_duration,
+            {"": "", "%": "% as a fraction"}.get(self.unit, f"in {self.unit}"),
+            "decimal comma" * (self.decimal == "comma"),
+            self.date_order,
+        ]
+        return ", ".join(filter(None, parts))

@@ -89,7 +89,7 @@ def _typed(column: Column, values: tf.Tensor, is_of_format_1: bool) -> tf.Tensor
         return _days(column, values, is_strict=not (is_of_format_1 or column.is_constant))
     if column.kind in ("category", "hashed"):
         return tf.where(_among(values, cells.MISSING), "", whole)
-    return values
+    return values if is_of_format_1 else tf.where(_among(values, cells.MISSING), "", values)
 
 
 def _days(column: Column, values: tf.Tensor, is_strict: bool) -> tf.Tensor:

@@ -240,3 +240,16 @@ def test_a_stored_run_refuses_options_that_its_release_lacked():
         model.predict(
             saved((ROOT / "tests/runs/format-1/table.csv").read_bytes()), missing_values="-1"
         )
+
+
+def test_the_run_says_how_it_read_each_column():
+    data = load("y;a;b;c;d;e\nu;1,5 kg;5 %;13.02.2024;1:30;x\nv;2 kg;7 %;;2:00;z\n")
+    assert [column["read_as"] for column in data.describe()["columns"]] == [
+        "in kg, decimal comma", "% as a fraction, decimal comma", "dmy", "seconds, decimal comma",
+        "",
+    ]  # fmt: skip
+
+
+def test_options_for_cells_are_refused_for_arrays():
+    with pytest.raises(UserError, match="--missing_values would be ignored"):
+        load((np.eye(4), [0, 1] * 2), missing_values="-200")

@@ -62,7 +62,7 @@ def drawn(rng):
 def spelled(sort, value, locale, rng):
     """A value as a program or a person in `locale` writes it."""
     if value is None:
-        return "" if KINDS[sort] == "text" else rng.choice(["", "NA", "null", "#N/A"])
+        return rng.choice(["", "NA", "null", "#N/A"])
     marks = str.maketrans(",.", ".," if locale == "german" else ",.")
     if sort in ("amount", "thousands"):
         return str(value) if locale == "plain" else f"{value:,}".translate(marks)

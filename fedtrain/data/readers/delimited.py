@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _csv
 import collections
 import contextlib
 import csv
@@ -75,7 +74,7 @@ def separator_of(copy: Path, top: list[str], path: Path, settings: Reading) -> s
     return (fitting or candidates)[0]
 
 
-def _split(lines: Iterable[str], separator: str, quoting: bool = True) -> _csv._reader:
+def _split(lines: Iterable[str], separator: str, quoting: bool = True) -> Iterator[list[str]]:
     csv.field_size_limit(limits.LINE_CHARACTERS.most)
     if separator == SPACES:
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
@@ -174,8 +173,8 @@ def _line_of(
     row: int, path: Path, settings: Reading, separator: str, quoting: bool, blanks_count: bool
 ) -> int:
     """DuckDB does not tell lines, and blank lines and quoted line breaks move them."""
+    numbers = itertools.count(1)
     with files.open_text(path, settings.encoding) as text, contextlib.suppress(csv.Error):
-        reader = _split(text, separator, quoting)
-        lines = (reader.line_num for record in reader if record or blanks_count)
-        return next(itertools.islice(lines, row, None), row + 1)
-    return reader.line_num
+        records = _split((line for line, _ in zip(text, numbers)), separator, quoting)
+        next(itertools.islice((r for r in records if r or blanks_count), row, None), None)
+    return next(numbers) - 1
