@@ -127,7 +127,10 @@ def prepare(
         if config.label != schema.reading["label"]:
             schema = dataclasses.replace(schema, label_format=None)
         examples = loading.for_model(source, schema, reading, labelled=True)
-        formats = {column.name: column.format for column in schema.columns}
+        # The encoding is the earlier run's, but this run's flags say how its cells are spelled.
+        formats = dict(examples.formats)
+        columns = tuple(dataclasses.replace(c, format=formats[c.name]) for c in schema.columns)
+        schema = dataclasses.replace(schema, columns=columns)
         examples, task = _labels_for_warm_start(examples, schema.task, reading)
     else:
         examples, formats = loading.for_training(source, reading)

@@ -7,7 +7,7 @@ import dataclasses
 import hashlib
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,7 @@ class Examples:
       labels: a Series, or an array if it has several columns.
       test: a test set that the data brings.
       label_format: how the labels of a table are spelled.
+      formats: how its features were read, by name.
     """
 
     features: Any
@@ -88,6 +89,7 @@ class Examples:
     locate: Locator = lambda row: f"example {row + 1}"
     test: Examples | Table | None = None
     label_format: ColumnFormat | None = None
+    formats: Mapping[str, ColumnFormat] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.features)
@@ -109,6 +111,7 @@ class Examples:
             lambda row: self.locate(int(rows[row])),
             self.test,
             self.label_format,
+            self.formats,
         )
 
     def fingerprint(self) -> str:

@@ -107,7 +107,9 @@ def _from_table(
     if owned and settings.client_column in table.frame:
         clients = arrays.clients_in(table, settings)
     labels = table.frame.get(settings.label)
-    return Examples(features, labels, clients, table.files, table.locate, table.test)
+    return Examples(
+        features, labels, clients, table.files, table.locate, table.test, formats=formats
+    )
 
 
 def remembered(settings: Reading) -> dict[str, Any]:

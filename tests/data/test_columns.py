@@ -67,7 +67,9 @@ def test_a_year_of_two_digits_is_warned_of_until_its_century_is_given(caplog):
     assert [day[:4] for day in cells(trained)["a"]] == ["1948", "2005"]
     assert cells(later(trained, "a\n3 May 30\n"))["a"] == ["1930-05-03T00:00:00"]
     assert "two digits" not in caplog.text
-    assert cells(column("23/12/25", "24/01/02", date_order="ymd"))["a"][0][:10] == "2023-12-25"
+    year_first = column("23/12/25", "24/01/02", date_order="ymd")
+    assert cells(later(year_first, "a\n23/12/25\n"))["a"] == cells(year_first)["a"][:1]
+    assert cells(year_first)["a"][0][:10] == "2023-12-25"
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -12,9 +12,10 @@ import pytest
 import fedtrain
 from fedtrain import UserError
 from fedtrain.bridge import tf
+from fedtrain.data.dataset import prepare
 from fedtrain.serving.composition import composed
 from tests.data.helpers import cells, later, load, saved
-from tests.helpers import slow
+from tests.helpers import NO_SPLIT, slow
 
 GERMAN = "y;price;day\nu;1.234,50;25/12/2023\nv;7,25;03/04/2023\n"
 
@@ -59,6 +60,22 @@ def test_a_file_that_shows_other_conventions_is_read_by_them_and_says_so(caplog)
     assert "'3.750' in column 'price' is read with --decimal=point" in caplog.text
     assert "'02/01/2023' in column 'day' is read with --date_order=mdy" in caplog.text
     assert cells(later(load(GERMAN), "price,day\n3.750,\n", decimal="point"))["price"] == [3.75]
+
+
+def test_one_odd_column_does_not_change_how_the_others_are_read():
+    trained = load("y;a;b;c\nu;0,5;1,5;2,5\nv;1;2;3\n")
+    assert cells(later(trained, "a;b;c\n2.5;3.750;0,5\n")) == {"a": [2.5], "b": [3750], "c": [0.5]}
+
+
+def test_a_warm_start_stores_its_own_ways_of_reading():
+    earlier = load(GERMAN).schema
+    options = {
+        "data": saved("y,price,day\nu,2.5,\nv,-200,\n"),
+        "missing_values": "-200",
+        **NO_SPLIT,
+    }
+    data, _ = prepare(fedtrain.Config.from_options(**options), earlier)
+    assert cells(later(data, "price,day\n3.750,\n-200,\n"))["price"] == [3.75, None]
 
 
 def test_a_workbooks_numbers_have_no_decimal_mark(caplog):

@@ -184,12 +184,19 @@ def _convention(
     """
     if flag != "auto":
         return dict.fromkeys(shown, flag)
-    rivals = {"point": "comma", "comma": "point", "dmy": "mdy", "mdy": "dmy"}
-    if any(own == {rivals.get(trained.get(name, ""))} for name, own in shown.items()):
-        trained = {}
+    if "ymd" in trained.values():  # No cell can show this order, or contradict it.
+        return dict.fromkeys(shown, "ymd")
     anywhere = frozenset().union(*shown.values())
-    neighbours = min(anywhere) if len(anywhere) == 1 else ""
-    # A column that shows both is refused when it is read, at the first cell that does not fit.
-    return {
-        name: trained.get(name, "") or max(own, default=neighbours) for name, own in shown.items()
-    }
+    unanimous = min(anywhere) if len(anywhere) == 1 else ""
+    if unanimous and any(
+        own and trained.get(n, "") not in ("", unanimous) for n, own in shown.items()
+    ):
+        trained = {}
+
+    def of_column(name: str, own: frozenset[str]) -> str:
+        if len(own) == 1:
+            return min(own)
+        # A column that shows both is refused when it is read, at the first cell that does not fit.
+        return trained.get(name, "") or max(own, default=unanimous)
+
+    return {name: of_column(name, own) for name, own in shown.items()}
