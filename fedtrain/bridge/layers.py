@@ -34,9 +34,8 @@ def seen_as_a_whole(model: tf.keras.Model) -> list[tf.Variable]:
     found = [variable for variable in model.weights if variable.constraint]
     for layer in all_layers(model):
         own = [value for name, value in vars(layer).items() if name.endswith("_regularizer")]
-        if not all(
-            isinstance(r, regularizers.L1 | regularizers.L2 | regularizers.L1L2 | None) for r in own
-        ):
+        sums = regularizers.L1 | regularizers.L2 | regularizers.L1L2
+        if any(callable(value) and not isinstance(value, sums) for value in own):
             found += layer.weights
     return found
 

@@ -1,3 +1,4 @@
+import functools
 import re
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 import fedtrain
+from fedtrain.bridge import layers, tf
 from tests import reference, user_models
 from tests.helpers import NO_SPLIT, assert_close, clients, weights
 
@@ -76,3 +78,17 @@ def test_a_closure_is_refused_by_name(train, tmp_path):
     with pytest.raises(fedtrain.UserError, match="--model is .*my_model, which other processes"):
         train(model=my_model, **PS)
     assert not list(tmp_path.iterdir())
+
+
+def test_only_variables_with_a_constraint_or_a_joint_regulariser_stay_whole():
+    dense = functools.partial(tf.keras.layers.Dense, 3, use_bias=False)
+    model = tf.keras.Sequential(
+        [
+            dense(name="plain"),
+            dense(name="summed", kernel_regularizer="l2"),
+            dense(name="bounded", kernel_constraint="max_norm"),
+            dense(name="joint", kernel_regularizer="orthogonal_regularizer"),
+        ]
+    )
+    model.build((None, 3))
+    assert [v.name for v in layers.seen_as_a_whole(model)] == ["bounded/kernel:0", "joint/kernel:0"]
