@@ -31,7 +31,8 @@ run: install
 test: install
 	$(PYTEST) -m 'not slow' $(FLAGS)
 
-# Adds the tests that start clusters, kill processes, and run the manual and the experiments.
+# Adds the tests that start clusters, kill processes, train many runs, and run the manual and the
+# experiments.
 test-all: install
 	$(PYTEST) $(FLAGS)
 

@@ -12,6 +12,7 @@ BASE = {"data": DATA, "shuffle": False, "batch_size": 5, "learning_rate": 0.1, *
 PRIVATE = {"noise_multiplier": 1, "update_clip_norm": 0.1}
 
 
+@pytest.mark.slow
 def test_only_what_changes_counts_as_traffic(fit):
     frozen, normalised = (
         fit(model=model, rounds=1, **BASE).history[0]["train"]
@@ -21,6 +22,7 @@ def test_only_what_changes_counts_as_traffic(fit):
     assert normalised["bytes_up"] == 4 * 4 * (4 * 5 + 5 * 3 + 3)
 
 
+@pytest.mark.slow
 def test_batch_norms_statistics_are_neither_clipped_nor_scaled_by_a_fault(fit):
     x, y, owner = DATA
     options = {**BASE, "data": (x + 100, y, owner), "model": user_models.nested_batch_norm}
@@ -65,6 +67,7 @@ def test_the_secure_sums_range_fits_large_updates(fit):
     assert_close(weights(result), expected, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_secure_sum_of_ones_own_that_clips_is_warned_of(fit, caplog):
     import tensorflow_federated as tff
 
@@ -73,6 +76,7 @@ def test_a_secure_sum_of_ones_own_that_clips_is_warned_of(fit, caplog):
     assert caplog.text.count("clipped the updates of 4 client(s) in round 1") == 1
 
 
+@pytest.mark.slow
 def test_compression_repeats_also_across_a_resume(fit):
     options = {**BASE, "data": clients(features=100)[1], "engine": "tff"}
     unbroken = weights(fit(tff_aggregator="compression", rounds=2, **options))

@@ -62,6 +62,7 @@ def test_a_loss_equals_numpy(train, backend):
     assert result.test["custom_loss"] == pytest.approx(result.test["mae"])
 
 
+@pytest.mark.slow
 def test_a_quantile_loss_finds_the_quantile_and_steers_early_stopping(train, frame):
     frame["y"] = 100 + 10 * np.random.default_rng(0).normal(size=300)
     options = {"data": frame[["site", "y"]], "label": "y", "eval_every": 2, "rounds": 60}
@@ -71,6 +72,7 @@ def test_a_quantile_loss_finds_the_quantile_and_steers_early_stopping(train, fra
     assert result.test["bias"] == pytest.approx(12.8, abs=3.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "backend",
     [["--engine=compiled"], ["--backend=estimator"], slow(["--backend=parameter_server"])],

@@ -94,6 +94,7 @@ def test_bad_input_is_named_and_leaves_no_run(arguments, cause, capsys, tmp_path
     assert not list(tmp_path.glob("*/*"))
 
 
+@pytest.mark.slow
 def test_compare_writes_every_format_and_keeps_different_objects_apart(train, capsys):
     _, first = helpers.clients(seed=0)
     _, second = helpers.clients(seed=1)

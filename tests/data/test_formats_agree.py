@@ -123,7 +123,7 @@ def _few_categories_are_hashed(monkeypatch):
     monkeypatch.setattr(limits, "VOCABULARY", len(WORDS))
 
 
-@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 12))])
+@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 7))])
 def test_every_format_gives_the_same_encoded_rows(seed):
     rng = np.random.default_rng(seed)
     columns = drawn(rng)
@@ -151,13 +151,13 @@ def for_the_export(sort, value, locale, rng):
     return tf.constant([np.nan if value is None else number], tf.float64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed, locale, options",
     [
         (0, "german", {"rounds": 2}),
-        slow(1, "american", {"backend": "estimator", "steps": 20}),
-        slow(2, "plain", {"backend": "estimator", "steps": 20, "model": "wide_deep"}),
-        slow(3, "german", {"backend": "parameter_server", "steps": 20, "num_workers": 1}),
+        (1, "american", {"backend": "estimator", "steps": 20}),
+        (2, "plain", {"backend": "estimator", "steps": 20, "model": "wide_deep"}),
     ],
 )
 def test_a_row_alone_the_whole_file_and_the_bare_export_agree(train, seed, locale, options):

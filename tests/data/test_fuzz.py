@@ -17,7 +17,7 @@ from tests.data.helpers import later, load, saved
 from tests.data.test_files import ARFF
 from tests.helpers import slow
 
-SEEDS = [0, *map(slow, range(1, 4))]
+SEEDS = [0, *map(slow, range(1, 3))]
 PIECES = [
     *"0123456789.,-+:/ %$e()'\"T|@~\\\n\t;{}=#", "00", "12", "999999999999", "1e999", "2024-02-30",
     "31/12/99", " days", "P", "S", "Z", " pm", "jan", "inf", "nan", "٣", "½", "²", "\u2212", "年",

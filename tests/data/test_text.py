@@ -29,6 +29,7 @@ def served(result, texts):
     return model.signatures["serving_default"](text=tf.constant(texts))["probabilities"].numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"rounds": 20}, {"backend": "estimator", "steps": 200}])
 def test_prose_is_found_learnt_and_survives_the_export(train, reviews, options):
     result = train(data=reviews, label="y", **options)
@@ -49,6 +50,7 @@ class Counts(tf.Module):
         return self.scale * tf.cast(tf.stack(found, axis=1), tf.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"rounds": 10}, {"backend": "estimator", "steps": 100}])
 def test_a_saved_model_encoder_is_cached_and_exported(train, reviews, options):
     tf.saved_model.save(Counts(), ENCODER)
@@ -179,6 +181,7 @@ def test_an_unknown_pooling_is_told_and_another_one_has_its_own_cache(hub, caplo
     )
 
 
+@pytest.mark.slow
 def test_a_run_keeps_to_the_revision_that_it_began_with(hub, train, reviews):
     first = hub("port/model", VECTORS, pooling={"pooling_mode_max_tokens": True})
     options = {"data": reviews, "label": "y", "text_encoder": "port/model", "run_dir": "run"}

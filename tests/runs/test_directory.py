@@ -28,6 +28,7 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [
@@ -63,6 +64,7 @@ def test_a_second_run_on_the_same_directory_is_refused(train):
     assert others[0].returncode == 2 and "Another process is training in run" in others[0].stderr
 
 
+@pytest.mark.slow
 def test_changed_data_or_code_is_refused_but_moved_files_are_not(train, frame):
     frame.to_csv("t.csv", index=False)
     shutil.copy(helpers.MODELS, "mine.py")
@@ -92,13 +94,14 @@ def test_someone_elses_files_are_left_alone(train, name):
     assert json.loads(theirs.read_text()) == {"format_version": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
         {"rounds": 2},
         {"backend": "estimator", "steps": 20},
-        helpers.slow({"backend": "estimator", "steps": 20, "num_workers": 1}),
-        helpers.slow({"backend": "parameter_server", "steps": 20, "num_workers": 1}),
+        {"backend": "estimator", "steps": 20, "num_workers": 1},
+        {"backend": "parameter_server", "steps": 20, "num_workers": 1},
     ],
 )
 def test_a_path_that_looks_like_a_glob_is_only_a_path(train, options):

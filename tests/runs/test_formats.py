@@ -64,6 +64,7 @@ def test_a_newer_format_is_refused_and_left_as_it_is(file, use):
     assert path.read_bytes() == before and Path("fedavg/summary.json").exists()
 
 
+@pytest.mark.slow
 def test_a_stored_run_keeps_its_encoding_in_its_own_export_and_in_later_ones(train):
     """The release's predictions show its mistakes, such as an empty column that later counts."""
     awkward.write()

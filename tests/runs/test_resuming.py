@@ -32,6 +32,7 @@ def test_the_best_model_is_rolled_back_with_the_checkpoint(train):
     assert_close(exported_weights(resumed), expected, atol=0)
 
 
+@pytest.mark.slow
 def test_only_the_best_models_that_a_checkpoint_needs_are_kept(fit, caplog):
     fit(rounds=9, early_stopping=9, **RUN)
     best = sorted(path.name for path in Path("run/checkpoints").glob("best*"))
@@ -44,6 +45,7 @@ def test_only_the_best_models_that_a_checkpoint_needs_are_kept(fit, caplog):
     assert "The best model so far, of round 10, is missing" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["checkpoints/step-00000004.npz", "checkpoints/best.npz", "run.json"]
 )

@@ -41,6 +41,7 @@ def test_a_headerless_run_predicts_with_or_without_label_or_header(train, frame)
         assert model.predict(source).equals(model.predict(frame))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("second", [{"rounds": 1}, {"backend": "estimator", "steps": 1}])
 def test_warm_start_takes_the_weights_and_the_encoding(train, frame, second):
     model = {"label": "y", "model": "mlp", "hidden_units": 8}

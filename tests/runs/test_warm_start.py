@@ -13,6 +13,7 @@ from tests.helpers import NO_SPLIT, assert_close, clients, exported_weights, slo
 PRIVATE = {"noise_multiplier": 1, "update_clip_norm": 0.1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "label, second",
     [

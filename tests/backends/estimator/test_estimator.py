@@ -53,6 +53,7 @@ def test_mirrored_equals_numpy(train):
     assert result.history[0]["train"]["loss"] == pytest.approx(loss / 80)
 
 
+@pytest.mark.slow
 def test_feature_columns_give_the_other_backends_encoding(train, frame):
     frame["code"] = [f"c{i}" for i in range(300)]
     frame["day"] = np.datetime64("2024-02-20") + np.arange(300)
@@ -90,6 +91,7 @@ def test_flags_choose_the_columns(frame):
     assert columns.sparse[0].boundaries == pytest.approx(quartiles, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_cross_lets_a_linear_model_learn_xor(train, frame):
     frame["y"] = (frame.colour == "red") ^ (frame.site == "north")
     options = {"data": frame, "label": "y", "steps": 300, **ESTIMATOR}
@@ -128,6 +130,7 @@ def test_own_columns_as_a_list_stay_in_process(train):
         )
 
 
+@pytest.mark.slow
 def test_every_10_of_50_steps_is_five_evaluations(train):
     heard = []
 

@@ -48,6 +48,7 @@ def times(factor, delta):
     return [factor * part for part in delta]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, shares",
     [
@@ -162,6 +163,7 @@ def krum(deltas):
     return min(deltas, key=score)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options, combine",
     [
@@ -235,6 +237,7 @@ def test_epsilon_is_in_every_record(train):
     assert result.summary["privacy"]["epsilon"] == pytest.approx(7.9, abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_budget_is_spent_and_not_exceeded(train):
     options = {"data": DATA, "target_epsilon": 3, "run_dir": "run", **PRIVATE, **BASE}
     assert 2.99 < train(rounds=5, **options).summary["privacy"]["epsilon"] <= 3

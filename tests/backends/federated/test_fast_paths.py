@@ -63,6 +63,7 @@ def test_equal_to_numpy(fit, units, options, local):
     assert_close([record["train"]["loss"] for record in result.history], losses)
 
 
+@pytest.mark.slow
 def test_uint8_images_and_dropout_as_on_tff_which_takes_no_shortcut(fit):
     x = np.random.default_rng(0).integers(0, 256, (300, 20, 20), np.uint8)
     options = {
@@ -146,6 +147,7 @@ def test_one_compilation_whatever_the_clients_sizes(tmp_path):
     assert len({re.match(r"module_\d+", name)[0] for name in os.listdir("xla")}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["compiled", "tff"])
 def test_nothing_is_traced_after_the_first_round(fit, engine):
     calls, seen = [], []

@@ -8,6 +8,7 @@ from tests import user_models
 from tests.helpers import NO_SPLIT, assert_close, clients, weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model", [{"model": "mlp", "hidden_units": "8,8", "dropout": 0.4}, {"model": user_models.noisy}]
 )
@@ -34,6 +35,7 @@ def test_masks_have_the_rate_and_differ_by_key_and_layer():
         assert ((other == 0) & (first == 0)).mean() == pytest.approx(0.25**2, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["compiled", "tff"])
 def test_batch_norm_statistics_are_averaged_and_exported(train, engine):
     parts, (x, y, owner) = clients(sizes=(7, 23, 12))
@@ -73,6 +75,7 @@ def test_convolution_with_batch_norm_equals_keras_fit(fit):
         assert_close(weights(result), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_frozen_middle_layer_stays_and_is_exported_in_place(train):
     x, y, _ = data = clients()[1]
     options = {"data": data, "model": user_models.frozen_middle, "run_dir": "run"}

@@ -25,6 +25,7 @@ def client_losses(w):
     return np.bincount(OWNER, (DESIGN @ w - Y) ** 2) / SIZES
 
 
+@pytest.mark.slow
 def test_fedavg_with_one_step_is_gradient_descent_and_with_more_it_drifts(fit):
     assert reached(fit) == pytest.approx(POOLED, abs=1e-4)
     assert np.abs(reached(fit, local_steps=10) - POOLED).max() > 0.1
@@ -40,6 +41,7 @@ def test_a_correction_of_drift_reaches_the_pooled_optimum_with_part_of_the_clien
     assert found == pytest.approx(POOLED, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_fedprox_with_exact_local_solutions_minimises_the_moreau_envelopes(fit):
     def envelopes(w):
         total = 0
@@ -55,6 +57,7 @@ def test_fedprox_with_exact_local_solutions_minimises_the_moreau_envelopes(fit):
     assert found == pytest.approx(optimize.minimize(envelopes, POOLED).x, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_fednova_undoes_the_bias_towards_clients_that_take_more_steps(fit):
     """They take 1, 3 and 6 steps. At a small rate, only that keeps FedAvg off the optimum."""
     options = {
@@ -67,6 +70,7 @@ def test_fednova_undoes_the_bias_towards_clients_that_take_more_steps(fit):
     assert np.abs(reached(fit, **options) - POOLED).max() > 0.1
 
 
+@pytest.mark.slow
 def test_qffl_minimises_its_objective_and_helps_the_worst_client(fit):
     fair = optimize.minimize(lambda w: np.log(SIZES @ client_losses(w) ** 3), POOLED).x
     found = reached(fit, algorithm="qffl", algorithm_args="q:2", rounds=600)
@@ -74,6 +78,7 @@ def test_qffl_minimises_its_objective_and_helps_the_worst_client(fit):
     assert client_losses(found).max() < 0.7 * client_losses(POOLED).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["momentum", "adagrad", "adam", "yogi"])
 def test_a_server_optimiser_reaches_the_pooled_optimum(fit, name):
     options = {"server_optimizer": name, "server_learning_rate": 0.1}
@@ -81,6 +86,7 @@ def test_a_server_optimiser_reaches_the_pooled_optimum(fit, name):
     assert reached(fit, **options) == pytest.approx(POOLED, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("aggregator", ["median", "trimmed_mean", "krum"])
 def test_a_robust_aggregator_finds_the_honest_clients_optimum(fit, aggregator):
     data = (np.tile(X, (5, 1)), np.tile(Y, 5), np.repeat(np.arange(5), 100))

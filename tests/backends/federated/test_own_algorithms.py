@@ -117,6 +117,7 @@ def test_gradients_flow_through_call_for_an_instance(fit, place):
     assert result.history[0]["train"]["loss"] == pytest.approx(losses[0])
 
 
+@pytest.mark.slow
 def test_call_uses_the_steps_masks_and_leaves_batch_norm_alone(fit):
     class Nothing(fedtrain.Algorithm):
         def penalty(self, batch, weights, client):
@@ -131,6 +132,7 @@ def test_call_uses_the_steps_masks_and_leaves_batch_norm_alone(fit):
     assert_close(weights(fit(algorithm=Nothing(), **options)), weights(fit(**options)))
 
 
+@pytest.mark.slow
 @PLACES
 def test_what_the_methods_are_given(fit, place):
     options = {"backend": "fedprox", "optimizer": "momentum", "clients_per_round": 3, **BASE}
