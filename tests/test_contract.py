@@ -111,6 +111,7 @@ def test_regression_reports_the_labels_own_units(backend, frame):
     assert 1000 < result.history[0]["train"]["loss"] < 3 * frame.y.var()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [

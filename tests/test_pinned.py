@@ -7,11 +7,10 @@ import pytest
 from tests import helpers, pinned
 
 EXPECTED = json.loads(pinned.FILE.read_text())
+QUICK, SLOW = list(pinned.RUNS)[:4], list(pinned.RUNS)[4:]
 
 
-@pytest.mark.parametrize(
-    "name", [helpers.slow(name) if name == "parameter_server" else name for name in pinned.RUNS]
-)
+@pytest.mark.parametrize("name", [*QUICK, *map(helpers.slow, SLOW)])
 def test_the_numbers_hold(train, name):
     found = pinned.numbers(train(**pinned.RUNS[name]))
     for key, values in EXPECTED[name].items():

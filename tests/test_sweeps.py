@@ -47,6 +47,7 @@ def test_a_grid_over_backends_gives_each_run_its_flags_and_reads_the_file_once(f
         assert {run.summary["engine"] for run in runs} <= {"compiled", None}
 
 
+@pytest.mark.slow
 def test_ranks_by_validation_although_the_test_says_the_opposite():
     x = np.linspace(-1, 1, 200, dtype=np.float32)[:, None]
     options = {"data": (x, x[:, 0]), "test_data": (x, -x[:, 0]), "rounds": 5}

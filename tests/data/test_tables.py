@@ -169,6 +169,7 @@ def test_any_table_written_by_the_csv_module_reads_back(seed):
     assert cells(load("t.csv", categorical_columns="w")) == {"w": words, "n": numbers}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*WRITERS, "t.csv", "t.npz"])
 def test_damaged_files_never_crash(name):
     writers = {

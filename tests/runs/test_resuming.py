@@ -87,6 +87,7 @@ def spoil_a_record():
     Path("run/metrics.jsonl").write_text("".join([lines[0], "17\n", *lines[2:]]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss, message, steps",
     [

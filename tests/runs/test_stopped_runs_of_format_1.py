@@ -14,7 +14,7 @@ import pytest
 
 from fedtrain.cli import flags
 from tests import training, user_models
-from tests.helpers import ROOT, assert_close, slow
+from tests.helpers import ROOT, assert_close
 from tests.runs import awkward
 
 STORED = ROOT / "tests/runs/format-1"
@@ -45,6 +45,7 @@ def stored_weights(path):
     return weights or [by_name["keras/0000"], by_name["keras/0001"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, warning",
     [
@@ -53,10 +54,10 @@ def stored_weights(path):
         ("noise and balanced weights", "would be refused: Cannot combine differential privacy"),
         ("nothing to trim", "would be refused: --aggregator=trimmed_mean needs three"),
         ("partial", "no record of the values that are bound into --model"),
-        slow("secure sum", None),
-        slow("compression", None),
+        ("secure sum", None),
+        ("compression", None),
         ("ftrl under estimator", None),
-        slow("ftrl under parameter server", None),
+        ("ftrl under parameter server", None),
         ("awkward table", "--data and --test_data both hold"),
         ("awkward table under estimator", None),
         ("awkward workbook", None),

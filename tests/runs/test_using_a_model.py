@@ -56,6 +56,7 @@ def test_warm_start_takes_the_weights_and_the_encoding(train, frame, second):
         train(data=frame, label="y", warm_start=first.run_dir, **second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options, target",
     [

@@ -64,6 +64,7 @@ def test_client_optimizers_start_afresh_each_round(fit, optimizer):
     assert_close(weights(result), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, engine",
     [("momentum", "compiled"), ("adagrad", "compiled"), ("adam", "tff"), ("yogi", "compiled")],

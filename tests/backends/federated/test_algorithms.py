@@ -80,6 +80,7 @@ def test_a_central_schedule(train):
     assert_close(fedtrain.serving.exported.read_weights(result.run_dir)["weights"], model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["compiled", "tff"])
 def test_adaptive_mu(resumed, engine):
     options = {
@@ -219,6 +220,7 @@ def test_clients_join_independently():
     assert_close(sizes / 3000, stats.binom.pmf(range(7), 6, 1 / 3), atol=0.025)
 
 
+@pytest.mark.slow
 def test_the_noise_has_its_size_in_empty_rounds_too_and_on_both_engines(fit, resumed):
     data = clients(features=2000)[1]
     options = {"data": data, "noise_multiplier": 3, "stragglers": 1, **PRIVATE}
@@ -272,10 +274,12 @@ def test_combinations_are_refused_by_name(fit, options, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_secure_sum(resumed):
     assert_close(weights(resumed(tff_aggregator="secure_sum", engine="auto")), replay(weighted))
 
 
+@pytest.mark.slow
 def test_any_tff_aggregator(resumed):
     result = resumed(tff_aggregator=tff.aggregators.UnweightedMeanFactory(), engine="auto")
     assert_close(weights(result), replay(reference.mean))

@@ -17,6 +17,7 @@ SIZES = np.array([len(x) for x, _ in PARTS])
 BASE = {"data": DATA, "shuffle": False, "batch_size": 5, "learning_rate": 0.05, **NO_SPLIT}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", [{}, {"engine": "tff"}, slow({"num_workers": 2})], ids=str)
 def test_fedper_equals_numpy_across_a_resume(fit, train, place):
     start, plans = user_models.mlp_weights(5, 2), training.planner(clients_per_round=2, **BASE)

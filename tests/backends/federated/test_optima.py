@@ -31,6 +31,7 @@ def test_fedavg_with_one_step_is_gradient_descent_and_with_more_it_drifts(fit):
     assert np.abs(reached(fit, local_steps=10) - POOLED).max() > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"algorithm": "scaffold"}, {"algorithm": "feddyn", "algorithm_args": "alpha:1"}],

@@ -70,6 +70,7 @@ def test_scaffold_equals_the_built_in_and_numpy(fit, place):
     assert_close(ours, weights(fit(algorithm="scaffold", rounds=6, **KNOWN, **place)))
 
 
+@pytest.mark.slow
 @PLACES
 def test_the_manuals_penalty_equals_numpy(fit, place):
     options = {
@@ -88,6 +89,7 @@ def test_the_manuals_penalty_equals_numpy(fit, place):
     assert_close(across_a_resume(fit, **options, **KNOWN, **place), model)
 
 
+@pytest.mark.slow
 @PLACES
 def test_the_manuals_sampling_equals_numpy(fit, place):
     model, drawn = user_models.mlp_weights(5, 3), []
@@ -170,6 +172,7 @@ def test_the_initial_loss_is_computed_only_if_it_is_used():
     assert [each.blocks.needs_all_rows for each in needs] == [True, False]
 
 
+@pytest.mark.slow
 def test_states_that_spill_to_disk_give_the_same_run(fit, monkeypatch):
     options = {"scaffold": True, **KNOWN}
     in_memory, spilled = weights(fit(rounds=6, **options)), []

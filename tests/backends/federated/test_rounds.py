@@ -64,6 +64,7 @@ def test_a_round_without_clients_changes_nothing(fit, engine):
     assert [(r["train"]["loss"], r["train"]["clients"]) for r in result.history] == [(None, 0)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["compiled", slow("tff")])
 def test_same_seed_same_result_also_when_resumed(train, engine):
     options = {"engine": engine, "model": "mlp", "hidden_units": 8, "dropout": 0.2, "data_seed": 1}

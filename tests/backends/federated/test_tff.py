@@ -29,6 +29,7 @@ def stock(builder, keras_model, loss, datasets, rounds):
         return process.get_model_weights(state).trainable
 
 
+@pytest.mark.slow
 def test_fedavg_equals_stock_tff(fit):
     parts, data = clients()
     sgd = tff.learning.optimizers.build_sgdm(0.1)
