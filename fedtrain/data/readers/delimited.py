@@ -47,7 +47,7 @@ def separator_of(copy: Path, top: list[str], path: Path, settings: Reading) -> s
     if len(settings.expected_columns) == 1 and {loosely(top[0].strip('"\n'))} == wanted:
         return _NONE
     try:
-        with duckdb.connect() as database:
+        with _connection() as database:
             sniff = f"SELECT Delimiter FROM sniff_csv(?, all_varchar=true, {_OPTIONS})"
             [(guess,)] = database.execute(sniff, [str(copy)]).fetchall()
     except duckdb.Error:
@@ -72,6 +72,11 @@ def separator_of(copy: Path, top: list[str], path: Path, settings: Reading) -> s
     else:
         fitting = [s for s in candidates if any(wanted <= {*map(loosely, row)} for row in rows[s])]
     return (fitting or candidates)[0]
+
+
+def _connection() -> duckdb.DuckDBPyConnection:
+    """At a prompt or under `python -c`, DuckDB would draw a progress bar among the results."""
+    return duckdb.connect().execute("SET enable_progress_bar = false")
 
 
 def _split(lines: Iterable[str], separator: str, quoting: bool = True) -> Iterator[list[str]]:
@@ -99,7 +104,7 @@ def mark_end(copy: Path) -> None:
 def read_delimited(copy: Path, separator: str, path: Path, settings: Reading) -> Table:
     """Reads a copy of `path` whose end is marked, and which has commas in place of SPACES."""
     try:
-        with duckdb.connect() as database:
+        with _connection() as database:
             cells, quote = _read_cells(
                 database, str(copy), "," if separator == SPACES else separator, path
             )
