@@ -65,9 +65,7 @@ def _typed_labels(examples: Examples, settings: Reading) -> tuple[Labels, str]:
         numbers = reader.numbers(name, spelled if spelled.kind == "number" else own)
         if task == "regression" or not _are_classes(numbers[~np.isnan(numbers)], own):
             return numbers[:, None], "regression"
-    column = reader.cells(name)
-    names = column.distinct.mask(column.among(cells.MISSING), "")
-    return pd.Series(column.categorical(names)), "classification"
+    return pd.Series(reader.cells(name).texts()), "classification"
 
 
 def _are_one_hot(labels: np.ndarray, task: str) -> bool:

@@ -28,10 +28,12 @@ def find(run_dir: str | Path) -> Path:
     return folder
 
 
+def _read_description(folder: Path) -> dict[str, Any]:
+    return storage.read_json(folder / SCHEMA_FILE, storage.SCHEMA_FORMAT)
+
+
 def read_schema(folder: Path) -> Schema:
-    return Schema.from_dict(
-        storage.read_json(folder / SCHEMA_FILE, storage.SCHEMA_FORMAT)["schema"]
-    )
+    return Schema.from_dict(_read_description(folder)["schema"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +54,7 @@ class Notes:
 def read_notes(run_dir: str | Path) -> Notes:
     """The first release wrote none, but the run directory around its export has the settings."""
     folder = find(run_dir)
-    content, run = (
-        storage.read_json(folder / SCHEMA_FILE, storage.SCHEMA_FORMAT),
-        RunDirectory(folder.parent),
-    )
+    content, run = _read_description(folder), RunDirectory(folder.parent)
     if "private" in content or run.export != folder or not run.manifest.exists():
         return Notes(**{field.name: content.get(field.name) for field in dataclasses.fields(Notes)})
     settings = run.stored_identity()["settings"]

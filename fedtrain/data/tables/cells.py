@@ -111,6 +111,10 @@ class Cells:
         column = pd.Categorical.from_codes(codes[self.codes], unique.to_numpy(object))
         return column.remove_unused_categories()
 
+    def texts(self) -> pd.Categorical:
+        """Missing cells become "", and the others keep their spelling."""
+        return self.categorical(self.distinct.mask(self.among(MISSING), ""))
+
     def categories(self) -> pd.Categorical:
         """Missing cells become "", and 3.0 becomes 3."""
         tidy = self.distinct.str.replace(*WHOLE_NUMBER, regex=True)

@@ -85,7 +85,7 @@ class ColumnReader:
             spelled = np.select([true, false], ["true", "false"], "")
             return column.categorical(pd.Series(spelled, dtype=TEXT))
         if known.kind in ("text", "embedding"):
-            return column.categorical(column.distinct.mask(column.among(cells.MISSING), ""))
+            return column.texts()
         self._warn_of_numbers_as_categories(name)
         return column.categories()
 

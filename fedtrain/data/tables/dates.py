@@ -46,7 +46,7 @@ def _joined(*parts: str) -> str:
     return "^" + "[-/.]".join(parts) + _REST
 
 
-# These are the dates that show their order, that do not, and whose year has two digits.
+# A number above 12 cannot be the month, so these dates show their order.
 SHOWS_ORDER = {
     "dmy": _joined(_ABOVE_12, _AT_MOST_12, _YEAR),
     "mdy": _joined(_AT_MOST_12, _ABOVE_12, _YEAR),

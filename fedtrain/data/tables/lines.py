@@ -66,6 +66,8 @@ def refuse_in_training(table: Table, settings: Reading) -> None:
 
 def refuse_for_model(table: Table, schema: Schema, settings: Reading) -> None:
     """The model's columns show it, so that a row alone is judged as it is among others."""
+    if not table.spans:
+        return
     columns = {column.name: column for column in schema.columns if column.missing < 1}
 
     def is_known(name: str, cell: str) -> bool:
