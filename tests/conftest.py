@@ -9,7 +9,7 @@ import pytest
 import fedtrain
 from fedtrain.backends.federated.fast import native
 from fedtrain.reports import charts
-from fedtrain.system import clock, stacks
+from fedtrain.system import clock, private_network, stacks
 from tests import training
 
 if not stacks.IS_PINNED:
@@ -32,16 +32,23 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("pinned") and not stacks.IS_PINNED:
         pytest.skip("needs the pinned stack")
+    if item.get_closest_marker("namespace") and not private_network.is_available():
+        pytest.skip("needs a network namespace")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    """On the current stack, a test ends where it asks for Estimator or TFF."""
+    """A test is skipped from where it asks for something that this machine cannot have.
+
+    That is Estimator or TFF on the current stack, and a port on a system that cannot hide it.
+    """
     try:
         return (yield)
     except fedtrain.UserError as error:
         if not stacks.IS_PINNED and "needs Python 3.11" in str(error):
             pytest.skip("needs the pinned stack")
+        if "--open_ports" in str(error) and not private_network.is_available():
+            pytest.skip("needs a network namespace")
         raise
 
 

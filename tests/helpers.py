@@ -31,11 +31,11 @@ def start(*arguments, log="output.log", **options):
         return subprocess.Popen(command(*arguments), stdout=output, stderr=output, **options)
 
 
-def wait_for(condition, seconds=180):
+def wait_for(condition, seconds=180, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 

@@ -91,3 +91,9 @@ class ClusterSettings:
         "gone silent.",
         within=POSITIVE, may_change=True,
     )  # fmt: skip
+    open_ports: bool = option(
+        False, boolean,
+        "Where the system allows no network namespace, let TFF's worker or a local cluster listen "
+        "on ports through which anyone on the network can run code as you.",
+        may_change=True,
+    )  # fmt: skip

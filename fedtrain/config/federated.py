@@ -45,8 +45,9 @@ class FederatedSettings:
 
     engine: str = option(
         "auto", text,
-        "What runs a round. auto takes tff where it is installed and the round needs only the sum "
-        "of the clients' updates; compiled is faster and opens no port; sites is that of serve.",
+        "What runs a round. auto takes tff where it is installed, its worker can have a private "
+        "network, and the round needs only the sum of the clients' updates. compiled is faster, "
+        "and sites is that of serve.",
         choices=("auto", "tff", "compiled", "sites"), scopes=(FEDERATED,), may_change=True,
     )  # fmt: skip
     fast_paths: bool = option(

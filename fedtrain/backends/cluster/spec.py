@@ -11,10 +11,15 @@ from typing import NamedTuple
 
 from fedtrain.config import Config
 from fedtrain.errors import UserError, listing
-from fedtrain.system import memory, paths
+from fedtrain.system import memory, paths, private_network
 from fedtrain.system.processes import free_ports
 
 _LEAST_BYTES_PER_TASK = 10**8  # Importing TensorFlow takes more than this.
+
+LOCAL_TASKS = private_network.Servers(
+    "A cluster on this machine",
+    "Train in one process, with another --backend than parameter_server and no --num_workers",
+)
 
 
 class Task(NamedTuple):
@@ -34,10 +39,12 @@ class Cluster:
 
     Attributes:
       addresses: TF_CONFIG's "cluster", without the evaluator.
+      is_local: whether all its servers run on this machine, so that no other needs to reach them.
     """
 
     addresses: dict[str, list[str]]
     started_here: tuple[Task, ...]
+    is_local: bool = False
 
     @property
     def task(self) -> Task:
@@ -71,7 +78,12 @@ def on_this_machine(config: Config, evaluator: bool = False) -> Cluster:
         "ps": addresses[1 + workers :],
     }
     jobs = {kind: hosts for kind, hosts in jobs.items() if hosts}
-    return Cluster(jobs, (CHIEF, *Cluster(jobs, ()).servers, *[EVALUATOR] * evaluator))
+    return Cluster(jobs, (CHIEF, *Cluster(jobs, ()).servers, *[EVALUATOR] * evaluator), True)
+
+
+def check_local_ports(config: Config) -> None:
+    """Refuses a cluster on this machine whose ports could not be kept private."""
+    private_network.check(LOCAL_TASKS, config.open_ports)
 
 
 def parse_tf_config() -> Cluster | None:

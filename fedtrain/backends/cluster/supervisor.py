@@ -12,10 +12,10 @@ import uuid
 from fedtrain.backends.cluster import task as tasks
 from fedtrain.backends.cluster.job import Job
 from fedtrain.backends.cluster.shared_files import POLL_SECONDS, ChangeTimer, SharedFiles
-from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR, Cluster, Task
+from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR, LOCAL_TASKS, Cluster, Task
 from fedtrain.errors import RunError
 from fedtrain.runs.recorder import Recorder
-from fedtrain.system import clock
+from fedtrain.system import clock, private_network
 from fedtrain.system.processes import Child
 from fedtrain.system.signals import StopSignals
 
@@ -30,18 +30,13 @@ def run_tasks(job: Job, cluster: Cluster, recorder: Recorder, signals: StopSigna
     files = SharedFiles(job.run, uuid.uuid4().hex[:12])
     shutil.rmtree(job.run.cluster, ignore_errors=True)
     files.folder.mkdir(parents=True)
-    if cluster.addresses:
-        ports = ", ".join(f"{t} on {cluster.addresses[t.type][t.number]}" for t in cluster.servers)
-        log.info(
-            "Cluster: %s. The tasks listen on every interface, without authentication. Logs: %s",
-            ports, job.run.logs,
-        )  # fmt: skip
     phase, children = "failed", {}
     try:
         job.write(files.folder)
-        with signals.held():
+        with signals.held(), _network_for(cluster, job) as network:
+            _announce(cluster, job, is_private=network is not None)
             for task in cluster.started_here:
-                children[task] = tasks.start(files, cluster, task)
+                children[task] = tasks.start(files, cluster, task, network)
             _Supervisor(job, files, cluster, children, recorder, signals).watch()
         phase = "finished"
     finally:
@@ -50,6 +45,27 @@ def run_tasks(job: Job, cluster: Cluster, recorder: Recorder, signals: StopSigna
         shutil.rmtree(files.folder, ignore_errors=True)
         with contextlib.suppress(OSError):  # A full disk must not hide the real error.
             files.write_state(phase=phase, target=job.config.target_step)
+
+
+def _network_for(
+    cluster: Cluster, job: Job
+) -> contextlib.AbstractContextManager[private_network.PrivateNetwork | None]:
+    """A local cluster's tasks report through files, so nothing outside needs to reach them."""
+    if not cluster.is_local:
+        return contextlib.nullcontext()
+    return private_network.for_servers(LOCAL_TASKS, job.config.open_ports)
+
+
+def _announce(cluster: Cluster, job: Job, is_private: bool) -> None:
+    if is_private:
+        names = ", ".join(map(str, cluster.servers))
+        log.info("Cluster: %s, in a private network. Logs: %s", names, job.run.logs)
+    elif cluster.addresses:
+        ports = ", ".join(f"{t} on {cluster.addresses[t.type][t.number]}" for t in cluster.servers)
+        log.info(
+            "Cluster: %s. The tasks listen on every interface, without authentication. Logs: %s",
+            ports, job.run.logs,
+        )  # fmt: skip
 
 
 class _Supervisor:

@@ -17,10 +17,16 @@ from fedtrain.backends.cluster.shared_files import Connection, SharedFiles
 from fedtrain.errors import RunError, UserError
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.system import kernels, memory, paths
+from fedtrain.system.private_network import PrivateNetwork
 from fedtrain.system.processes import Child
 
 
-def start(files: SharedFiles, cluster: spec.Cluster, task: spec.Task) -> Child:
+def start(
+    files: SharedFiles,
+    cluster: spec.Cluster,
+    task: spec.Task,
+    network: PrivateNetwork | None = None,
+) -> Child:
     files.run.logs.mkdir(exist_ok=True)
     place = [paths.for_tensorflow(files.run.path), files.attempt]
     environment = {
@@ -32,6 +38,7 @@ def start(files: SharedFiles, cluster: spec.Cluster, task: spec.Task) -> Child:
     }
     program = f"from {__name__} import main; main()"
     command = [sys.executable, "-c", program, *place, task.type, str(task.number)]
+    command = network.command(command) if network else command
     return Child(str(task), command, files.run.logs / f"{task}.log", environment)
 
 

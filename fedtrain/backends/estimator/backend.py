@@ -36,6 +36,7 @@ class EstimatorBackend(Backend):
         self._cluster = spec.from_environment(config)
         if not self._cluster and (config.num_workers or config.num_ps):
             config = config.with_defaults(num_workers=1, num_ps=1)
+            spec.check_local_ports(config)
         self._in_process = not (self._cluster or config.num_workers or config.mirrored)
         if not self._in_process:
             refuse_closures(config)

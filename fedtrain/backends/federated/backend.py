@@ -36,6 +36,8 @@ class FederatedBackend(Backend):
         self._on_cluster = bool(self._cluster or config.num_workers)
         if self._on_cluster:
             refuse_closures(_portable(config))
+        if config.num_workers and not self._cluster:
+            spec.check_local_ports(config)
         self._data = data
         if config.baselines and (data.test_owners is None or not len(data.test)):
             raise UserError("--baselines needs a test set whose rows belong to clients.")

@@ -12,6 +12,7 @@ from fedtrain.backends.federated.client import Setup
 from fedtrain.backends.federated.engines import tff_install
 from fedtrain.bridge import layers
 from fedtrain.errors import UserError
+from fedtrain.system import private_network
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 class Combination:
     choice: AlgorithmChoice
     engine: str
+    open_ports: bool
     aggregator: object
     assumed_faulty: float
     class_weights: tuple[str, ...]
@@ -167,7 +169,10 @@ def choose_engine(combination: Combination, setup: Setup, on_cluster: bool) -> s
         by_client = (
             setup.properties.state or setup.variables.local or combination.aggregator != "mean"
         )
-        engine = "tff" if tff_install.is_installed() and not by_client else "compiled"
-    if engine == "tff" and not tff_install.is_installed():
-        raise UserError(tff_install.instructions())
+        takes_tff = tff_install.is_installed() and not by_client and private_network.is_available()
+        return "tff" if takes_tff else "compiled"
+    if engine == "tff":
+        if not tff_install.is_installed():
+            raise UserError(tff_install.instructions())
+        private_network.check(tff_install.WORKER, combination.open_ports)
     return engine

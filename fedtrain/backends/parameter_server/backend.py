@@ -29,8 +29,10 @@ class ParameterServerBackend(Backend):
         if config.step_fn:
             references.load(config.step_fn, "--step_fn")
         self._cluster = spec.from_environment(config)
-        self.config = config if self._cluster else config.with_defaults(num_workers=2, num_ps=1)
-        self._data = data
+        if not self._cluster:
+            config = config.with_defaults(num_workers=2, num_ps=1)
+            spec.check_local_ports(config)
+        self.config, self._data = config, data
         # Sharded variables cannot be loaded without a cluster, so the export is made from this one.
         settings = config.select(ModelSettings)
         self._model = build_model(settings, data.schema)

@@ -30,9 +30,12 @@ _REFUSED = {
     ),
     "test_clients": "every site trains; one that only tests can run evaluate on the export",
     "num_workers": "the sites do the training",
+    "open_ports": "its one port admits only the invited sites",
     "tff_aggregator": "that needs TensorFlow Federated; see --secure_aggregation",
     "track_dissimilarity": "the sites would have to show their gradients",
 }
+# Of those, these may be given as false.
+_SWITCHES = ("open_ports", "track_dissimilarity")
 # These may be given only with the value that they have across sites anyway.
 _FIXED = {
     "partition": (("files",), _ONE_CLIENT),
@@ -46,7 +49,7 @@ SERVED = [name for name in OPTIONS if name not in _REFUSED and name not in ("par
 
 def config_from(options: Mapping[str, object]) -> Config:
     for name, value in options.items():
-        if name in _REFUSED and not (name == "track_dissimilarity" and _is_off(name, value)):
+        if name in _REFUSED and not (name in _SWITCHES and _is_off(name, value)):
             raise UserError(f"serve cannot take --{name}: {_REFUSED[name]}. Remove it.")
         if name in _FIXED and OPTIONS[name].checked(name, value) not in _FIXED[name][0]:
             raise UserError(f"serve cannot take --{name}={value}: {_FIXED[name][1]}. Remove it.")

@@ -25,6 +25,7 @@ class TffSettings:
     model: object
     seed: int
     cluster_timeout: float
+    open_ports: bool
 
 
 class Computations:
@@ -110,7 +111,9 @@ class TffEngine:
         self._stack = contextlib.ExitStack()
         settings = computations.settings
         onednn = kernels.wants_onednn(settings.model, federation.schema.input_shape)
-        self._stack.enter_context(tff_runtime(onednn, settings.cluster_timeout))
+        self._stack.enter_context(
+            tff_runtime(onednn, settings.cluster_timeout, settings.open_ports)
+        )
 
     def client_data(self, round_number: int) -> list[Block]:
         """The second argument of `process.next` for a round, counted from 1."""

@@ -1,4 +1,4 @@
-"""Whether TensorFlow Federated is installed, and how to add it.
+"""Whether TensorFlow Federated is installed, and what a user is told if it cannot run.
 
 TFF 0.87.0 pins a jaxlib that PyPI no longer has, so pip cannot resolve it, and no package can name
 it as a requirement. It works with the versions below.
@@ -10,8 +10,9 @@ import importlib.util
 import shlex
 import sys
 
-from fedtrain.system import stacks
+from fedtrain.system import private_network, stacks
 
+WORKER = private_network.Servers("TFF's worker", "Train with --engine=compiled")
 TFF = "tensorflow-federated==0.87.0"
 REQUIREMENTS = (
     "attrs~=23.1",

@@ -19,9 +19,10 @@ from pathlib import Path
 
 import grpc
 
+from fedtrain.backends.federated.engines import tff_install
 from fedtrain.backends.federated.engines._tff import tff
 from fedtrain.errors import RunError, first_line
-from fedtrain.system import clock, kernels
+from fedtrain.system import clock, kernels, private_network
 from fedtrain.system.processes import Child, free_ports
 
 log = logging.getLogger(__name__)
@@ -111,19 +112,27 @@ class _Stub(tff.framework.RemoteExecutorGrpcStub):
 
 
 @contextlib.contextmanager
-def tff_runtime(onednn: bool, timeout: float) -> Iterator[None]:
+def tff_runtime(onednn: bool, timeout: float, open_ports: bool = False) -> Iterator[None]:
     """In this block TFF computations run on a worker that ends with the block or the process."""
     binary = Path(tff.__file__).parent / "data" / "worker_binary"
     [port] = free_ports(1)
+    command = [
+        str(binary),
+        f"--port={port}",
+        f"--max_concurrent_computation_calls={kernels.cores()}",
+    ]
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # Its mode is 0700.
+        network = stack.enter_context(private_network.for_servers(tff_install.WORKER, open_ports))
+        if network:
+            command = network.command(command)
+            address = "unix:" + stack.enter_context(network.relay(port, folder))
+        else:
+            address = f"127.0.0.1:{port}"
+            log.info("TFF's worker listens on port %d, without authentication.", port)
         worker = Child(
             "TFF's worker",
-            [
-                str(binary),
-                f"--port={port}",
-                f"--max_concurrent_computation_calls={kernels.cores()}",
-            ],
+            command,
             folder / "worker.log",
             # Small dense steps are fastest on one thread each; convolutions want them all.
             {
@@ -132,12 +141,7 @@ def tff_runtime(onednn: bool, timeout: float) -> Iterator[None]:
             },
         )
         stack.callback(worker.stop)
-        log.info(
-            "Engine tff: its worker listens on port %d, without authentication. "
-            "--engine=compiled is faster and opens no port.",
-            port,
-        )
-        channel = grpc.insecure_channel(f"127.0.0.1:{port}", _CHANNEL_OPTIONS)
+        channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
         stack.callback(channel.close)
         watchdog = _Watchdog(channel, worker, timeout)
         stub = _Stub(channel, worker, watchdog)
