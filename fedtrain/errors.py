@@ -1,4 +1,4 @@
-"""The three ways in which a command ends early."""
+"""The ways in which a command ends early."""
 
 from __future__ import annotations
 
@@ -13,6 +13,10 @@ class UserError(ValueError):
 
 class RunError(RuntimeError):
     """A run that failed under way. Its last checkpoint is kept; the exit status is 1."""
+
+
+class Diverged(RunError):
+    """Training gave weights or losses that are not finite."""
 
 
 class Interrupted(KeyboardInterrupt):

@@ -19,10 +19,11 @@ from fedtrain.config import Config, scopes
 from fedtrain.data.dataset import Dataset, prepare
 from fedtrain.data.schema import Schema
 from fedtrain.errors import Interrupted, RunError, UserError, first_line
+from fedtrain.reports import notices
 from fedtrain.reports.findings import Findings
 from fedtrain.reports.run_page import begin_report, write_report
 from fedtrain.reports.summary import summarise
-from fedtrain.runs import crossing, identity, resuming, storage
+from fedtrain.runs import crossing, divergence, identity, noise_key, resuming, storage
 from fedtrain.runs.callbacks import Callback, Record, RunInfo
 from fedtrain.runs.checkpoints import Checkpoint, Checkpoints
 from fedtrain.runs.directory import RunDirectory
@@ -44,7 +45,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # A run keeps these defaults as it first found them.
-LASTING = ("horizon", "text_revision", "text_pooling")
+LASTING = ("horizon", "stability_guard", "text_revision", "text_pooling")
 
 
 class Backend(abc.ABC):
@@ -161,15 +162,17 @@ class Trainer:
         of_format_1 = run is not None and run.is_of_format_1
         if of_format_1 and not config.federated:  # Its sweeps left --partition out of such runs.
             config = dataclasses.replace(config, partition=None)
+        if run and of_format_1:  # It clipped on a table by default.
+            config = config.with_defaults(clip_norm=run.stored_setting("clip_norm"))
         data, config = load_data(config, of_format_1)
-        if of_format_1:  # Where tables now get the stability guard, it clipped.
-            config = config.with_defaults(clip_norm=1.0)
         this_run = identity.identity(config, data.fingerprint, of_format_1)
         if run:
             run.check_same_run(this_run)
             if summary := run.finished_summary(config.target_step):
                 log.info("%s has finished, at %s %d.", run.path, config.step_name, summary["step"])
                 history = resuming.history_of_finished(run, summary["step"], config.step_name)
+                if config.private and not run.has_secret_noise:
+                    log.warning(notices.UNPROTECTED)
                 return Result(run.path, summary, history)
 
         refuse_lapses(warm_start_lapses(config), run)
@@ -189,7 +192,10 @@ class Trainer:
         ):
             train = functools.partial(backend.train, run, signals=signals)
             options = identity.portable_options(backend.config)
-            history = go_on(run, backend.config, options, data.describe(), self._callbacks, train)
+            advice = functools.partial(divergence.advice_for_rows, config, data)
+            history = go_on(
+                run, backend.config, options, data.describe(), self._callbacks, train, advice
+            )
             summary = self._conclude(backend, data, run, history, started)
         result = Result(run.path, summary, history)
         for callback in self._callbacks:
@@ -226,13 +232,15 @@ class Trainer:
         scoring = Scoring(data.schema.task, config.select(ScoringSettings))
         tested = Testing(run, data, scoring, by_client._replace(baselines=backend.baselines()))
         findings, options = Findings.of(data, tested), identity.portable_options(config)
-        summary = summarise(config, options, history, last.step, chosen.step, findings)
+        summary = summarise(config, run, options, history, last.step, chosen.step, findings)
         summary["local_layers"] = notes.local_layers
         summary["validation"] = validation or (
             summary["validation"] and summary["validation"] | matrix
         )
         summary["timings"]["last_attempt_seconds"] = time.perf_counter() - started
-        write_report(run, summary, history, findings)
+        write_report(
+            run, summary, history, findings, notices.announced(config, run, summary, history)
+        )
         storage.write_json(run.summary, summary)
         return storage.read_json(run.summary)
 
@@ -262,10 +270,12 @@ def go_on(
     description: dict[str, object],
     callbacks: Sequence[Callback],
     train: Callable[[int, Recorder], None],
+    advice: divergence.Advice,
 ) -> list[Record]:
     """Calls `train` with the step of the latest checkpoint, and returns all the run's records.
 
     `options` go into flags.txt, and the `description` of the data goes to the callbacks.
+    `advice` names a lower learning rate, in case training diverges.
     """
     start = Checkpoints(run.checkpoints).latest().step
     if start > config.target_step:
@@ -282,8 +292,11 @@ def go_on(
         for callback in callbacks:
             callback.on_start(RunInfo(config, run.path, start, description))
         if start < config.target_step and not recorder.stop_requested:
-            train(start, recorder)
+            with divergence.advising(advice):
+                train(start, recorder)
+        noise_key.delete(run)
         recorder.announce_pending()
+    divergence.warn_if_any_diverged(recorder.history, advice)
     return recorder.history
 
 

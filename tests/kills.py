@@ -22,7 +22,7 @@ RUNS = {
     "fedprox, compiled": ["--backend=fedprox", "--engine=compiled", *FEDERATED],
     "fedavg, SCAFFOLD": ["--scaffold", "--server_optimizer=yogi", *FEDERATED],
     "fedavg, private": ["--engine=compiled", "--update_clip_norm=1", "--target_epsilon=50",
-                        *FEDERATED],
+                        "--noise_seed=0", *FEDERATED],
     "fedprox, tff": ["--backend=fedprox", "--engine=tff", "--adaptive_mu", *FEDERATED],
     "fedavg, tff": ["--engine=tff", "--server_optimizer=adam", *FEDERATED],
     "fedavg, 2 workers": ["--num_workers=2", *FEDERATED],

@@ -1,12 +1,17 @@
-"""The default for tables keeps training stable, and does not bias the fit as clipping does."""
+"""SGD is SGD, unless the default rate could diverge. Then the guard acts, and says so."""
+
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import recall_score
 
 import fedtrain
+from fedtrain.cli import flags
+from fedtrain.data.dataset import prepare
 from tests import reference, user_models
 from tests.helpers import NO_SPLIT, assert_close, exported_weights, slow, weights
 
@@ -26,19 +31,24 @@ def wide_table():
 X, Y = wide_table()
 IN_ORDER = {
     "data": table(X, Y), "label": "y", "shuffle": False, "optimizer": "sgd", "learning_rate": 0.05,
-    "batch_size": 6, "weight_decay": 0.1, **NO_SPLIT,
+    "batch_size": 6, "weight_decay": 0.1, "stability_guard": True, **NO_SPLIT,
 }  # fmt: skip
 ONE_CLIENT = {"num_clients": 1, "rounds": 1}
 ESTIMATOR = {"backend": "estimator", "steps": 4}
 SERVERS = {"backend": "parameter_server", "num_workers": 1, "steps": 4}
 
 
+def rates_used(rates=(0.05,) * 4, batch=6):
+    norms = [(X[rows] ** 2).sum(axis=1).mean() for rows in reference.in_order(24, batch)]
+    return np.minimum(rates, 1 / (2 * np.array(norms)))
+
+
 def replay(rates=(0.05,) * 4, batch=6, guarded=True):
-    model, factors = reference.zeros(12, 3), []
-    for rows, rate in zip(reference.in_order(24, batch), rates):
-        factors.append(min(1, 1 / (2 * rate * (X[rows] ** 2).sum(axis=1).mean())) if guarded else 1)
+    model = reference.zeros(12, 3)
+    factors = rates_used(rates, batch) / rates if guarded else np.ones(4)
+    for rows, rate, factor in zip(reference.in_order(24, batch), rates, factors):
         _, gradients = reference.loss_and_gradients(model, X[rows], Y[rows])
-        model = [w - rate * (factors[-1] * g + 0.1 * w) for w, g in zip(model, gradients)]
+        model = [w - rate * (factor * g + 0.1 * w) for w, g in zip(model, gradients)]
     assert min(factors) < 0.9 or not guarded
     return model
 
@@ -55,20 +65,29 @@ def replay(rates=(0.05,) * 4, batch=6, guarded=True):
     ],
     ids=["compiled", "plain", "tff", "estimator", "parameter server", "own step"],
 )
-def test_it_scales_the_losss_gradient_by_the_batchs_inputs(train, place):
-    result = train(**IN_ORDER, **place)
+def test_it_scales_the_losss_gradient_by_the_batchs_inputs_and_says_so(train, place, caplog):
+    caplog.set_level("INFO", "fedtrain")
+    result, used = train(**IN_ORDER, **place), rates_used().mean()
     assert_close(exported_weights(result), replay())
     assert result.summary["stability_guard"]
+    assert result.history[-1]["train"]["learning_rate"] == pytest.approx(used, rel=1e-5)
+    assert result.summary["learning_rate_used"] == pytest.approx(used, rel=1e-5)
+    for text in (caplog.text, (result.run_dir / "report.html").read_text()):
+        assert f"the learning rate was in effect {used:.3g}" in text
 
 
 def test_padding_does_not_count_in_a_short_batch(fit):
-    assert_close(weights(fit(**{**IN_ORDER, "batch_size": 7}, **ONE_CLIENT)), replay(batch=7))
+    result = fit(**{**IN_ORDER, "batch_size": 7}, **ONE_CLIENT)
+    assert_close(weights(result), replay(batch=7))
+    assert result.history[0]["train"]["learning_rate"] == pytest.approx(rates_used(batch=7).mean())
 
 
 def test_it_follows_the_schedule(train):
     falling = {"schedule": "linear", "final_rate_share": 0.2}
     result = train(**{**IN_ORDER, "learning_rate": 0.1}, **falling, **ESTIMATOR)
     assert_close(exported_weights(result), replay(rates=(0.1, 0.08, 0.06, 0.04)))
+    used = rates_used((0.1, 0.08, 0.06, 0.04)).mean()
+    assert result.summary["learning_rate_used"] == pytest.approx(used, rel=1e-5)
 
 
 @pytest.mark.slow
@@ -85,11 +104,60 @@ def test_a_model_fn_gets_it_with_its_optimizer(fit):
     assert_close(found, replay())
 
 
-def test_clip_norm_turns_it_off_and_arrays_do_without_it(fit):
-    plain = replay(guarded=False)
-    assert_close(weights(fit(clip_norm=0, **IN_ORDER, **ONE_CLIENT)), plain)
-    arrays = {**IN_ORDER, "data": (X, Y), "label": None}
-    assert_close(weights(fit(**arrays, **ONE_CLIENT)), plain)
+NUMBERS = {"data": table(X, X[:, 0] + Y / 3), "label": "y"}
+
+
+def squared_error(labels, outputs):
+    return (labels - outputs)[:, 0] ** 2
+
+
+def absolute_error(labels, outputs):
+    return abs(labels - outputs)[:, 0]
+
+
+@pytest.mark.parametrize(
+    "options, is_on",
+    [
+        (NUMBERS, True),
+        ({**NUMBERS, "backend": "parameter_server"}, True),
+        ({**NUMBERS, "loss": squared_error}, True),
+        ({**NUMBERS, "loss": absolute_error}, False),
+        ({**NUMBERS, "learning_rate": 0.05}, False),
+        ({**NUMBERS, "clip_norm": 0}, False),
+        ({**NUMBERS, "stability_guard": False}, False),
+        ({"data": (X, X[:, 0])}, False),
+        ({"data": table(X, Y), "label": "y"}, False),
+    ],
+)
+def test_it_is_on_only_for_unbounded_gradients_on_a_table_at_the_default_rate(options, is_on):
+    _, config = prepare(fedtrain.Config.from_options(**options))
+    assert config.stability_guard is is_on
+
+
+def test_arrays_are_refused_it(fit):
+    with pytest.raises(fedtrain.UserError, match="--stability_guard is for a table"):
+        fit(data=(X, Y), stability_guard=True)
+
+
+@pytest.mark.parametrize("given", [None, 0.05, 0.4])
+def test_classes_are_learnt_by_plain_sgd_at_the_rate_that_is_recorded(fit, given):
+    result = fit(**{**IN_ORDER, "stability_guard": None, "learning_rate": given}, **ONE_CLIENT)
+    assert_close(weights(result), replay((given or 0.05,) * 4, guarded=False))
+    assert result.history[0]["train"]["learning_rate"] == (given or 0.05)
+
+
+def test_an_mlp_learns_the_digits_table_in_five_rounds(fit):
+    result = fit(data=table(*load_digits(return_X_y=True)), label="y", model="mlp", rounds=5)
+    assert result.history[-1]["validation"]["accuracy"] > 0.85
+
+
+def test_a_run_keeps_it_when_it_is_continued_from_its_flags(fit):
+    """flags.txt states the learning rate, which in a new run would turn the guard off."""
+    fit(run_dir="run", rounds=1, **NUMBERS)
+    stored = flags.parse(["--flagfile=run/flags.txt"]).options
+    continued = fit(**{**stored, **NUMBERS, "run_dir": "run", "rounds": 2})
+    assert_close(weights(continued), weights(fit(rounds=2, **NUMBERS)), atol=0)
+    assert continued.history[-1]["train"]["guard_factor"] < 1
 
 
 def test_rare_positives_under_balanced_weights_are_found_without_a_warning(train, caplog):
@@ -114,13 +182,40 @@ def test_a_target_that_is_mostly_zero_keeps_its_mean(train):
     assert predicted.mean() == pytest.approx(y.mean(), rel=0.15)
 
 
-def test_a_regression_on_many_related_columns_does_not_diverge(fit):
+def related_columns():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(300, 1)) + 0.1 * rng.normal(size=(300, 60))
-    options = {"data": table(x, x[:, 0]), "label": "y", "rounds": 30}
-    assert fit(**options).history[-1]["validation"]["r2"] > 0.95
+    return {"data": table(x, x[:, 0]), "label": "y"}
+
+
+def test_a_regression_on_many_related_columns_does_not_diverge(fit):
+    assert fit(rounds=30, **related_columns()).history[-1]["validation"]["r2"] > 0.95
     with pytest.raises(fedtrain.RunError, match="diverged"):
-        fit(clip_norm=0, **options)
+        fit(stability_guard=False, rounds=30, **related_columns())
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        {"rounds": 30},
+        {"rounds": 30, "model": "mlp"},
+        {"rounds": 30, "optimizer": "momentum", "local_epochs": 3},
+        slow({"backend": "estimator", "optimizer": "sgd", "steps": 200}),
+        slow({**SERVERS, "optimizer": "sgd", "steps": 200}),
+    ],
+    ids=["linear", "mlp", "momentum", "estimator", "parameter server"],
+)
+def test_a_given_rate_that_diverges_is_answered_with_one_that_does_not(fit, place):
+    with pytest.raises(fedtrain.RunError, match="diverged") as failure:
+        fit(learning_rate=0.5, **place, **related_columns())
+    [advised] = re.findall(r"--learning_rate=([0-9.e-]+)", str(failure.value))
+    result = fit(learning_rate=advised, **place, **related_columns())
+    assert result.history[-1]["validation"]["r2"] > 0.9
+
+
+def test_a_run_that_ends_before_it_overflows_gets_the_advice_too(fit, caplog):
+    fit(learning_rate=0.05, rounds=3, **related_columns())
+    assert re.search("The training loss has grown to .* Use --learning_rate=0.00", caplog.text)
 
 
 def test_a_bad_model_is_still_warned_of_under_class_weights(train, caplog):

@@ -7,6 +7,7 @@ from fedtrain.backends import load_backend
 from fedtrain.backends.federated.backend import FederatedBackend
 from fedtrain.backends.federated.plans import Planner, PlanSettings
 from fedtrain.data.dataset import prepare
+from fedtrain.system.secret_draws import SecretDraws
 from fedtrain.trainer import load_data
 
 
@@ -30,7 +31,8 @@ def federation(**options):
 
 def planner(**options):
     data, config = prepare(fedtrain.Config.from_options(**options))
-    return Planner(config.select(PlanSettings), data.clients, data.examples)
+    draws = SecretDraws(config.noise_seed)
+    return Planner(config.select(PlanSettings), data.clients, data.examples, draws)
 
 
 def rows_of_steps(work):

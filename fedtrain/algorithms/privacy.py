@@ -4,7 +4,8 @@
 
 Each client joins a round independently with probability clients_per_round / clients. With equal
 weights and that fixed denominator, a round is exactly the Poisson-sampled Gaussian mechanism that
-the accountant is told of.
+the accountant is told of. It holds only while the noise and the sample are secret, so both come
+from `SecretDraws`, and not from --seed.
 """
 
 from __future__ import annotations
@@ -16,8 +17,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedtrain.bridge import tf
+from fedtrain.bridge import Arrays, tf
 from fedtrain.errors import UserError
+from fedtrain.system.secret_draws import SecretDraws
 from fedtrain.tasks.metrics import finite
 
 log = logging.getLogger(__name__)
@@ -32,14 +34,13 @@ class PrivacySettings:
     clients_per_round: int
     rounds: int
     horizon: int
-    seed: int
 
 
 class Privacy:
-    def __init__(self, settings: PrivacySettings, population: int) -> None:
+    def __init__(self, settings: PrivacySettings, population: int, draws: SecretDraws) -> None:
         import dp_accounting  # It is slow to import.
 
-        self._settings = settings
+        self._settings, self._draws = settings, draws
         self._rdp = dp_accounting.rdp
         self._event = lambda z, rounds: dp_accounting.SelfComposedDpEvent(
             dp_accounting.PoissonSampledDpEvent(
@@ -88,18 +89,14 @@ class Privacy:
             "noise_multiplier": self.noise_multiplier,
         }
 
-    def noised_mean(self, sums: Sequence[tf.Tensor], round_number: tf.Tensor) -> list[tf.Tensor]:
-        settings = self._settings
-        deviation = np.float32(self.noise_multiplier * settings.update_clip_norm)
-        noise = self.noise([total.shape for total in sums], deviation, round_number)
-        return [(total + part) / settings.clients_per_round for total, part in zip(sums, noise)]
+    def noise(self, like: Sequence[tf.TensorSpec], round_number: int) -> Arrays:
+        """The noise for the sum of a round's updates, which is added before the server's step."""
+        deviation = self.noise_multiplier * self._settings.update_clip_norm
+        sizes = [spec.shape.num_elements() for spec in like]
+        values = deviation * self._draws.normal("noise", round_number, sum(sizes))
+        parts = np.split(values.astype(np.float32), np.cumsum(sizes)[:-1])
+        return tuple(part.reshape(spec.shape) for part, spec in zip(parts, like, strict=True))
 
-    def noise(
-        self, shapes: Sequence[tf.TensorShape], deviation: np.float32, round_number: tf.Tensor
-    ) -> list[tf.Tensor]:
-        seed = [self._settings.seed, round_number]
-        keys = tf.random.experimental.stateless_split(seed, len(shapes))
-        return [
-            tf.random.stateless_normal(shape, keys[i], 0.0, deviation)
-            for i, shape in enumerate(shapes)
-        ]
+    def mean(self, noised_sums: Sequence[tf.Tensor]) -> tuple[tf.Tensor, ...]:
+        """Divides by the expected number of clients, since the real one is a secret."""
+        return tuple(total / self._settings.clients_per_round for total in noised_sums)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import copy
 import dataclasses
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from fedtrain.algorithms import stability
 from fedtrain.algorithms.schedules import Schedule
 from fedtrain.bridge import tf
 from fedtrain.bridge.installed import keras
-from fedtrain.errors import RunError
+from fedtrain.errors import Diverged
 
 Pairs = list[tuple[tf.Tensor, tf.Variable]]
 
@@ -17,7 +20,7 @@ Pairs = list[tuple[tf.Tensor, tf.Variable]]
 @dataclasses.dataclass(frozen=True)
 class OptimizerSettings:
     optimizer: str
-    clip_norm: float | None
+    clip_norm: float
     stability_guard: bool
     weight_decay: float
     schedule: Schedule
@@ -67,8 +70,13 @@ def guarded(optimizer: keras.Optimizer, squared_norms: tf.Tensor) -> keras.Optim
     return result
 
 
-def diverged(step: int) -> RunError:
-    return RunError(
-        f"Training diverged after step {step}. Lower --learning_rate, set --clip_norm, or scale "
-        "the features. The last good checkpoint is kept."
-    )
+def guard_record(
+    schedule: Schedule, last_step: int, mean_squared_norms: ArrayLike
+) -> dict[str, float]:
+    """What a record says of the guarded steps up to `last_step`, from their batches' norms."""
+    steps = np.arange(last_step - np.size(mean_squared_norms), last_step).clip(0)
+    return stability.record(mean_squared_norms, schedule.rate(steps))
+
+
+def diverged(step: int) -> Diverged:
+    return Diverged(f"Training diverged after step {step}.")

@@ -31,7 +31,6 @@ from fedtrain.config.options import Option, Scope
 from fedtrain.config.scopes import (
     AGGREGATORS,
     FEDERATED_BACKENDS,
-    LEARNING_RATES,
     MODELS,
     SEQUENCE_MODELS,
 )
@@ -110,11 +109,6 @@ class Config(
         return self.backend == "fedprox"
 
     @property
-    def stability_guard(self) -> bool:
-        """Once the data is read, --clip_norm is still unset only for a table."""
-        return self.clip_norm is None
-
-    @property
     def validation_share(self) -> float:
         """The share of --data that is split off for validation."""
         return self.validation_fraction if self.validation_data is None else 0.0
@@ -169,7 +163,6 @@ class Config(
             horizon=self.target_step,
             weighting="uniform" if self.private else "examples",
             optimizer=optimizer,
-            learning_rate=LEARNING_RATES[optimizer],
             batch_size=10 if self.federated else 64,
             straggler_policy="keep" if self.backend == "fedprox" else "drop",
             server_learning_rate=1.0 if self.server_optimizer in ("sgd", "momentum") else 0.01,

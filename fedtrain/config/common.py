@@ -56,8 +56,11 @@ class RunSettings:
         may_change=True,
     )  # fmt: skip
     seed: int = option(
-        0, integer, "Seed of the weights, sampling, shuffling and dropout.", within=SEED
-    )
+        0, integer,
+        "Seed of the weights, sampling, shuffling and dropout, but not of a private run's noise "
+        "and sampling.",
+        within=SEED,
+    )  # fmt: skip
     data_seed: int = option(
         None, integer, "Seed of the data's draw, split and partition. Default: --seed.", within=SEED
     )
@@ -329,11 +332,16 @@ class OptimizerSettings:
         within=NOT_NEGATIVE,
     )  # fmt: skip
     shuffle: bool = option(True, boolean, "Visit the examples in a new order each epoch.")
-    clip_norm: float | None = option(
+    clip_norm: float = option(
         None, number,
-        "Largest norm of a batch's gradient; 0 does not clip. Default: 0, and tables then get the "
-        "stability guard, which any value given here turns off; 1 for a sequence model.",
+        "Largest norm of a batch's gradient; 0 does not clip. Default: 0, or 1 for a sequence "
+        "model.",
         within=NOT_NEGATIVE,
+    )  # fmt: skip
+    stability_guard: bool = option(
+        None, boolean,
+        "Shorten the steps that could diverge on a table. Default: true for a loss with unbounded "
+        "gradients, as in regression, unless --learning_rate or --clip_norm is given.",
     )  # fmt: skip
     weight_decay: float = option(
         0.0, number, "Adds this multiple of each weight to its gradient.", within=NOT_NEGATIVE

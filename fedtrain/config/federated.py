@@ -9,6 +9,7 @@ from fedtrain.config.options import (
     FRACTION,
     NOT_NEGATIVE,
     POSITIVE,
+    SEED,
     SHARE,
     Range,
     Scope,
@@ -236,4 +237,10 @@ class PrivacySettings:
         1e-5, number, "The delta at which epsilon is stated.",
         within=Range("above 0 and below 1", lambda delta: 0 < delta < 1),
         scopes=(FEDERATED, given("noise_multiplier", "target_epsilon")),
+    )  # fmt: skip
+    noise_seed: int | None = option(
+        None, integer,
+        "Draw the noise and the sample from this seed, for an experiment that must repeat. The run "
+        "then gives no protection. Default: a secret key.",
+        within=SEED, scopes=(FEDERATED, given("noise_multiplier", "target_epsilon")),
     )  # fmt: skip

@@ -33,6 +33,11 @@ class Batches(NamedTuple):
     positions: np.ndarray
     sizes: np.ndarray
 
+    def means_of(self, values: np.ndarray) -> np.ndarray:
+        """Takes a value for each row of the data set, and returns each batch's mean."""
+        is_real = np.arange(self.positions.shape[1]) < self.sizes[:, None]
+        return values[self.rows[self.positions]].sum(axis=1, where=is_real) / self.sizes
+
 
 class ClientData(NamedTuple):
     """One client's rows.

@@ -254,7 +254,7 @@ def prepare(
         schema.task.class_weights(config.class_weights, y[split.train]),
     )
     suspicions.warn_of_weak_columns(schema)
-    return dataset, config
+    return dataset, defaults.with_step_size(config, schema)
 
 
 def _typed(source: Examples | Table, reading: Reading) -> Labelled:

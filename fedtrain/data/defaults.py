@@ -7,13 +7,14 @@ from typing import Any
 
 from fedtrain.config import DEFAULTS, Config
 from fedtrain.config.options import flag_text
-from fedtrain.config.scopes import MODELS, SEQUENCE_MODELS
+from fedtrain.config.scopes import LEARNING_RATES, MODELS, SEQUENCE_MODELS
 from fedtrain.data import builtin
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import libsvm
 from fedtrain.data.schema import Schema
 from fedtrain.data.tables import texts
 from fedtrain.errors import UserError
+from fedtrain.system import kernels
 
 TEST_FRACTION = 0.2
 # These shape the model's input, so a warm start must have them as the earlier run did.
@@ -88,16 +89,42 @@ def after_typing(config: Config, examples: Examples, task: str, has_test_set: bo
     if examples.weights is not None and (config.model_fn or config.step_fn):
         flag = "--model_fn" if config.model_fn else "--step_fn"
         raise UserError(f"The data's weights w would be ignored: {flag} has its own loss.")
-    return with_task(config, task, has_test_set, bool(examples.formats))
+    return with_task(config, task, has_test_set)
 
 
-def with_task(config: Config, task: str, has_test_set: bool, is_table: bool) -> Config:
-    """The stability guard is for standardised columns, so arrays and tokens go without it."""
+def with_task(config: Config, task: str, has_test_set: bool) -> Config:
     is_split = not (has_test_set or config.test_clients or config.folds)
     return dataclasses.replace(config, task=task).with_defaults(
-        test_fraction=TEST_FRACTION * is_split,
-        clip_norm=None if is_table and not config.tokens else 0.0,
+        test_fraction=TEST_FRACTION * is_split
     )
+
+
+def with_step_size(config: Config, schema: Schema) -> Config:
+    """Settles --learning_rate, --clip_norm and --stability_guard.
+
+    The guard cancels the learning rate, so it is on only where the default rate could diverge. It
+    is made for standardised columns, so arrays and tokens go without it.
+    """
+    has_columns = schema.is_table and not schema.tokenizer
+    if config.stability_guard and not has_columns:
+        raise UserError(
+            "--stability_guard is for a table's columns, not arrays or tokens. Remove it."
+        )
+    is_given = config.learning_rate is not None or config.clip_norm is not None
+    return config.with_defaults(
+        stability_guard=has_columns and not is_given and _has_unbounded_gradients(config, schema),
+        learning_rate=LEARNING_RATES[config.optimizer],
+        clip_norm=0.0,
+    )
+
+
+def _has_unbounded_gradients(config: Config, schema: Schema) -> bool:
+    if config.loss is None:
+        return schema.task.has_unbounded_gradients
+    kernels.choose_kernels(config.model, schema.input_shape)  # That must precede TensorFlow.
+    from fedtrain.tasks.losses import has_unbounded_gradients
+
+    return has_unbounded_gradients(schema.task, config.loss)
 
 
 def _filled(config: Config, implied: dict[str, Any]) -> Config:

@@ -16,9 +16,9 @@ import pandas as pd
 from fedtrain.config import DEFAULTS, OPTIONS, applies
 from fedtrain.config.options import flag_text
 from fedtrain.errors import UserError
-from fedtrain.reports import drawing, markup
+from fedtrain.reports import drawing, markup, notices
 from fedtrain.reports.names import heading
-from fedtrain.runs import spreadsheet, storage
+from fedtrain.runs import migrations, spreadsheet, storage
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.identity import CODE_OPTIONS
 from fedtrain.runs.recorder import read_history
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _IN_A_FOLDER = (".csv", ".png", ".html")
 _KINDS = (*_IN_A_FOLDER, ".pdf", ".svg", ".tex", ".md")
-_SEEDS = ("seed", "data_seed", "fold")
+_SEEDS = ("seed", "data_seed", "noise_seed", "fold")
 _METRICS = (
     "accuracy", "rmse", "loss", "f1", "auc", "mae", "r2", "micro_f1", "perplexity", "precision",
     "recall", "pr_auc", "brier", "ece", "last_value_rmse",
@@ -119,6 +119,8 @@ def compare(
     objects: dict[tuple[str, str], str] = {}
     for run in runs.values():
         result = Result(run.path, storage.read_json(run.summary), read_history(run.metrics))
+        if result.summary["privacy"] and not run.has_secret_noise:
+            log.warning("%s: %s", run.path, notices.UNPROTECTED)
         groups.setdefault(json.dumps(_settings(run, result, objects)), []).append(result)
 
     settings = [json.loads(key) for key in groups]
@@ -160,7 +162,8 @@ def _settings(
     A Python object is told from others by a digest of its content. `objects` has their names so
     far.
     """
-    options, manifest = result.summary["options"], run.stored_identity()
+    manifest = run.stored_identity()
+    options = migrations.settings_of(result.summary["options"], manifest["format_version"])
     for name in (name for name, value in options.items() if value is None):
         digest = manifest["settings"].get(name, manifest["data"])
         if (name, digest) not in objects:

@@ -28,6 +28,7 @@ def write_report(
     summary: dict[str, Any],
     history: list[Record],
     findings: Findings,
+    notices: list[str],
 ) -> None:
     drawn = charts.of_run(summary, history, findings)
     drawing.begin([*drawn.values()])  # The helper then draws while Jinja is being imported.
@@ -40,6 +41,7 @@ def write_report(
         "run.html",
         title=f"{summary['backend']}: {run.path.absolute().name}",
         summary=summary,
+        notices=notices,
         spreads=by_model(summary["per_client"] or {}),
         models=model_names(summary),
         clients=_worst_clients(findings, summary),

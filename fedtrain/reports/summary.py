@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import importlib.metadata
 import platform
+import statistics
 from typing import Any
 
 from fedtrain.config import Config
 from fedtrain.reports import baselines
 from fedtrain.reports.findings import Findings
 from fedtrain.runs.callbacks import Record
+from fedtrain.runs.directory import RunDirectory
 from fedtrain.version import __version__
 
 
 def summarise(
     config: Config,
+    run: RunDirectory,
     options: dict[str, object],
     history: list[Record],
     step: int,
@@ -22,6 +25,7 @@ def summarise(
     findings: Findings,
 ) -> dict[str, Any]:
     by_step = {record["step"]: record for record in history}
+    privacy = by_step.get(step, {}).get("privacy")
     libraries = ["tensorflow", "numpy"] + ["tensorflow-federated"] * (config.engine == "tff")
     return {
         "backend": config.backend,
@@ -35,8 +39,10 @@ def summarise(
         "validation": by_step.get(exported_step, {}).get("validation"),
         "per_client": findings.spread,
         "baselines": baselines.summarised(findings),
-        "privacy": by_step.get(step, {}).get("privacy"),
+        "privacy": privacy and {**privacy, "protected": run.has_secret_noise},
         "stability_guard": config.stability_guard,
+        "guard_factor": _guarded_mean(history, "guard_factor"),
+        "learning_rate_used": _guarded_mean(history, "learning_rate"),
         "data": findings.description,
         "options": options,
         "versions": {
@@ -46,3 +52,9 @@ def summarise(
         },
         "timings": {"train_seconds": sum(record["seconds"] for record in history)},
     }
+
+
+def _guarded_mean(history: list[Record], name: str) -> float | None:
+    """The mean of a training figure over the records of the steps that the guard watched."""
+    values = [record["train"][name] for record in history if "guard_factor" in record["train"]]
+    return statistics.fmean(values) if values else None

@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 
 from fedtrain.errors import UserError, listing
-from fedtrain.runs import identity, storage
+from fedtrain.runs import identity, migrations, storage
 
 _LOCK = ".lock"
 
@@ -30,6 +30,7 @@ class RunDirectory:
         self.report = self.path / "report.html"
         self.cluster = self.path / "cluster"
         self.privacy = self.path / "privacy.json"
+        self.noise_key = self.path / "noise.key"
         self.delivered = self.path / "delivered.json"
         self.logs = self.path / "logs"
         self.tensorboard = self.path / "tensorboard"
@@ -74,10 +75,18 @@ class RunDirectory:
         return self.stored_identity()["settings"].get(name) if self.manifest.exists() else None
 
     def stored_identity(self) -> dict[str, Any]:
-        stored = storage.read_json(self.manifest, storage.TRAINING_FORMAT)
+        stored = storage.read_json(self.manifest, storage.SETTINGS_FORMAT)
         if not {"settings", "data"} <= set(stored):
             raise UserError(f"{self.path} is no run directory; choose a new or empty --run_dir.")
-        return stored
+        settings = migrations.settings_of(stored["settings"], stored["format_version"])
+        return {**stored, "settings": settings}
+
+    @property
+    def has_secret_noise(self) -> bool:
+        """Whether all the noise of this run, which must be private, came from a secret key."""
+        stored = self.stored_identity()
+        is_seeded = migrations.had_noise_from_seed(stored, stored["format_version"])
+        return not is_seeded and "noise_seed" not in stored["settings"]
 
     def finished_summary(self, step: int) -> dict[str, Any] | None:
         """The summary, if the run has reached `step` or stopped early."""
@@ -103,7 +112,7 @@ class RunDirectory:
             self.check_same_run(current)
             with _writing_to(self.path):
                 if not self.manifest.exists():
-                    storage.write_json(self.manifest, current, storage.TRAINING_FORMAT)
+                    storage.write_json(self.manifest, current, storage.SETTINGS_FORMAT)
                 self.checkpoints.mkdir(exist_ok=True)
             yield
         finally:

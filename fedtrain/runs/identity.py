@@ -53,24 +53,31 @@ def _digest_of_format_1(code: object, flag: str) -> str:
 
 
 def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
-    """Names each change. An option that an earlier release did not have counts as its default."""
-    changes = []
+    """Names each change.
+
+    A change may also bring other options into effect, or out of it. Where those have their defaults
+    they are named only if nothing else is.
+    """
+    changes: list[str] = []
+    consequences: list[str] = []
     for name in OPTIONS:
-        default = json.loads(json.dumps(DEFAULTS[name]))
-        was, now = (side["settings"].get(name, default) for side in (stored, current))
+        values = [side["settings"].get(name) for side in (stored, current)]
+        was, now = (None if value == [] else value for value in values)
         if was == now:
             continue
         if any(str(value).startswith("sha256:") for value in (was, now)):
-            changes.append(f"the content of --{name} has changed")
+            change = f"the content of --{name} has changed"
         else:
-            was, now = ("unset" if v in (None, []) else flag_text(v) for v in (was, now))
-            changes.append(f"--{name} was {was} and is now {now}")
+            before, after = ("unset" if v is None else flag_text(v) for v in (was, now))
+            change = f"--{name} was {before} and is now {after}"
+        is_default = all(value in (None, DEFAULTS[name]) for value in (was, now))
+        (consequences if is_default else changes).append(change)
     if stored["data"] != current["data"] and not changes:
         changes.append(
             "the data (--data, --test_data, --validation_data, --text_encoder or --warm_start) "
             "has changed"
         )
-    return changes
+    return changes or consequences
 
 
 def portable_options(config: Config) -> dict[str, Any]:

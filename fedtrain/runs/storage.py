@@ -15,7 +15,8 @@ from fedtrain.errors import UserError, first_line
 # A file's version rises only if an earlier release would misread it.
 RESULT_FORMAT = 1  # This covers summary.json, the export's weights and step outputs.
 SCHEMA_FORMAT = 2  # This covers the export's fedtrain.json.
-TRAINING_FORMAT = 2  # This covers run.json and the checkpoints.
+TRAINING_FORMAT = 2  # This covers the checkpoints.
+SETTINGS_FORMAT = 3  # This covers run.json.
 
 
 def check_version(version: object, newest: int, path: Path) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator
 
 from fedtrain.data.schema import Schema
@@ -13,17 +12,6 @@ def needs_new_head(run_dir: str, schema: Schema) -> bool:
     """Whether this run predicts something else than the earlier one did."""
     ours, earlier = schema.task, exported.read_schema(exported.find(run_dir)).task
     return not ours.has_the_outputs_of(earlier)
-
-
-def private_seed(run_dir: str | None, seed: int) -> int:
-    """The seed of a private run's noise and sampling.
-
-    Weights that may already hold this seed's noise must not get the same noise again.
-    """
-    if run_dir is None or exported.read_notes(run_dir).private is False:
-        return seed
-    digest = hashlib.sha256(f"{seed} {exported.digest(exported.find(run_dir))}".encode())
-    return int(digest.hexdigest(), 16) % 2**31
 
 
 def lapses(run_dir: str, is_private: bool, is_estimator: bool, has_columns: bool) -> Iterator[str]:

@@ -280,6 +280,7 @@ class Report(Message):
     Attributes:
       loss: the sum of the losses of the `examples` of all the steps.
       weight: under secure aggregation this is 0, and the weight is masked too.
+      guard_factor: the stability guard's mean factor over the steps, to two digits.
     """
 
     kind: Literal["report"] = "report"
@@ -287,6 +288,7 @@ class Report(Message):
     loss: float = 0.0
     examples: float = 0.0
     weight: float = 0.0
+    guard_factor: float = pydantic.Field(1.0, ge=0, le=1)
 
 
 class Sums(Model):

@@ -104,12 +104,14 @@ class Task(abc.ABC):
     Attributes:
       headline: the metric that is shown for each validation and each client.
       gives_logits: whether the outputs become probabilities.
+      has_unbounded_gradients: whether the loss's gradient by the outputs can grow without limit.
     """
 
     name: ClassVar[str]
     headline: ClassVar[str]
     higher_is_better: ClassVar[bool]
     gives_logits: ClassVar[bool] = True
+    has_unbounded_gradients: ClassVar[bool] = False
 
     classes: tuple[ClassName, ...] = ()
 

@@ -12,6 +12,8 @@ from fedtrain.tasks.base import Task
 
 LossFunction = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
+_PROBE_ROWS = 16
+
 
 class Loss:
     """The task's loss, or --loss. Weights of classes and rows enter the gradient, not the records.
@@ -104,6 +106,22 @@ class Loss:
             tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype),
             tf.TensorSpec([rows, *self._task.output_shape]),
         )
+
+
+def has_unbounded_gradients(task: Task, custom: str | LossFunction) -> bool:
+    """Whether the gradient of a user's loss keeps growing as the outputs move away from the labels.
+
+    That of the squared error does. Those of the absolute error and of cross-entropy level off.
+    """
+    loss, spec = Loss(task, np.zeros(0), custom), task.label_spec()
+    y = tf.ones([_PROBE_ROWS, *spec.shape[1:]], spec.dtype)
+    directions = np.random.default_rng(0).normal(size=(_PROBE_ROWS, *task.output_shape))
+
+    def steepest(scale: float) -> float:
+        outputs = tf.constant(scale * directions, tf.float32)
+        return float(np.abs(loss.with_gradients(y, outputs, tf.constant(1.0))[1]).max())
+
+    return not steepest(1e4) <= 2 * steepest(1e2)  # One that overflows is unbounded too.
 
 
 def _has_one_value_each(shape: tf.TensorShape, places: tf.TensorShape) -> bool:

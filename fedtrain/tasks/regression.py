@@ -36,6 +36,7 @@ class Regression(Task):
     headline = "rmse"
     higher_is_better = False
     gives_logits = False
+    has_unbounded_gradients = True
 
     width: int = 1
     mean: float | tuple[float, ...] = 0.0

@@ -59,11 +59,11 @@ def test_a_stored_run_opens_predicts_and_continues(name):
 def test_a_newer_format_is_refused_and_left_as_it_is(file, use):
     path = Path("fedavg", file)
     if path.suffix == ".json":
-        path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 3}))
+        path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 99}))
     else:
-        np.savez(path, **{**np.load(path), "format_version": 3})
+        np.savez(path, **{**np.load(path), "format_version": 99})
     before = path.read_bytes()
-    with pytest.raises(fedtrain.UserError, match=f"{path.name} has format version 3.*upgrade"):
+    with pytest.raises(fedtrain.UserError, match=f"{path.name} has format version 99.*upgrade"):
         use()
     assert path.read_bytes() == before and Path("fedavg/summary.json").exists()
 

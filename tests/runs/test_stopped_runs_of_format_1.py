@@ -14,7 +14,7 @@ import pytest
 
 from fedtrain.cli import flags
 from tests import training, user_models
-from tests.helpers import ROOT, assert_close
+from tests.helpers import ROOT, assert_close, records
 from tests.runs import awkward
 
 STORED = ROOT / "tests/runs/format-1"
@@ -51,7 +51,6 @@ def stored_weights(path):
     [
         ("default clipping", None),
         ("scaffold and median", "a new one would be refused: Cannot combine --scaffold"),
-        ("noise and balanced weights", "would be refused: Cannot combine differential privacy"),
         ("nothing to trim", "would be refused: --aggregator=trimmed_mean needs three"),
         ("partial", "no record of the values that are bound into --model"),
         ("secure sum", None),
@@ -75,6 +74,19 @@ def test_its_old_command_continues_it_as_the_release_would_have(fit, caplog, nam
     assert_close(stored_weights(last), expected)
     assert warning in caplog.text if warning else "refused" not in caplog.text
     assert json.loads(Path("run/run.json").read_text())["format_version"] == 1
+
+
+def test_a_private_run_continues_with_secret_noise_in_place_of_the_releases(fit, caplog):
+    shutil.copy(STORED / "table.csv", ".")
+    shutil.copytree(STORED / "stopped/noise-and-balanced-weights", "run")
+    last, history = Path("run/checkpoints/step-00000004.npz"), records("run")
+    seeded = stored_weights(last)
+    last.unlink()
+    result = fit(run_dir="run", **OPTIONS["noise and balanced weights"])
+    assert result.history[:2] == history[:2]
+    assert result.history[3]["privacy"] == pytest.approx(history[3]["privacy"], rel=1e-3)
+    assert 1e-3 < np.abs(stored_weights(last)[0] - seeded[0]).max() < 0.3
+    assert "would be refused: Cannot combine differential privacy" in caplog.text
 
 
 def test_scaffolds_server_variate_is_worked_out_again_from_the_clients(fit):

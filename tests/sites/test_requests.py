@@ -20,6 +20,7 @@ from tests.helpers import ROOT
         ({"backend": "parameter_server"}, "needs the rows in one place"),
         ({"engine": "tff"}, "the rounds run at the sites"),
         ({"track_dissimilarity": True}, "show their gradients"),
+        ({"noise_seed": 1, "noise_multiplier": 1}, "serve cannot take --noise_seed"),
         ({"min_sites": 4}, "there are 3 sites"),
         ({"clients_per_round": 4}, "clients_per_round"),
         ({"secure_aggregation": True, "aggregator": "median"}, "hides the single updates"),

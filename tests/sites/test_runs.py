@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -203,3 +204,18 @@ def test_private_noise_ignores_the_seed_and_a_repeated_round_spends_again(new_fl
     difference = [a - b for a, b in zip(weights("real"), weights(simulate(**options)))]
     spread = np.concatenate([part.ravel() for part in difference]).std()
     assert spread == pytest.approx(0.25 * 8**0.5, rel=0.15)
+
+
+def test_a_run_of_format_2_continues_with_its_sites_folders(new_fleet):
+    fleet = new_fleet(2)
+    shutil.copytree(ROOT / "tests/runs/format-2/served", ".", dirs_exist_ok=True)
+
+    def assert_predicts(expected):
+        predicted = fedtrain.load_model("real").predict("rows/east.csv")
+        pd.testing.assert_frame_equal(predicted, pd.read_csv(expected), atol=1e-5)
+
+    assert_predicts("real.csv")
+    coordinator = fleet.run(algorithm="scaffold", rounds=5)
+    assert_predicts("real-continued.csv")
+    factor = summary("real")["guard_factor"]
+    assert 0 < factor < 1 and f"scaled the gradients by {factor:.3g}" in coordinator.output

@@ -13,7 +13,7 @@ from fedtrain.backends.cluster import task as tasks
 from fedtrain.backends.cluster.job import Job
 from fedtrain.backends.cluster.shared_files import POLL_SECONDS, ChangeTimer, SharedFiles
 from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR, LOCAL_TASKS, Cluster, Task
-from fedtrain.errors import RunError
+from fedtrain.errors import Diverged, RunError
 from fedtrain.runs.recorder import Recorder
 from fedtrain.system import clock, private_network
 from fedtrain.system.processes import Child
@@ -90,7 +90,7 @@ class _Supervisor:
         self._lost: dict[Task, str] = {}
         self._progress = ChangeTimer()
         self._taken: dict[str, int] = {}
-        self._failure: str | None = None
+        self._failure: RunError | None = None
         self._warnings: set[str] = set()
         self._validation_owed = False
         self._published: tuple[str, float] = ("", 0.0)
@@ -111,7 +111,7 @@ class _Supervisor:
             return
         if chief.status:
             self._check_others()  # If another task is lost too, that is the likelier cause.
-            raise RunError(self._failure or f"{chief.exit_report()}\n{_RESUME}")
+            raise self._failure or RunError(f"{chief.exit_report()}\n{_RESUME}")
         self._wait_for_evaluator()
 
     def _poll(self) -> None:
@@ -148,7 +148,8 @@ class _Supervisor:
         elif kind == "add_validation":
             self._recorder.add_validation(*arguments)
         elif kind == "fail":
-            self._failure = arguments[0]
+            message, has_diverged = arguments
+            self._failure = Diverged(message) if has_diverged else RunError(message)
         elif arguments[0] not in self._warnings:
             self._warnings.add(arguments[0])
             log.warning("%s", arguments[0])
@@ -204,7 +205,7 @@ class _Supervisor:
         )
         for task, failure in failures.items():
             if task.type == "ps" or (task.type == "worker" and not may_lose_workers):
-                raise RunError(self._failure or f"{failure}\n{_RESUME}")
+                raise self._failure or RunError(f"{failure}\n{_RESUME}")
             if task not in self._lost:
                 log.warning("%s\nThe run goes on without it.", failure)
         self._lost = failures

@@ -14,7 +14,7 @@ import traceback
 from fedtrain.backends.cluster import spec
 from fedtrain.backends.cluster.job import Job
 from fedtrain.backends.cluster.shared_files import Connection, SharedFiles
-from fedtrain.errors import RunError, UserError
+from fedtrain.errors import Diverged, RunError, UserError
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.system import kernels, memory, paths
 from fedtrain.system.private_network import PrivateNetwork
@@ -84,7 +84,7 @@ def _run(run_dir: str, attempt: str, kind: str, number: str) -> int:
     except Exception as error:
         traceback.print_exc()
         if isinstance(error, RunError | UserError):
-            connection.send("fail", str(error))
+            connection.send("fail", str(error), isinstance(error, Diverged))
         return 1
     return 0
 

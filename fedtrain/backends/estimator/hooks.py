@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fedtrain.algorithms.schedules import Schedule
 from fedtrain.backends import central
 from fedtrain.backends.cluster.job import Job
 from fedtrain.backends.estimator.inputs import Inputs
-from fedtrain.backends.estimator.model import BATCH_SUMS
+from fedtrain.backends.estimator.model import BATCH_NORMS, BATCH_SUMS
 from fedtrain.backends.estimator.serving import PredictionGraph
 from fedtrain.backends.estimator.variables import GraphVariables, Values, as_groups
 from fedtrain.bridge import tf
@@ -55,6 +56,7 @@ class ChiefHook(SaverHook):
         self._loss_scale = loss_scale
         self._should_stop = should_stop
         self._sums = np.zeros(2)
+        self._norms: list[float] = []
         self._clock = 0.0
         self.on_loaded: Callable[[], None] = lambda: None
 
@@ -62,7 +64,11 @@ class ChiefHook(SaverHook):
         super().begin()
         self._variables = GraphVariables()
         self._fetches = tf.estimator.SessionRunArgs(
-            (self.global_step, tf.add_n(v1.get_collection(BATCH_SUMS)))
+            (
+                self.global_step,
+                tf.add_n(v1.get_collection(BATCH_SUMS)),
+                v1.get_collection(BATCH_NORMS),
+            )
         )
 
     def after_create_session(
@@ -84,8 +90,10 @@ class ChiefHook(SaverHook):
     def after_run(
         self, run_context: tf.estimator.SessionRunContext, run_values: tf.estimator.SessionRunValues
     ) -> None:
-        stale_step, sums = run_values.results
+        stale_step, sums, norms = run_values.results
         self._sums += sums
+        if norms:
+            self._norms.append(np.mean(norms))
         if not self._should_stop() and stale_step + 1 >= self._pause:
             step = int(run_context.session.run(self.global_step))
             if self._pause <= step < self._job.config.steps:
@@ -107,6 +115,8 @@ class ChiefHook(SaverHook):
             raise central.diverged(monitor.step)
         loss = finite(total / examples * self._loss_scale) if examples else None
         train = {"loss": loss, "examples": int(examples)}
+        if self._norms:
+            train |= central.guard_record(self._job.config.select(Schedule), step, self._norms)
         is_validated = monitor.validation_is_due(step) and len(self._job.arrays["validation"])
         monitor.record(
             {"step": step, "seconds": seconds, "train": train},
@@ -116,7 +126,7 @@ class ChiefHook(SaverHook):
             else None,
         )
         self._pause = monitor.next_pause
-        self._sums, self._clock = np.zeros(2), time.perf_counter()
+        self._sums, self._norms, self._clock = np.zeros(2), [], time.perf_counter()
 
 
 class Validation(tf.estimator.Exporter):

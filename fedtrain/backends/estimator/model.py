@@ -30,7 +30,8 @@ v1 = tf.compat.v1
 Modes = tf.estimator.ModeKeys
 
 # Graph collections. Each replica adds (sum of its batch's losses, its batch's size) to the first.
-BATCH_SUMS = "fedtrain_batch_sums"
+# Under the stability guard it adds its batch's mean squared row norm to the second.
+BATCH_SUMS, BATCH_NORMS = "fedtrain_batch_sums", "fedtrain_batch_norms"
 KERAS_SCOPE, COLUMNS_SCOPE = "keras", "columns"
 
 
@@ -154,8 +155,9 @@ class ModelFn:
         optimizer = make_optimizer(self._settings.optimizer)
         if not self._settings.optimizer.stability_guard:
             return optimizer
-        columns = make_columns(self._settings.columns, self._schema)
-        return guarded(optimizer, columns.squared_norms(features))
+        norms = make_columns(self._settings.columns, self._schema).squared_norms(features)
+        v1.add_to_collection(BATCH_NORMS, tf.reduce_mean(norms))
+        return guarded(optimizer, norms)
 
     def _train_op(self, objective: tf.Tensor, features: dict[str, tf.Tensor]) -> tf.Operation:
         optimizer, variables = self._optimizer(features), v1.trainable_variables()

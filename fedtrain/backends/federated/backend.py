@@ -21,6 +21,7 @@ from fedtrain.backends.federated.loop import LoopSettings, RoundLoop
 from fedtrain.config import Config
 from fedtrain.data.dataset import Dataset
 from fedtrain.errors import UserError
+from fedtrain.runs import noise_key
 from fedtrain.runs.checkpoints import Checkpoint
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.recorder import Recorder
@@ -57,6 +58,8 @@ class FederatedBackend(Backend):
         self, run: RunDirectory, start: int, recorder: Recorder, signals: StopSignals
     ) -> None:
         config, federation = self.config, self.federation
+        if config.private:
+            noise_key.load_or_store(run, federation.secret_draws)
         if self._on_cluster:
             entry, arrays = f"{__package__}.engines.cluster:run_task", federation.data._asdict()
             job = Job(entry, _portable(config), federation.schema, run, start, arrays)

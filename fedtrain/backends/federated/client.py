@@ -23,7 +23,7 @@ from fedtrain.tasks.losses import Loss
 class StepSettings:
     seed: int
     optimizer: str
-    clip_norm: float | None
+    clip_norm: float
     stability_guard: bool
     weight_decay: float
     proximal: bool

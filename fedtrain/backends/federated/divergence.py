@@ -6,7 +6,7 @@ import numpy as np
 
 from fedtrain.backends.federated.plans import Round
 from fedtrain.bridge import Arrays
-from fedtrain.errors import RunError
+from fedtrain.errors import Diverged, RunError
 
 _MOST_CLIENTS_IN_A_ROW = 10
 
@@ -36,9 +36,8 @@ class Divergence:
             or (plan.number == self._last_round and not self._has_trained)
         ):
             earlier = len(self._in_a_row) - diverged
-            raise RunError(
+            raise Diverged(
                 f"Every client of round {plan.number} diverged"
                 + (f", as had the {earlier} before them" if earlier else "")
-                + ". Lower --learning_rate, set --clip_norm, or scale the features. The last good "
-                "checkpoint is kept."
+                + "."
             )

@@ -10,6 +10,7 @@ import numpy as np
 from fedtrain.backends.federated import plans
 from fedtrain.backends.federated.federation import Federation
 from fedtrain.backends.federated.messages import Block, BlockResult, Totals
+from fedtrain.bridge import Arrays
 from fedtrain.runs.client_states import ClientStates
 
 _NO_ROWS = np.zeros(0, np.int32)
@@ -102,8 +103,18 @@ class Exchange:
                 self._updates.append((clients[index], flat, weights[index]))
         return result.totals
 
+    def noise(self) -> Arrays:
+        """This round's noise for each part of the summed update, or none without privacy."""
+        privacy, update = self._federation.privacy, self._federation.blocks.totals_spec.update
+        return privacy.noise(update, self.plan.number) if privacy else ()
+
     def aggregated(self, totals: Totals) -> Totals:
-        """Takes the sum of all blocks, and puts the aggregator's update in place of the mean."""
+        """Takes the sum of all blocks, and returns what the server is to step with.
+
+        That has the noise of a private run added, or an aggregator's update in place of the mean.
+        """
+        if noise := self.noise():
+            return totals._replace(update=tuple(map(np.add, totals.update, noise)))
         aggregator = self._federation.aggregator
         if not aggregator or not self._updates:
             return totals

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from fedtrain import models
-from fedtrain.algorithms import aggregators, catalog
+from fedtrain.algorithms import aggregators, catalog, stability
 from fedtrain.algorithms.checked import CheckedAlgorithm
 from fedtrain.algorithms.privacy import Privacy, PrivacySettings
 from fedtrain.algorithms.properties import find_properties, specs_of
 from fedtrain.backends.federated import compatibility, fast, personal
 from fedtrain.backends.federated.blocks import BlockTraining
 from fedtrain.backends.federated.client import LocalTraining, Setup, StepSettings
-from fedtrain.backends.federated.plans import Planner, PlanSettings
+from fedtrain.backends.federated.plans import Planner, PlanSettings, Work
 from fedtrain.backends.federated.server import Server, ServerSettings
 from fedtrain.backends.federated.variables import Variables
 from fedtrain.bridge import Arrays, tf
@@ -32,7 +31,7 @@ from fedtrain.errors import UserError
 from fedtrain.models import vetting
 from fedtrain.models.forward import Forward
 from fedtrain.runs.client_states import ClientStates
-from fedtrain.serving import warm_start
+from fedtrain.system.secret_draws import SecretDraws
 from fedtrain.tasks.losses import Loss
 from fedtrain.tasks.metrics import Metrics
 from fedtrain.tasks.scoring import Scoring, ScoringSettings
@@ -40,7 +39,7 @@ from fedtrain.tasks.scoring import Scoring, ScoringSettings
 # What fine-tuning takes over from its run. It has no algorithm, proximal term, fault or noise.
 _FINETUNING = (
     "seed", "model", "hidden_units", "dropout", "loss", "optimizer", "learning_rate", "batch_size",
-    "shuffle", "clip_norm", "weight_decay", "fast_paths",
+    "shuffle", "clip_norm", "stability_guard", "weight_decay", "fast_paths",
 )  # fmt: skip
 _TRIAL_ROWS = 8  # A trial takes so many where batches have no fixed size.
 # A baseline also takes these, so that it may train for as long as the run.
@@ -117,13 +116,10 @@ class Federation:
         algorithm = self.setup.algorithm
         sample = algorithm.sample if "sample" in algorithm.overridden else None
         examples = Examples(data.x, data.y)
-        seed = (
-            warm_start.private_seed(config.warm_start, config.seed)
-            if config.private
-            else config.seed
+        self.secret_draws = SecretDraws(config.noise_seed)
+        self.planner = self.planner_class(
+            config.select(PlanSettings), self.clients, examples, self.secret_draws, sample
         )
-        self._plan_settings = dataclasses.replace(config.select(PlanSettings), seed=seed)
-        self.planner = self.planner_class(self._plan_settings, self.clients, examples, sample)
         self.combination = config.select(compatibility.Combination)
         self.engine = compatibility.choose_engine(self.combination, self.setup, on_cluster)
 
@@ -151,6 +147,19 @@ class Federation:
     def examples(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A copy of some examples in stored form, and of their targets."""
         return self.schema.take(self.data.x, rows), self.data.targets.take(rows, axis=0)
+
+    def guard_record(self, work: Sequence[Work], rate: float) -> dict[str, float]:
+        """What a record says of the stability guard, whose factors follow from the plan alone."""
+        if not (self._config.stability_guard and work):
+            return {}
+        norms = [each.batches.means_of(self._squared_norms) for each in work]
+        return stability.record(np.concatenate(norms), rate)
+
+    @functools.cached_property
+    def _squared_norms(self) -> np.ndarray:
+        norms, rows = np.zeros(len(self.data.x), np.float32), self.clients.rows
+        norms[rows] = stability.squared_norms_of_rows(self.schema, self.data.x, rows)
+        return norms
 
     def vet(self, data: vetting.TrialData) -> vetting.Vetting:
         settings = self._config.select(models.ModelSettings)
@@ -182,10 +191,7 @@ class Federation:
     def privacy(self) -> Privacy | None:
         if not self._config.private:
             return None
-        settings = dataclasses.replace(
-            self._config.select(PrivacySettings), seed=self._plan_settings.seed
-        )
-        return Privacy(settings, len(self.clients))
+        return Privacy(self._config.select(PrivacySettings), len(self.clients), self.secret_draws)
 
     @functools.cached_property
     def blocks(self) -> BlockTraining:

@@ -110,7 +110,7 @@ class RoundLoop:
         if diverged:
             self._warn_once(
                 "%d client(s) diverged in round %d and were left out; `diverged` in metrics.jsonl "
-                "counts them in each round. A lower --learning_rate may help.",
+                "counts them in each round.",
                 diverged, plan.number,
             )  # fmt: skip
         if metrics.get("clipped"):
@@ -126,6 +126,7 @@ class RoundLoop:
             "stragglers": plan.stragglers,
             "diverged": diverged,
             "learning_rate": plan.learning_rate,
+            **self._federation.guard_record(plan.work, plan.learning_rate),
             **({"mu": metrics["mu"]} if self._settings.adaptive_mu else {}),
             **self._diagnostics.traffic(plan),
         }

@@ -40,6 +40,7 @@ class Block(NamedTuple):
       client_sizes: each client's number of examples.
       all_rows: the positions in x of all their examples, for `initial_loss`.
       kept: each client's state and then its local layers, stacked on a first axis.
+      noise: what a TFF client adds to its block's summed update, in a private run.
     """
 
     x: tf.Tensor
@@ -55,6 +56,7 @@ class Block(NamedTuple):
     client_sizes: tf.Tensor = ()
     all_rows: tf.Tensor = ()
     kept: Weights = ()
+    noise: Weights = ()
 
 
 class Totals(NamedTuple):

@@ -1,4 +1,7 @@
-"""Everything random about a round, decided in NumPy from (seed, round, client) alone."""
+"""Everything random about a round, decided in NumPy from (seed, round, client) alone.
+
+Only the sample of a private run is not: it comes from the run's secret key.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ from fedtrain.data.clients import Batches, ClientData, Clients
 from fedtrain.data.examples import Examples
 from fedtrain.errors import UserError
 from fedtrain.system import memory, seeds
+from fedtrain.system.secret_draws import SecretDraws
 
 _MOST_STEPS = 2**31 - 1
 
@@ -67,11 +71,13 @@ class Planner:
         settings: PlanSettings,
         clients: Clients,
         examples: Examples,
+        secret_draws: SecretDraws,
         sample: Sampler | None = None,
     ) -> None:
         self._settings = settings
         self._clients = clients
         self._examples = examples
+        self._secret_draws = secret_draws
         self._sample = sample
         self._streams = seeds.ClientStreams(settings.seed)
         self.sizes = clients.sizes
@@ -102,21 +108,25 @@ class Planner:
         return Round(number, rate, [self.work(number, client, False)], 1, 0)
 
     def cohort(self, number: int) -> tuple[list[int], int]:
-        """A round's clients in a random order, and how many of the first ones straggle."""
+        """A round's clients, and how many of the first ones straggle."""
         settings, population = self._settings, len(self._clients)
-        rng = self.cohort_generator(number)
+        if settings.private:
+            return self._private_cohort(number)
+        rng = seeds.generator(settings.seed, seeds.COHORT, number)
         count = settings.clients_per_round
         if self._sample:
             cohort = rng.permutation(self._sample(number, self.sizes, count, rng)).tolist()
             return cohort, round(settings.stragglers * len(cohort))
         late = round(settings.stragglers * count)
-        if settings.private:  # Each client joins, and straggles, independently of the others.
-            count = int(rng.binomial(population, count / population))
-            late = int(rng.binomial(count, settings.stragglers))
         return rng.choice(population, count, replace=False).tolist(), late
 
-    def cohort_generator(self, number: int) -> np.random.Generator:
-        return seeds.generator(self._settings.seed, seeds.COHORT, number)
+    def _private_cohort(self, number: int) -> tuple[list[int], int]:
+        """Each client joins, and straggles, independently of the others."""
+        settings, population, draws = self._settings, len(self._clients), self._secret_draws
+        chances = draws.uniform("sample", number, population)
+        cohort = np.flatnonzero(chances < settings.clients_per_round / population)
+        straggles = draws.uniform("stragglers", number, population)[cohort] < settings.stragglers
+        return [*cohort[straggles].tolist(), *cohort[~straggles].tolist()], int(straggles.sum())
 
     def full_work(self, clients: Sequence[int]) -> Round:
         """Full work for each of `clients`, as a round 0 that training does not have."""

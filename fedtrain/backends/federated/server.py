@@ -97,7 +97,7 @@ class Server:
             "diverged": totals.diverged,
             "mu": state.mu,
         }
-        if self._privacy:  # An empty round adds its noise too: that it was empty is a secret.
+        if self._privacy:  # An empty round applies its noise too: that it was empty is a secret.
             return self._advanced(state, totals), metrics
         return tf.cond(
             totals.weight > 0, lambda: self._advanced(state, totals), lambda: state
@@ -108,7 +108,7 @@ class Server:
         settings, variables, weights = self._settings, self._setup.variables, state.weights
         count, loss = len(variables.shared), totals.loss / totals.examples
         if self._privacy:  # Nothing but what was noised may change, so the statistics stay.
-            update = tuple(self._privacy.noised_mean(totals.update[:count], state.round))
+            update = self._privacy.mean(totals.update[:count])
         else:
             mean = tuple(total / totals.weight for total in totals.update)
             update = mean[:count]

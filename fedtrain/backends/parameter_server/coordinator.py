@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 
+from fedtrain.algorithms.schedules import Schedule
 from fedtrain.backends import central
 from fedtrain.backends.cluster.job import Job
 from fedtrain.backends.cluster.shared_files import Connection
@@ -98,6 +99,9 @@ class _Coordinator:
         if not np.isfinite(loss) or not all(np.isfinite(w).all() for w in groups["weights"]):
             raise central.diverged(monitor.step)
         train = {"loss": loss, "examples": int(sizes.sum())}
+        if job.config.stability_guard:
+            norms = outputs.pop(steps.SQUARED_NORM)
+            train |= central.guard_record(job.config.select(Schedule), step, norms)
         record = {"step": step, "seconds": seconds, "train": train}
         x, y = job.arrays["rows"], job.arrays["validation_y"]
         if len(y) and monitor.validation_is_due(step):

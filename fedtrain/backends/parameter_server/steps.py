@@ -23,6 +23,7 @@ from fedtrain.tasks.losses import Loss
 
 Outputs = dict[str, tf.Tensor]
 EXAMPLES = "examples"  # Under this key, each step's batch size joins what the step returns.
+SQUARED_NORM = "fedtrain_squared_norm"  # So does what the stability guard saw of the batch.
 _SHUFFLE_BYTES = 2**27
 
 
@@ -106,6 +107,8 @@ def several_steps(
         if not isinstance(outputs, dict) or "loss" not in outputs:
             raise UserError('--step_fn must return a dict with the batch\'s mean "loss".')
         outputs = {**outputs, "loss": tf.reduce_mean(outputs["loss"]), EXAMPLES: tf.shape(y)[0]}
+        if job.config.stability_guard:
+            outputs[SQUARED_NORM] = tf.reduce_mean(stability.squared_norms(x))
         tensors = {name: tf.convert_to_tensor(value) for name, value in outputs.items()}
         return {name: t[None] if t.shape.rank == 0 else t for name, t in tensors.items()}
 

@@ -88,9 +88,8 @@ class Agreement(messages.Model):
             raise UserError(f"This run's task is {self.typing.task}; remove --task.")
         config = config.with_defaults(label=self.to_schema().reading["label"])
         config = defaults.for_a_table(config) if self.typing.columns else config
-        config = defaults.with_task(
-            config, self.typing.task, not are_split, bool(self.typing.columns)
-        )
+        config = defaults.with_task(config, self.typing.task, not are_split)
+        config = defaults.with_step_size(config, self.to_schema())
         return dataset.with_cohort_size(config, len(self.sites))
 
     def describe(self) -> dict[str, object]:

@@ -13,6 +13,7 @@ import pandas as pd
 from fedtrain.bridge import Arrays
 from fedtrain.config import Config
 from fedtrain.errors import RunError
+from fedtrain.reports import notices
 from fedtrain.reports.findings import Findings
 from fedtrain.reports.run_page import write_report
 from fedtrain.reports.summary import summarise
@@ -104,16 +105,19 @@ class Conclusion:
             schema.task, self._agreement.describe(), tested.metrics, clients, spread, tested.tally
         )
         last = Checkpoints(run.checkpoints).steps()[-1]
-        summary = summarise(config, options, history, last, step, findings)
+        summary = summarise(config, run, options, history, last, step, findings)
         summary |= {
             "local_layers": notes.local_layers,
-            "privacy": federation.privacy.record(last) if federation.privacy else None,
             "sites": self._by_site(tested, history),
             "approximate": tested.tally.uncertainties(),
             "validation": validation or (summary["validation"] and summary["validation"] | matrix),
         }
+        if federation.privacy:  # Its ledger also counts the rounds that a crash undid.
+            summary["privacy"] = {**federation.privacy.record(last), "protected": True}
         summary["timings"]["last_attempt_seconds"] = time.perf_counter() - started
-        write_report(run, summary, history, findings)
+        write_report(
+            run, summary, history, findings, notices.announced(config, run, summary, history)
+        )
         storage.write_json(run.summary, summary)
         return storage.read_json(run.summary)
 

@@ -152,7 +152,7 @@ class SitesEngine:
                 fault,
             )
         self.last_round = {
-            "train": dataclasses.asdict(traffic),
+            "train": dataclasses.asdict(traffic) | self._guard_record(reports, exchange),
             "sites": {
                 "reported": [self._names[site] for site in planned if site in reports.counted],
                 "left_out": [self._names[site] for site in planned if site not in reports.counted],
@@ -176,6 +176,14 @@ class SitesEngine:
                 f"{self._empty_rounds} round(s) in a row had too few usable updates, for the "
                 "reasons above. The last good checkpoint is kept."
             )
+
+    def _guard_record(self, reports: Reports, exchange: Exchange) -> dict[str, float]:
+        counted = list(reports.counted.values())
+        if not (self._federation.setup.settings.stability_guard and counted):
+            return {}
+        factors, examples = zip(*((report.guard_factor, report.examples) for report in counted))
+        factor = float(np.average(factors, weights=examples))
+        return {"guard_factor": factor, "learning_rate": factor * exchange.plan.learning_rate}
 
     def _totals(self, reports: Reports, diverged: int) -> Totals:
         flat = np.split(reports.total.astype(np.float32), np.cumsum(self._sizes)[:-1])

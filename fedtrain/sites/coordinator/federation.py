@@ -14,11 +14,11 @@ from fedtrain.algorithms import catalog
 from fedtrain.algorithms.privacy import PrivacySettings
 from fedtrain.backends.federated import compatibility
 from fedtrain.backends.federated.federation import FederatedData, Federation
-from fedtrain.backends.federated.plans import Planner, PlanSettings, Sampler, Work
+from fedtrain.backends.federated.plans import Planner, Work
 from fedtrain.bridge import Arrays
 from fedtrain.config import Config
-from fedtrain.data.clients import Batches, Clients
-from fedtrain.data.examples import Examples
+from fedtrain.data import defaults
+from fedtrain.data.clients import Batches
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
 from fedtrain.runs.client_states import ClientStates
@@ -34,20 +34,6 @@ _TRIAL_ROWS = 8
 
 
 class SitesPlanner(Planner):
-    def __init__(
-        self,
-        settings: PlanSettings,
-        clients: Clients,
-        examples: Examples,
-        sample: Sampler | None = None,
-    ) -> None:
-        super().__init__(settings, clients, examples, sample)
-        self._is_private = settings.private
-
-    def cohort_generator(self, number: int) -> np.random.Generator:
-        """Epsilon counts on the sample being secret, so --seed must not give it away."""
-        return np.random.default_rng() if self._is_private else super().cohort_generator(number)
-
     def work(self, number: int, client: int, straggles: bool) -> Work:
         """Each site draws its own batches."""
         return Work(client, Batches(*[np.zeros(0, np.int32)] * 3), straggles)
@@ -104,7 +90,11 @@ class SitesFederation(Federation):
     @functools.cached_property
     def privacy(self) -> SitesPrivacy | None:
         settings = self._privacy_settings
-        return SitesPrivacy(settings, len(self.clients)) if settings else None
+        return SitesPrivacy(settings, len(self.clients), self.secret_draws) if settings else None
+
+    def guard_record(self, work: Sequence[Work], rate: float) -> dict[str, float]:
+        """The sites report their factors, and the engine records those."""
+        return {}
 
     @property
     def sites_keep_states(self) -> bool:
@@ -139,11 +129,13 @@ def try_out(config: Config, sites: int) -> None:
             **config.applicable(),
             **dict.fromkeys(("warm_start", "loss", "metrics", "hidden_units", "sequence_length")),
             "model": "mlp",
+            "stability_guard": False,
         }
     )
     local_layers = ("head",) * bool(config.local_layers)
     stand_in = dataclasses.replace(stand_in, hidden_units=(2,), local_layers=local_layers)
     schema, sizes = Schema(Classification((0, 1)), shape=(2,)), np.full(sites, _TRIAL_ROWS)
+    stand_in = defaults.with_step_size(stand_in, schema)
     try:
         federation = SitesFederation(stand_in, schema, sizes, np.zeros(0, np.float32))
     except UserError:  # The algorithm may be written for its own model. It is checked with that.

@@ -3,33 +3,22 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-from scipy import special
-
 from fedtrain.algorithms.privacy import Privacy, PrivacySettings
-from fedtrain.bridge import tf
 from fedtrain.errors import UserError
 from fedtrain.runs import storage
-
-
-def system_normal(count: int) -> np.ndarray:
-    """Standard normal values from the system's random source, by the inverse of their CDF."""
-    bits = np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(12)
-    return special.ndtri((bits + 0.5) / 2**52).astype(np.float32)
+from fedtrain.system.secret_draws import SecretDraws
 
 
 class SitesPrivacy(Privacy):
-    """A round that is run again after a crash gets new noise, so it spends budget again.
+    """The key is never stored, so a round that a crash undid gets new noise, and spends again.
 
     A ledger that no checkpoint rolls back counts the sums that have been noised.
     """
 
-    def __init__(self, settings: PrivacySettings, population: int) -> None:
-        super().__init__(settings, population)
+    def __init__(self, settings: PrivacySettings, population: int, draws: SecretDraws) -> None:
+        super().__init__(settings, population, draws)
         self.spent = 0
         self._budget = settings.target_epsilon or math.inf
         self._ledger: Path | None = None
@@ -52,11 +41,3 @@ class SitesPrivacy(Privacy):
 
     def record(self, rounds: int) -> dict[str, float | None]:
         return super().record(max(rounds, self.spent))
-
-    def noise(
-        self, shapes: Sequence[tf.TensorShape], deviation: np.float32, round_number: tf.Tensor
-    ) -> list[tf.Tensor]:
-        sizes = [shape.num_elements() for shape in shapes]
-        values = tf.numpy_function(system_normal, [sum(sizes)], tf.float32, stateful=True)
-        parts = tf.split(deviation * values, sizes)
-        return [tf.reshape(part, shape) for part, shape in zip(parts, shapes, strict=True)]

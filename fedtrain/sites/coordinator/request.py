@@ -30,6 +30,7 @@ _REFUSED = {
     ),
     "test_clients": "every site trains; one that only tests can run evaluate on the export",
     "num_workers": "the sites do the training",
+    "noise_seed": "noise that can be repeated protects no site",
     "open_ports": "its one port admits only the invited sites",
     "tff_aggregator": "that needs TensorFlow Federated; see --secure_aggregation",
     "track_dissimilarity": "the sites would have to show their gradients",

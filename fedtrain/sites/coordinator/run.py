@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 
@@ -16,7 +17,7 @@ from fedtrain.config.sites import SERVE_OPTIONS, SiteSettings
 from fedtrain.data import dataset, defaults
 from fedtrain.data.schema import Schema
 from fedtrain.errors import RunError, UserError
-from fedtrain.runs import identity, resuming
+from fedtrain.runs import divergence, identity, resuming
 from fedtrain.runs.callbacks import Callback
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.recorder import Recorder, read_history
@@ -177,6 +178,8 @@ class _Coordinator:
             history = trainer.go_on(
                 run, config, options, agreement.describe(), callbacks,
                 lambda start, recorder: self._train(run, start, recorder, signals),
+                # The rows are not here, but a standardised input has a mean square of 1 at most.
+                lambda: divergence.advice(config, math.prod(self._federation.schema.input_shape)),
             )  # fmt: skip
             summary = conclusion.write(options, history, self._probe, self._started)
             conclusion.deliver()

@@ -83,11 +83,13 @@ class Client:
         if outcomes and outcomes.kept:
             state = [part[0] for part in outcomes.kept]
             self._states.write(question.round, state, [question.counted, *question.keep])
+        guard_factor = federation.guard_record(work, plan.learning_rate).get("guard_factor", 1)
         report = Report(
             status="trained",
             loss=float(totals.loss),
             examples=float(totals.examples),
             weight=float(totals.weight),
+            guard_factor=float(f"{guard_factor:.2g}"),
         )
         return report, np.concatenate([np.ravel(x) for x in (*totals.update, *totals.extra)])
 

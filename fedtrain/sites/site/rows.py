@@ -153,7 +153,7 @@ class Rows:
             classes = examples.labels.cat.codes.to_numpy()
         if files.test is not None and config.folds:
             raise UserError("--folds would be ignored: this site has a test set. Leave that out.")
-        config = defaults.with_task(config, typing.task, files.test is not None, bool(formats))
+        config = defaults.with_task(config, typing.task, files.test is not None)
         settings = config.select(splits.SplitSettings)
         if files.test is not None:
             settings = dataclasses.replace(settings, test_fraction=0.0)

@@ -199,7 +199,7 @@ def test_flipped_labels(resumed):
     assert_close(weights(resumed(faulty_clients=0.5, fault="flip_labels")), replay(weighted, parts))
 
 
-PRIVATE = {"update_clip_norm": 0.1, "clients_per_round": 2}
+PRIVATE = {"update_clip_norm": 0.1, "clients_per_round": 2, "noise_seed": 0}
 
 
 def test_privacy_clips_weighs_alike_and_divides_by_the_expected_cohort(resumed):

@@ -69,6 +69,7 @@ VALUES = {
     "noise_multiplier": [0.8],
     "target_epsilon": [50.0],
     "delta": [1e-3],
+    "noise_seed": [1],
 }
 # What a flag needs in order to have an effect. The other flag of a pair overrides it.
 NEEDS = {
@@ -86,6 +87,7 @@ NEEDS = {
     "noise_multiplier": {"update_clip_norm": 0.5},
     "target_epsilon": {"update_clip_norm": 0.5},
     "delta": {"update_clip_norm": 0.5, "noise_multiplier": 0.8},
+    "noise_seed": {"update_clip_norm": 0.5, "noise_multiplier": 0.8},
 }
 SETTINGS = [(name, value) for name, values in VALUES.items() for value in values]
 

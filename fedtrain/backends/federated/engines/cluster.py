@@ -16,6 +16,7 @@ from fedtrain.backends.federated.federation import FederatedData, Federation
 from fedtrain.backends.federated.loop import LoopSettings, RoundLoop
 from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast, Totals, add_totals
 from fedtrain.bridge import distribution, tf
+from fedtrain.runs import noise_key
 
 
 def run_task(job: Job, connection: Connection) -> None:
@@ -25,6 +26,8 @@ def run_task(job: Job, connection: Connection) -> None:
         strategy = distribution.WorkersOnlyStrategy(resolver)
         coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
         federation = Federation(job.config, job.schema, FederatedData(**job.arrays), True)
+        if job.config.private:
+            noise_key.load_or_store(job.run, federation.secret_draws)
         engine = _ClusterEngine(federation, coordinator, job, connection)
         RoundLoop(
             federation, engine, job.config.select(LoopSettings), job.run, job.start, connection

@@ -6,6 +6,8 @@ import collections
 import contextlib
 import dataclasses
 
+import numpy as np
+
 from fedtrain.backends.federated import plans
 from fedtrain.backends.federated.engines import tff_aggregators
 from fedtrain.backends.federated.engines._tff import tf, tff
@@ -44,7 +46,11 @@ class Computations:
         self.settings = settings
         server, blocks = federation.server, federation.blocks
         computation, to_type = tff.tensorflow.computation, tff.types.tensorflow_to_type
-        block_type, totals_type = to_type(blocks.block_spec), to_type(blocks.totals_spec)
+        # The worker cannot draw secret noise, and `process.next` takes nothing but the blocks.
+        self.blocks_carry_noise = bool(federation.privacy) and not blocks.has_outcomes
+        noise_spec = blocks.totals_spec.update if self.blocks_carry_noise else ()
+        block_type = to_type(blocks.block_spec._replace(noise=noise_spec))
+        totals_type = to_type(blocks.totals_spec)
         aggregator = tff_aggregators.create(
             settings.tff_aggregator, totals_type.update, settings.seed
         )
@@ -67,7 +73,10 @@ class Computations:
 
         @computation(to_type(blocks.broadcast_spec), block_type)
         def train_block(broadcast: Broadcast, block: Block) -> BlockResult | Totals:
-            result = blocks.train(broadcast, block)
+            result = blocks.train(broadcast, block._replace(noise=()))
+            if self.blocks_carry_noise:
+                noised = tuple(map(tf.add, result.totals.update, block.noise))
+                return result.totals._replace(update=noised)
             return result if blocks.has_outcomes else result.totals
 
         def train_clients(state: tff.Value, work: tff.Value) -> tuple[tff.Value, ...]:
@@ -119,8 +128,7 @@ class TffEngine:
         """The second argument of `process.next` for a round, counted from 1."""
         plan = self._federation.planner.plan(round_number)
         with contextlib.closing(self._federation.client_states()) as states:
-            exchange = Exchange(self._federation, plan, states)
-            return [exchange.block(work) for work in self._lanes(plan)]
+            return self._blocks(Exchange(self._federation, plan, states), self._lanes(plan))
 
     def evaluate(self, state: ServerState) -> Metrics:
         """The metrics of `state` on the validation split."""
@@ -131,7 +139,7 @@ class TffEngine:
 
     def train_round(self, state: ServerState, exchange: Exchange) -> RoundResult:
         lanes = self._lanes(exchange.plan)
-        blocks = [exchange.block(work) for work in lanes]
+        blocks = self._blocks(exchange, lanes)
         if self._federation.blocks.has_outcomes:
             own, totals, clipped, results = self._computations.train_clients(state, blocks)
             for work, result in zip(lanes, results, strict=True):
@@ -145,6 +153,14 @@ class TffEngine:
 
     def close(self) -> None:
         self._stack.close()
+
+    def _blocks(self, exchange: Exchange, lanes: list[list[plans.Work]]) -> list[Block]:
+        first, *others = map(exchange.block, lanes)
+        if not self._computations.blocks_carry_noise:
+            return [first, *others]
+        noise = exchange.noise()
+        zeros = tuple(map(np.zeros_like, noise))
+        return [first._replace(noise=noise), *(block._replace(noise=zeros) for block in others)]
 
     def _lanes(self, plan: plans.Round) -> list[list[plans.Work]]:
         """The work of each TFF client."""

@@ -160,7 +160,7 @@ class NativeBlocks(BlockTraining):
             setup.loss.has_row_weights,
             np.float32(block.learning_rate),
             settings.stability_guard,
-            np.float32(settings.clip_norm or 0),
+            np.float32(settings.clip_norm),
             np.float32(settings.weight_decay),
         )
         room = layout.room(count, block.batches.shape[1], clips=bool(settings.clip_norm))

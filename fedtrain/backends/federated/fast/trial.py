@@ -57,7 +57,7 @@ def agrees(make: type[ChunkSteps], setup: Setup, x: np.ndarray, y: np.ndarray) -
 def _with_bare_sgd(setup: Setup) -> Setup:
     """Leaves out all that changes a gradient, so that the step shows the gradient itself."""
     settings = dataclasses.replace(
-        setup.settings, optimizer="sgd", clip_norm=None, stability_guard=False, weight_decay=0.0,
+        setup.settings, optimizer="sgd", clip_norm=0.0, stability_guard=False, weight_decay=0.0,
         proximal=False, faulty_clients=0.0,
     )  # fmt: skip
     properties = dataclasses.replace(setup.properties, overridden=frozenset())

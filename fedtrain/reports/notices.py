@@ -1,0 +1,95 @@
+"""What a user must know of a finished run beside its figures, for the terminal and the report."""
+
+from __future__ import annotations
+
+import logging
+import shlex
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from fedtrain.config import Config
+from fedtrain.runs.callbacks import Record
+from fedtrain.runs.directory import RunDirectory
+from fedtrain.tasks.metrics import CUSTOM_LOSS, Metrics
+
+log = logging.getLogger(__name__)
+
+UNPROTECTED = (
+    "This run gives no protection, whatever its epsilon: its noise follows from a seed that the "
+    "run directory states, so anyone can subtract it. A new run without --noise_seed has secret "
+    "noise."
+)
+# The loss counts as still falling fast if the last third of the run took this share off it.
+_FAST_FALL = 0.05
+
+
+class Notice(NamedTuple):
+    level: int
+    text: str
+
+
+def announced(
+    config: Config, run: RunDirectory, summary: Metrics, history: list[Record]
+) -> list[str]:
+    """Logs the run's notices, and returns them for its report."""
+    notices = [
+        *_of_the_guard(config, summary),
+        *_of_privacy(summary),
+        *_of_a_falling_loss(config, run, summary, history),
+    ]
+    for level, text in notices:
+        log.log(level, "%s", text)
+    return [notice.text for notice in notices]
+
+
+def _of_the_guard(config: Config, summary: Metrics) -> Iterator[Notice]:
+    if (summary["guard_factor"] or 1) >= 1:
+        return
+    text = f"The stability guard scaled the gradients by {summary['guard_factor']:.3g} on average"
+    if config.optimizer in ("sgd", "momentum"):  # The others' steps are no multiple of it.
+        text += f", so the learning rate was in effect {summary['learning_rate_used']:.3g}"
+    yield Notice(logging.INFO, f"{text}. --stability_guard=false turns it off.")
+
+
+def _of_privacy(summary: Metrics) -> Iterator[Notice]:
+    if summary["privacy"] and not summary["privacy"]["protected"]:
+        yield Notice(logging.WARNING, UNPROTECTED)
+
+
+def _of_a_falling_loss(
+    config: Config, run: RunDirectory, summary: Metrics, history: list[Record]
+) -> Iterator[Notice]:
+    """A run too short for two validations is judged by its training loss."""
+    if summary["stopped_early"]:
+        return
+    part = "validation" if sum("validation" in record for record in history) > 1 else "train"
+    found = [record[part] for record in history if part in record]
+    losses = [figures.get(CUSTOM_LOSS, figures["loss"]) for figures in found]
+    if len(losses) < 2 or None in losses:
+        return
+    # The losses scatter, so the last third is held against the best that came before it.
+    earlier, recent = np.split(np.array(losses), [len(losses) - max(1, len(losses) // 3)])
+    before, now = earlier.min(), recent[-1]
+    if max(now, recent.mean()) > before - _FAST_FALL * abs(before) / 2:
+        return
+    if now > before - _FAST_FALL * abs(before):
+        return
+    yield Notice(
+        logging.WARNING,
+        f"The {'training' if part == 'train' else part} loss was still falling fast when the run "
+        f"ended, from {before:.4g} to {now:.4g} in its last third. "
+        + _how_to_continue(config, run, summary),
+    )
+
+
+def _how_to_continue(config: Config, run: RunDirectory, summary: Metrics) -> str:
+    longer = f"--{config.step_name}s={2 * config.target_step}"
+    if config.target_epsilon or config.schedule != "constant":
+        spent = "privacy budget" if config.target_epsilon else "--schedule"
+        return f"Its {spent} has run out, so start a new run with {longer}."
+    if None in summary["options"].values():
+        return f"To continue, repeat the call with run_dir={str(run.path)!r} and {longer[2:]}."
+    command = ["fedtrain", *["serve"] * (config.engine == "sites"), f"--flagfile={run.flags}"]
+    return "To continue: " + shlex.join([*command, f"--run_dir={run.path}", longer])

@@ -1,0 +1,29 @@
+"""Keeps a private simulation's secret key in its run directory, for as long as it is unfinished.
+
+With the key a killed run resumes exactly, but anyone who has it can subtract the noise.
+"""
+
+from __future__ import annotations
+
+from fedtrain.errors import RunError
+from fedtrain.runs import storage
+from fedtrain.runs.directory import RunDirectory
+from fedtrain.system.secret_draws import KEY_BYTES, SecretDraws
+
+
+def load_or_store(run: RunDirectory, draws: SecretDraws) -> None:
+    """Gives `draws` the key of an unfinished run, or else stores the key that it has."""
+    if not draws.is_secret:
+        return
+    if not run.noise_key.exists():
+        with storage.replacing(run.noise_key, secret=True) as file:
+            file.write(draws.key)
+    draws.key = run.noise_key.read_bytes()
+    if len(draws.key) != KEY_BYTES:
+        raise RunError(f"{run.noise_key} is damaged; delete it to go on with a new key.")
+
+
+def delete(run: RunDirectory) -> None:
+    """Call this when training has ended. A run that is continued then draws a new key."""
+    for path in (run.noise_key, storage.partial_name(run.noise_key)):
+        path.unlink(missing_ok=True)
