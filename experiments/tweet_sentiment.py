@@ -33,7 +33,6 @@ def main() -> None:
         data=tweets, label="y", label_map=names, text_columns="text",
         text_encoder=None if args.quick else "Xenova/all-MiniLM-L6-v2",
         model="mlp", hidden_units=[256, 128], dropout=0.5,
-        clip_norm=0,  # Adagrad needs no stability guard, which would slow it on 384 dense inputs.
         steps=30 if args.quick else 3000, eval_every=200, early_stopping=3,
         run_dir=args.output / "run",
     )  # fmt: skip

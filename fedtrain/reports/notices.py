@@ -7,8 +7,6 @@ import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from fedtrain.config import Config
 from fedtrain.runs.callbacks import Record
 from fedtrain.runs.directory import RunDirectory
@@ -22,7 +20,9 @@ UNPROTECTED = (
     "noise."
 )
 # The loss counts as still falling fast if the last third of the run took this share off it.
-_FAST_FALL = 0.05
+_FAST_FALL = 0.1
+# The last validation loss counts as far above the best from this many times that on.
+_FAR_ABOVE = 2
 
 
 class Notice(NamedTuple):
@@ -37,7 +37,7 @@ def announced(
     notices = [
         *_of_the_guard(config, summary),
         *_of_privacy(summary),
-        *_of_a_falling_loss(config, run, summary, history),
+        *_of_the_loss_curve(config, run, summary, history),
     ]
     for level, text in notices:
         log.log(level, "%s", text)
@@ -58,30 +58,35 @@ def _of_privacy(summary: Metrics) -> Iterator[Notice]:
         yield Notice(logging.WARNING, UNPROTECTED)
 
 
-def _of_a_falling_loss(
+def _of_the_loss_curve(
     config: Config, run: RunDirectory, summary: Metrics, history: list[Record]
 ) -> Iterator[Notice]:
-    """A run too short for two validations is judged by its training loss."""
-    if summary["stopped_early"]:
-        return
-    part = "validation" if sum("validation" in record for record in history) > 1 else "train"
+    """Says whether the run ended too soon, or on a bad step.
+
+    A run too short for two validations is judged by its training loss.
+    """
+    is_validated = sum("validation" in record for record in history) > 1
+    part, name = ("validation", "validation") if is_validated else ("train", "training")
     found = [record[part] for record in history if part in record]
     losses = [figures.get(CUSTOM_LOSS, figures["loss"]) for figures in found]
-    if len(losses) < 2 or None in losses:
+    if summary["stopped_early"] or len(losses) < 2 or None in losses:
         return
-    # The losses scatter, so the last third is held against the best that came before it.
-    earlier, recent = np.split(np.array(losses), [len(losses) - max(1, len(losses) // 3)])
-    before, now = earlier.min(), recent[-1]
-    if max(now, recent.mean()) > before - _FAST_FALL * abs(before) / 2:
+    # The losses scatter, so the last one is held against the best before the last third.
+    before, last, best = min(losses[: -max(1, len(losses) // 3)]), losses[-1], min(losses)
+    if last < before - _FAST_FALL * abs(before):
+        text = (
+            f"The {name} loss was still falling fast when the run ended, from {before:.4g} to "
+            f"{last:.4g} in its last third."
+        )
+    elif is_validated and last > _FAR_ABOVE * best > 0 and not config.early_stopping:
+        text = (
+            f"The validation loss ended at {last:.4g}, far above its best of {best:.4g}. A new run "
+            "with --early_stopping exports the best model, and one with --schedule=cosine settles "
+            "down. If the loss only scatters, training for longer may help too."
+        )
+    else:
         return
-    if now > before - _FAST_FALL * abs(before):
-        return
-    yield Notice(
-        logging.WARNING,
-        f"The {'training' if part == 'train' else part} loss was still falling fast when the run "
-        f"ended, from {before:.4g} to {now:.4g} in its last third. "
-        + _how_to_continue(config, run, summary),
-    )
+    yield Notice(logging.WARNING, f"{text} {_how_to_continue(config, run, summary)}")
 
 
 def _how_to_continue(config: Config, run: RunDirectory, summary: Metrics) -> str:

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 USUAL = 0.5
 _NEAREST_TO_THE_ENDS = 1e-15
 _FEWEST_TO_JUDGE = 10
+_SHARE_OF_CLASSES, _SHARE_OF_ROWS = 0.15, 0.05
 _WIDEST_QUIET_MARGIN = 0.1
 
 
@@ -89,15 +90,24 @@ def _meeting(rule: str, levels: Levels) -> tuple[float, str]:
 
 
 def warn_of_neglected_classes(task: Task, test: Metrics) -> None:
-    """A high accuracy can hide that the model all but never predicts a class."""
+    """A high accuracy can hide that the model all but never predicts a class.
+
+    Among many classes, missing a rare one is usual, and hides nothing that the mean recall does not
+    show. So the neglected classes must be a good part of all the classes, or of the rows.
+    """
+    per_class = test.get("per_class", {})
     neglected = {
         name: scores
-        for name, scores in test.get("per_class", {}).items()
+        for name, scores in per_class.items()
         if scores["support"] >= _FEWEST_TO_JUDGE
         and scores["recall"] < 0.2
         and scores["tp"] + scores["fp"] < scores["support"] / 3
     }
-    if not neglected:
+    rows = sum(scores["support"] for scores in neglected.values())
+    if not neglected or (
+        len(neglected) < _SHARE_OF_CLASSES * len(per_class)
+        and rows < _SHARE_OF_ROWS * test["num_examples"]
+    ):
         return
     name, scores = min(neglected.items(), key=lambda item: item[1]["recall"])
     remedies = ["--threshold=f1 or --threshold=recall:0.8"] * bool(task.decided_classes)

@@ -82,8 +82,7 @@ def test_the_main_job_learns_and_prints_only_json():
     assert (summary["engine"], summary["step"]) == (engine, 100)
     assert summary["test"]["accuracy"] > 0.75
     assert summary["run_dir"].startswith("runs/fedprox-")
-    starts = ("Rows:", "Task:", "Clients:", "Training fedprox", "round ")
-    starts += ("Compiling the step", "warning: The model all but never predicts '1'")
+    starts = ("Rows:", "Task:", "Clients:", "Training fedprox", "round ", "Compiling the step")
     assert all(line.startswith(starts) for line in done.stderr.splitlines()), done.stderr
 
 

@@ -130,3 +130,15 @@ def test_early_stopping_goes_by_select_by(fit, select_by, pick):
 def test_refusals(fit, options, message):
     with pytest.raises(fedtrain.UserError, match=message):
         fit(**{"data": tagged(60), "label": "rare", **options})
+
+
+@pytest.mark.parametrize(
+    "sizes, is_named", [([15, 1000], True), ([15, *[200] * 4], True), ([15, *[100] * 9], False),
+                        ([100] * 10, True)],
+)  # fmt: skip
+def test_one_rare_class_among_many_may_be_missed_without_a_warning(sizes, is_named, caplog):
+    y = np.repeat(np.arange(len(sizes)), sizes)
+    task = Classification(tuple(range(len(sizes))))
+    never_0 = np.eye(len(sizes), dtype=np.float32)[np.maximum(y, 1)]
+    thresholds.warn_of_neglected_classes(task, task.score(y, never_0))
+    assert ("all but never predicts '0'" in caplog.text) == is_named
