@@ -1,5 +1,6 @@
 import gc
 import itertools
+import os
 import time
 
 import numpy as np
@@ -10,7 +11,9 @@ import fedtrain
 from fedtrain.backends.federated.fast import native
 from fedtrain.reports import charts
 from fedtrain.system import clock, private_network, stacks
-from tests import training
+from tests import ci, training
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import onnxruntime themselves.
 
 if not stacks.IS_PINNED:
     collect_ignore = ["backends/estimator", "backends/federated/test_tff.py"]
@@ -27,6 +30,23 @@ def pytest_addoption(parser):
     parser.addoption(
         "--without-native", action="store_true", help="keep this process from the native dense step"
     )
+    parser.addoption("--ci-share", action="store_true", help="run this stack's share of CI's tests")
+    parser.addoption("--outcomes", help="a file to which each test's outcome is added")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--ci-share"):
+        ours = ci.share([item.nodeid for item in items], stacks.IS_PINNED)
+        items[:] = [item for item in items if item.nodeid in ours]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if path := config.getoption("--outcomes"):
+        with open(path, "a") as file:
+            for outcome in ("passed", "skipped"):
+                for report in terminalreporter.stats.get(outcome, ()):
+                    reason = report.longrepr[2] if outcome == "skipped" else ""
+                    print(report.nodeid, outcome, reason, sep="\t", file=file)
 
 
 def pytest_runtest_setup(item):
