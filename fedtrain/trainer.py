@@ -23,16 +23,16 @@ from fedtrain.reports import notices
 from fedtrain.reports.findings import Findings
 from fedtrain.reports.run_page import begin_report, write_report
 from fedtrain.reports.summary import summarise
-from fedtrain.runs import crossing, divergence, identity, noise_key, resuming, storage
+from fedtrain.runs import crossing, divergence, identity, migrations, noise_key, resuming, storage
 from fedtrain.runs.callbacks import Callback, Record, RunInfo
 from fedtrain.runs.checkpoints import Checkpoint, Checkpoints
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.early_stopping import BestModel, Stopping
 from fedtrain.runs.recorder import Recorder
 from fedtrain.runs.result import Result
-from fedtrain.serving import exported, warm_start
+from fedtrain.serving import damage, exported, warm_start
 from fedtrain.serving.testing import ClientOutputs, Testing
-from fedtrain.system import kernels, memory, references
+from fedtrain.system import kernels, memory, references, refusals
 from fedtrain.system.signals import StopSignals
 from fedtrain.tasks import thresholds
 from fedtrain.tasks.metrics import Metrics
@@ -125,12 +125,8 @@ def warm_start_lapses(config: Config) -> Iterable[str]:
     return warm_start.lapses(config.warm_start, config.private, is_estimator, has_columns)
 
 
-def refuse_lapses(lapses: Iterable[str], run: RunDirectory | None = None) -> None:
-    """The first release did not refuse these, so a run that it began goes on with a warning."""
-    for lapse in lapses:
-        if not (run and run.is_of_format_1):
-            raise UserError(lapse)
-        log.warning("This stored run goes on, but a new one would be refused: %s", lapse)
+def refuse_lapses(lapses: Iterable[str]) -> None:
+    refusals.refuse_in_a_new_run(*lapses)
 
 
 class Trainer:
@@ -155,9 +151,13 @@ class Trainer:
           RunError: the run failed under way.
           KeyboardInterrupt: Ctrl-C or SIGTERM arrived; the same call resumes.
         """
-        started = time.perf_counter()
         references.refuse_while_loading()
         run = RunDirectory(self.config.run_dir) if self.config.run_dir else None
+        with refusals.waived_if(run is not None and run.is_of_earlier_release):
+            return self._fit(run)
+
+    def _fit(self, run: RunDirectory | None) -> Result:
+        started = time.perf_counter()
         config = self.config.with_defaults(**{n: run.stored_setting(n) for n in LASTING if run})
         of_format_1 = run is not None and run.is_of_format_1
         if of_format_1 and not config.federated:  # Its sweeps left --partition out of such runs.
@@ -165,19 +165,22 @@ class Trainer:
         if run and of_format_1:  # It clipped on a table by default.
             config = config.with_defaults(clip_norm=run.stored_setting("clip_norm"))
         data, config = load_data(config, of_format_1)
+        if run:
+            schema = migrations.schema_to_continue(data.schema, run.format_version)
+            data = dataclasses.replace(data, schema=schema)
         this_run = identity.identity(config, data.fingerprint, of_format_1)
         if run:
             run.check_same_run(this_run)
-            if summary := run.finished_summary(config.target_step):
+            if summary := damage.summary_if_whole(run, config.target_step):
                 log.info("%s has finished, at %s %d.", run.path, config.step_name, summary["step"])
                 history = resuming.history_of_finished(run, summary["step"], config.step_name)
                 if config.private and not run.has_secret_noise:
                     log.warning(notices.UNPROTECTED)
                 return Result(run.path, summary, history)
 
-        refuse_lapses(warm_start_lapses(config), run)
+        refuse_lapses(warm_start_lapses(config))
         backend = self._load_backend()(config, data)
-        refuse_lapses([*backend.vetting.lapses, *backend.lapses()], run)
+        refuse_lapses([*backend.vetting.lapses, *backend.lapses()])
         probe = backend.vetting.probe
         if run and run.manifest.exists():
             crossing.check(run.stored_identity().get("probe"), probe, run.path)
@@ -282,7 +285,10 @@ def go_on(
         raise UserError(
             f"{run.path} is already at {config.step_name} {start}; ask for at least as many."
         )
-    resuming.roll_back(run, start, config.step_name, config.select(Stopping))
+    # Real sites count a repeated round in their ledger, and a stored key gives it the same noise.
+    needs_key = config.private and config.engine != "sites" and run.has_secret_noise
+    may_repeat = not needs_key or run.noise_key.exists()
+    resuming.roll_back(run, start, config.step_name, config.select(Stopping), may_repeat)
     storage.write_text(run.flags, identity.flagfile(options))
     run.summary.unlink(missing_ok=True)  # It would describe another model than the next export.
     recorder = Recorder(

@@ -39,6 +39,9 @@ def test_batch_norms_statistics_are_neither_clipped_nor_scaled_by_a_fault(fit):
         ({"class_weights": "balanced", **PRIVATE}, "privacy with --class_weights=balanced"),
         ({"aggregator": "trimmed_mean", "clients_per_round": 2}, "three updates .* has 2"),
         ({"aggregator": "trimmed_mean", "stragglers": 0.5}, "three updates .* has 2"),
+        ({"aggregator": "median", "clients_per_round": 2}, "three updates .* has 2"),
+        ({"aggregator": "krum", "algorithm": "qffl"}, "qffl with --aggregator=krum"),
+        ({"delta": 0.25, **PRIVATE}, "With 4 clients, --delta=0.25 .* set --delta=0.03"),
     ],
 )
 def test_a_guarantee_that_would_lapse_is_refused(fit, options, message, tmp_path):
@@ -51,11 +54,6 @@ def test_the_trimmed_mean_of_four_trims_one_at_each_end(fit):
     deltas, _ = reference.updates(reference.zeros(5, 3), PARTS, 5, 1, 0.1)
     middle_two = [np.sort(layer, axis=0)[1:3].mean(axis=0) for layer in zip(*deltas)]
     assert_close(weights(fit(aggregator="trimmed_mean", rounds=1, **BASE)), middle_two)
-
-
-def test_a_median_of_two_is_warned_of(fit, caplog):
-    fit(aggregator="median", clients_per_round=2, rounds=1, **BASE)
-    assert "withstands no faulty client" in caplog.text
 
 
 def test_the_secure_sums_range_fits_large_updates(fit):

@@ -93,3 +93,10 @@ def test_the_draws_are_normal_and_independent_between_rounds_and_purposes():
     first, *others = (draws.normal(*at, 50_000) for at in (("a", 1), ("a", 2), ("b", 1)))
     assert stats.kstest(first, "norm").pvalue > 0.01
     assert all(correlation(first, other) < 0.02 for other in others)
+
+
+def test_finished_rounds_never_get_new_noise_unnoticed(fit):
+    fit(run_dir="run", rounds=2, checkpoint_every=1, **PRIVATE)
+    Path("run/checkpoints/step-00000002.npz").unlink()
+    with pytest.raises(fedtrain.UserError, match="would spend more than epsilon states"):
+        fit(run_dir="run", rounds=3, checkpoint_every=1, **PRIVATE)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import inspect
-import logging
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -23,8 +22,7 @@ from fedtrain.algorithms.base import (
 from fedtrain.bridge import Arrays, Weights, tf
 from fedtrain.errors import UserError
 from fedtrain.system import mistakes, syntax
-
-log = logging.getLogger(__name__)
+from fedtrain.system.refusals import refuse_in_a_new_run
 
 METHODS = ("init_server", "init_client", "sample", "penalty", "gradients", "report", "advance")
 _FLAG = "--algorithm"
@@ -106,11 +104,12 @@ class CheckedAlgorithm:
         changed = {name for name in after if name not in before or after[name] is not before[name]}
         if not method.startswith("init_") and (news := changed - self._changed_attributes):
             self._changed_attributes |= news
-            log.warning(
-                "%s: %s sets self.%s, which %s. Keep what must last in `shared` or `state`.",
-                _FLAG, method, min(news),
-                "no checkpoint holds" if method == "sample" else "happens only while it is traced",
-            )  # fmt: skip
+            is_traced = method != "sample"
+            fate = "happens only while it is traced" if is_traced else "no checkpoint holds"
+            refuse_in_a_new_run(
+                f"{_FLAG}: {method} sets self.{min(news)}, which {fate}. Set constants in "
+                "__init__, and keep what must last in `shared` or `state`."
+            )
         return result
 
     def _nested(self, client: _Client) -> _Client:

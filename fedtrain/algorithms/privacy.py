@@ -11,7 +11,6 @@ from `SecretDraws`, and not from --seed.
 from __future__ import annotations
 
 import dataclasses
-import logging
 import types
 from collections.abc import Sequence
 
@@ -19,10 +18,9 @@ import numpy as np
 
 from fedtrain.bridge import Arrays, tf
 from fedtrain.errors import UserError
+from fedtrain.system.refusals import refuse_in_a_new_run
 from fedtrain.system.secret_draws import SecretDraws
 from fedtrain.tasks.metrics import finite
-
-log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +56,10 @@ class Privacy:
                 f"{settings.target_epsilon:g}; lower --rounds, or start a new run with more noise."
             )
         if settings.delta * population >= 1:
-            log.warning("--delta is not below 1 / %d clients, so it promises little.", population)
+            refuse_in_a_new_run(
+                f"With {population:,} clients, --delta={settings.delta:g} would allow one's update "
+                f"to be published; set --delta={0.1 / population:.1g} or less."
+            )
 
     def _calibrated(self, dp_accounting: types.ModuleType) -> float:
         settings = self._settings

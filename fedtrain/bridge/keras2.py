@@ -84,6 +84,11 @@ def within_loops() -> Iterator[None]:
         yield
 
 
+def without_cudnn(layers: Sequence[Layer]) -> contextlib.AbstractContextManager[None]:
+    """In this block recurrent layers are traced without the operations that need a GPU."""
+    return within_loops()
+
+
 def on_servers(
     build: Callable[[], tf.keras.Model], strategy: tf.distribute.Strategy
 ) -> tf.keras.Model:

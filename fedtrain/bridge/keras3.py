@@ -138,6 +138,15 @@ def within_loops() -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
+@contextlib.contextmanager
+def without_cudnn(layers: Sequence[Layer]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            if "use_cudnn" in vars(layer):
+                stack.enter_context(replacing(layer, "use_cudnn", False))
+        yield
+
+
 def on_servers(
     build: Callable[[], tf.keras.Model], strategy: tf.distribute.Strategy
 ) -> tf.keras.Model:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from fedtrain.bridge import tf
+from fedtrain.bridge import keras_settings, tf
 from fedtrain.bridge.installed import keras
 from fedtrain.bridge.patching import replacing_call
 from fedtrain.bridge.randomness import Draws, FixedDraws
@@ -67,14 +67,22 @@ def keeping_weights(model: tf.keras.Model) -> Iterator[None]:
             variable.assign(value)
 
 
-def drawing_from(model: Layer, draws: Draws) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def drawing_from(model: Layer, draws: Draws) -> Iterator[None]:
     """Every call of a model belongs in this block, so that it needs no variable but its weights."""
-    return keras.calling(all_layers(model), draws)
+    with keras_settings.standard(), keras.calling(all_layers(model), draws):
+        yield
 
 
 def call(model: tf.keras.Model, x: tf.Tensor, training: bool, draws: Draws) -> tf.Tensor:
     with drawing_from(model, draws):
         return tf.cast(model(x, training=training), tf.float32)
+
+
+def call_for_export(model: tf.keras.Model, x: tf.Tensor, draws: Draws) -> tf.Tensor:
+    """Predicts with operations that run on any machine, whichever devices this one has."""
+    with keras.without_cudnn(all_layers(model)):
+        return call(model, x, False, draws)
 
 
 def penalties(model: tf.keras.Model) -> list[tf.Tensor]:

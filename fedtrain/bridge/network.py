@@ -48,8 +48,9 @@ class Network:
 
     def __init__(self, model: tf.keras.Model) -> None:
         self.model = model
-        if any(weight.dtype != tf.float32 for weight in model.trainable_weights):
-            raise UserError("--model must have float32 weights.")
+        for weight in (each for each in model.trainable_weights if each.dtype != tf.float32):
+            owner = layers.described(layers.owner(model, keras.variable_of(weight)))
+            raise UserError(f"--model must have float32 weights, unlike its {owner}.")
         self.num_trainable = len(model.trainable_weights)
         self._weights = [w for w in keras.trainable_first(model) if w.dtype == tf.float32]
         self.variables = tuple(map(keras.variable_of, self._weights))

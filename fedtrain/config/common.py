@@ -37,10 +37,10 @@ from fedtrain.config.scopes import (
     when,
 )
 
-# These say how a file spells its cells.
+# These say how the cells of a file are to be read.
 READING_OPTIONS = (
     "encoding", "separator", "column_names", "decimal", "date_order", "first_year",
-    "missing_values", "sheet",
+    "missing_values", "sheet", "accept_differences",
 )  # fmt: skip
 
 
@@ -196,6 +196,12 @@ class DataSettings:
     missing_values: tuple[str, ...] = option(
         (), names, "Further cells that count as missing in any column, such as -200,Infinity."
     )
+    accept_differences: tuple[str, ...] = option(
+        (), names,
+        "Columns to use although their units are mixed, or their values are unlike those that the "
+        "model was trained on. Arrays are called x.",
+        may_change=True,
+    )  # fmt: skip
     sheet: str | None = option(None, text, "The sheet to read from a workbook that has several.")
     label_map: tuple[str, ...] = option(
         (), pairs, "Labels to rename or merge, as OLD:NEW,OLD:NEW. Others stay as they are."

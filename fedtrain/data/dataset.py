@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from fedtrain.config import Config
-from fedtrain.data import defaults, limits, loading, partitions, readers, spill, splits
+from fedtrain.data import defaults, differences, limits, loading, partitions, readers, spill, splits
 from fedtrain.data.clients import ClientData, Clients
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.labelling import Labelled, labelled
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_CLIENTS = 10
 _TRIAL_ROWS = 8
+_VALUES_FOR_MAGNITUDE = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,6 +181,8 @@ def prepare(
     else:
         examples, task, step = _typed(source, reading)
     test_source = examples.test if config.test_data is None else config.test_data
+    if task == "classification" and config.task == "auto" and not schema:
+        suspicions.refuse_similar_classes(examples.labels)
     config = defaults.after_typing(config, examples, task, has_test_set=test_source is not None)
 
     reading, split = dataclasses.replace(reading, task=task), _split(examples, config)
@@ -198,6 +201,8 @@ def prepare(
         label_format=examples.label_format,
         time_formats={**schema.time_formats, **examples.time_formats},
     )
+
+    loading.check_accepted_names(schema, reading)
 
     def held_out(source: object) -> Examples:
         settings = loading.settings_for(schema, reading)
@@ -316,7 +321,7 @@ def _for_warm_start(
         earlier = dataclasses.replace(earlier, label_format=None)
     examples = loading.for_model(source, earlier, reading, labelled=True, trains=True)
     columns = tuple(
-        dataclasses.replace(c, format=examples.formats[c.name]) for c in earlier.columns
+        dataclasses.replace(c, format=examples.formats[c.name], words=0) for c in earlier.columns
     )
     schema, step = (
         dataclasses.replace(earlier, columns=columns),
@@ -409,17 +414,19 @@ def _fit_schema(
 ) -> Schema:
     formats = examples.formats
     task = fit_task(profile.labels, config, standardise=bool(formats))
-    if config.task == "classification":
-        suspicions.warn_of_similar_categories(examples.labels, "The label")
     for name in (name for name, known in formats.items() if known.kind == "category"):
         suspicions.warn_of_similar_categories(examples.features[name], f"Column {name!r}")
     if formats:
         suspicions.warn_of_identifiers(examples.features, formats)
-    if config.task != "next_token":
-        texts.note_long_texts(examples)
     schema = schema_of(profile, task, step, config)
     schema = schema.as_of_format_1() if of_format_1 else schema
-    return schema.with_quantiles(examples.features, train)
+    texts.warn_of_cut_texts(examples.features, schema)
+    if formats:
+        return schema.with_quantiles(examples.features, train)
+    if config.private or schema.dtype == "uint8":
+        return schema  # No noise would cover the magnitude, and bytes have but one scale.
+    some = train[:: 1 + len(train) * examples.features[0].size // _VALUES_FOR_MAGNITUDE]
+    return dataclasses.replace(schema, magnitude=differences.magnitude(examples.features[some]))
 
 
 def schema_of(profile: Profile, task: Task, step: float, config: Config) -> Schema:

@@ -17,6 +17,7 @@ from fedtrain.data.reading import ColumnFormat, Reading
 from fedtrain.data.tables import cells
 from fedtrain.data.tables.columns import ColumnReader, column_reader
 from fedtrain.errors import UserError, listing
+from fedtrain.system.refusals import refuse_in_a_new_run
 from fedtrain.tasks.base import Labels
 from fedtrain.tasks.classification import class_keys
 
@@ -157,11 +158,10 @@ def _are_one_hot(labels: np.ndarray, task: str) -> bool:
         raise UserError("A label with several columns must be one-hot to be classified.")
     are_shares = (labels >= 0).all() and np.allclose(labels.sum(axis=1), 1)
     if task == "auto" and not one_hot and (are_binary or are_shares):
-        log.warning(
-            "Not every row of y holds a single 1, so it is taken for %d numeric targets of a "
-            "regression, and not for classes. Confirm that with --task=regression%s.",
-            labels.shape[1],
-            ", or set --task=multilabel" * bool(are_binary),
+        choices = "--task=multilabel or " * bool(are_binary) + "--task=regression"
+        refuse_in_a_new_run(
+            f"Not every row of y holds a single 1, so its {labels.shape[1]} columns are no "
+            f"classes; correct it, or set {choices}."
         )
     return one_hot and task != "regression"
 
@@ -178,11 +178,10 @@ def _are_classes(numbers: np.ndarray, known: ColumnFormat) -> bool:
             )
         return True
     if distinct.min() in (0, 1) and np.ptp(distinct) + 1 == len(distinct) <= limits.CLASSES.most:
-        log.warning(
-            "The label holds each whole number from %d to %d, and is taken for a quantity. If they "
-            "number classes, set --task=classification.",
-            distinct.min(), distinct.max(),
-        )  # fmt: skip
+        refuse_in_a_new_run(
+            f"The label holds each whole number from {distinct.min():g} to {distinct.max():g}, "
+            "which may be classes or a quantity; set --task=classification or --task=regression."
+        )
     return False
 
 

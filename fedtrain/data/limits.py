@@ -26,8 +26,7 @@ UNPACKED_BYTES = Limit(8 * 2**30, "bytes when unpacked", "split it, or store one
 NESTING = Limit(32, "levels of nesting", "flatten it")
 CLIENTS = Limit(10_000_000, "clients", "lower --num_clients")
 
-# Past these nothing is refused: categories are hashed, and a text's further words are left out.
+# Past the first of these nothing is refused, but the categories are hashed.
 VOCABULARY = 200
 HASH_BUCKETS = 1024
 TEXT_BUCKETS = 8192
-TEXT_WORDS = 256

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedtrain.data import readers, spill
+from fedtrain.data import differences, readers, spill
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.profile import as_numbers
 from fedtrain.data.readers import arrays, example_files
@@ -277,8 +277,21 @@ def for_model(
         raise UserError(f"The model was trained on {trained_on}; give it data of that kind.")
     if isinstance(source, Examples):
         _refuse_for_arrays(_CELL_OPTIONS, settings)
-        return _like_training_arrays(source, schema)
-    return _like_training_table(source, schema, settings, labelled, trains)
+        examples = _like_training_arrays(source, schema)
+    else:
+        examples = _like_training_table(source, schema, settings, labelled, trains)
+    check_accepted_names(schema, settings)
+    differences.check(examples.features, schema, settings.accept_differences)
+    suspicions.warn_of_unseen_values(examples.features, schema)
+    texts.warn_of_cut_texts(examples.features, schema)
+    return examples
+
+
+def check_accepted_names(schema: Schema, settings: Reading) -> None:
+    features = [column.name for column in schema.given_columns] or [ARRAY_KEY]
+    others = [*schema.time_formats, *settings.time_column, *schema.task.label_names]
+    others += filter(None, [settings.label, settings.weight_column])
+    differences.check_names(settings.accept_differences, list(dict.fromkeys(features + others)))
 
 
 def _like_training_table(
@@ -306,7 +319,6 @@ def _like_training_table(
     features |= {name: formats[name] for name in given(features)}
     time_formats = {name: formats[name] for name in time_columns}
     examples = from_table(table, reader, features, settings, labelled, time_formats)
-    suspicions.warn_of_unseen_values(examples.features, schema)
     return with_weights(examples, table, reader, settings) if trains else examples
 
 

@@ -34,8 +34,7 @@ class ColumnProfile:
       moments: the moments of a scalar column's values.
       counts: how often each value occurs, in a column of categories or embedded texts. For
         tokens it is how many texts hold each.
-      longest: the most characters other than spaces in a value of a text column.
-      characters: the characters of all its values.
+      characters: the characters other than spaces in all the values of a text column.
       unspaced: those of them that belong to a script without spaces, such as Chinese.
     """
 
@@ -43,7 +42,6 @@ class ColumnProfile:
     missing: int
     moments: Moments
     counts: collections.Counter[str]
-    longest: int
     characters: int
     unspaced: int
 
@@ -52,12 +50,12 @@ class ColumnProfile:
         if known.kind in SCALAR_KINDS:
             present = present_numbers(values, known.kind)
             missing = len(values) - len(present)
-            return cls(known, missing, Moments.of(present), collections.Counter(), 0, 0, 0)
+            return cls(known, missing, Moments.of(present), collections.Counter(), 0, 0)
         counts, missing = value_counts(values[values != ""]), int((values == "").sum())
         if known.kind == "tokens":
             counts = tokens.counts_of(counts, known.tokens)
         if known.kind != "text":
-            return cls(known, missing, Moments.of(np.zeros(0)), counts, 0, 0, 0)
+            return cls(known, missing, Moments.of(np.zeros(0)), counts, 0, 0)
         texts, rows = pd.Series(list(counts), dtype=cells.TEXT), np.array([*counts.values()], int)
         lengths = cells.occurrences(texts, "[^ ]")
         return cls(
@@ -65,7 +63,6 @@ class ColumnProfile:
             missing,
             Moments.of(np.zeros(0)),
             collections.Counter(),
-            longest=int(lengths.max(initial=0)),
             characters=int(rows @ lengths),
             unspaced=int(rows @ cells.occurrences(texts, tokens.UNSPACED)),
         )
@@ -76,7 +73,6 @@ class ColumnProfile:
             self.missing + other.missing,
             self.moments.merge(other.moments),
             self.counts + other.counts,
-            max(self.longest, other.longest),
             self.characters + other.characters,
             self.unspaced + other.unspaced,
         )

@@ -52,6 +52,7 @@ class Reading:
     date_order: str
     first_year: int | None
     missing_values: tuple[str, ...]
+    accept_differences: tuple[str, ...]
     sheet: str | None
     input_shape: tuple[int, ...]
     text_encoder: str | None

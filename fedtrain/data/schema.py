@@ -23,6 +23,7 @@ from fedtrain.tasks import NextToken, Task, tokens
 from fedtrain.tasks.tokens import Tokenizer
 
 ARRAY_KEY = "x"  # A model on arrays has one input, of this name.
+BITS_PER_VALUE = 24  # float32 holds every whole number of so many bits.
 _VALUES_PER_BATCH = 2**19
 _FEWEST_STEPS_PER_DEVIATION = 1000  # float32 must tell this many values apart.
 _QUANTILES = np.linspace(0, 1, 101)
@@ -49,7 +50,7 @@ class Column:
       origin: what is taken off a number before it becomes float32, which could not otherwise tell
         such values as seconds since 1970 apart.
       size: the number of hash buckets, or an embedding's width.
-      words: the most words that are kept of a text.
+      words: the most words that are read of a text, or 0 for all. Only format 2 and earlier cut.
       has_pairs: whether a text is also cut into single characters and pairs of them.
       encoder: the --text_encoder of an embedding.
       encoder_is_exported: whether the export holds the encoder. It can hold a SavedModel, but no
@@ -96,10 +97,10 @@ class Column:
 
     @property
     def stored_width(self) -> int:
-        """Values that are kept per row: categories and words stay indices until they are used."""
+        """Values that are kept per row: a category stays an index, and words stay bits."""
         if self.kind in ("category", "hashed"):
             return 1
-        return self.words * (1 + self.has_pairs) or self.width
+        return -(-self.size // BITS_PER_VALUE) if self.kind == "text" else self.width
 
     def embedded_by(self, encoder: TextEncoder) -> Column:
         is_local = sentences.is_saved_model(encoder.name)
@@ -138,6 +139,7 @@ class Schema:
       scales_bytes: whether uint8 examples are divided by 255, as they are unless they are tokens.
       time_formats: how the cells of the time columns are read.
       mean_weight: the mean of the training rows' weights, or 0 if they have none.
+      magnitude: roughly the size of the values of an array of floats, or 0 if it is not known.
     """
 
     task: Task
@@ -151,6 +153,7 @@ class Schema:
     window: Window | None = None
     time_formats: dict[str, ColumnFormat] = dataclasses.field(default_factory=dict)
     mean_weight: float = 0.0
+    magnitude: float = 0.0
 
     @property
     def is_table(self) -> bool:
@@ -298,6 +301,7 @@ class Schema:
             Window(**frozen(window)) if window else None,
             {n: ColumnFormat(**frozen(f)) for n, f in stored.get("time_formats", {}).items()},
             stored.get("mean_weight", 0.0),
+            stored.get("magnitude", 0.0),
         )
 
 
@@ -317,12 +321,8 @@ def _fit_column(
             origin=mean if is_coarse else 0.0,
         )
     if column.kind == "text":
-        # No text has more words than characters that are not spaces.
-        words = min(profile.longest or 1, limits.TEXT_WORDS)
         has_pairs = profile.unspaced > profile.characters / 100
-        return dataclasses.replace(
-            column, size=limits.TEXT_BUCKETS, words=words, has_pairs=has_pairs
-        )
+        return dataclasses.replace(column, size=limits.TEXT_BUCKETS, has_pairs=has_pairs)
     if column.kind == "tokens":
         if not profile.counts:
             raise UserError(f"Column {name!r} gives no token to train on; check --text_columns.")

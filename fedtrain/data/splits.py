@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +11,7 @@ import pandas as pd
 from fedtrain.data import spill
 from fedtrain.errors import UserError, listing, suggestion
 from fedtrain.system import seeds
-
-log = logging.getLogger(__name__)
+from fedtrain.system.refusals import refuse_in_a_new_run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,9 +64,9 @@ def split(
         )
     else:
         if settings.window:
-            log.warning(
-                "With --split=rows, windows of the test overlap those of training, which flatters "
-                "the forecast. Remove it to test on the latest rows."
+            refuse_in_a_new_run(
+                "With --split=rows, windows of the test would overlap those of training, which "
+                "flatters a forecast. Remove it to test on the latest rows, or set --split=clients."
             )
         strata = None if classes is None else classes[rows]
         parts = split_rows(len(rows), *shares, settings.data_seed, strata, codes, fold)

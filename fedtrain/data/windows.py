@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from fedtrain.data import differences
 from fedtrain.data.examples import Examples
 from fedtrain.data.labels import lacks_label
 from fedtrain.data.reading import Reading
@@ -82,9 +83,12 @@ def timeline(examples: Examples, settings: Reading, step: float | None) -> Timel
         else 0
     )
     if step and own and not 1 / LONGEST_PAUSE <= own / step <= LONGEST_PAUSE:
-        log.warning(
-            "These rows are mostly %s apart, but those of training were %s apart.",
-            *(spelled_step(each, times.are_dates(examples.time_formats)) for each in (own, step)),
+        here, then = (spelled_step(s, times.are_dates(examples.time_formats)) for s in (own, step))
+        differences.refuse_unless_accepted(
+            settings.time_column[0],
+            f"These rows are mostly {here} apart, but those of training were {then} apart; "
+            "resample them",
+            settings.accept_differences,
         )
     step = step or own or 1.0
     begins = np.append(True, ~is_same_client | (pauses > LONGEST_PAUSE * step))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from fedtrain.bridge import layers, tf
+from fedtrain.bridge import keras_settings, layers, tf
 from fedtrain.bridge.installed import keras
 from fedtrain.config.scopes import MODELS
 from fedtrain.data.schema import Schema
@@ -98,6 +98,7 @@ def new_model(
     return _built(settings, schema, input_shape, schema.task.num_outputs)
 
 
+@keras_settings.standard()
 def _built(
     settings: ModelSettings, schema: Schema, input_shape: tuple[int, ...] | None, outputs: int
 ) -> tf.keras.Model:

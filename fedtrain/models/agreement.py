@@ -98,6 +98,13 @@ def layer_at_odds(
 def _refuse_foreign_variables(model: tf.keras.Model, used: Sequence[tf.Variable]) -> None:
     known = set(map(id, layers.variables(model)))
     for variable in (each for each in used if id(each) not in known):
+        # Under mixed precision, Keras 2 lists a wrapper as the weight, and uses what is within it.
+        for layer in layers.all_layers(model)[::-1]:
+            if layer.weights and layer.compute_dtype != layer.variable_dtype:
+                raise UserError(
+                    f"The {layers.described(layer)} of --model computes in {layer.compute_dtype}, "
+                    "and fedtrain has no mixed precision under Keras 2; give it dtype='float32'."
+                )
         raise UserError(
             f"The {layers.described(layers.owner(model, variable))} of --model uses a variable "
             "that is not among the model's weights, so it would be neither trained nor saved; make "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import math
 from collections.abc import Iterator
 
@@ -15,8 +14,6 @@ from fedtrain.bridge.randomness import FixedDraws
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
 from fedtrain.runs.crossing import Probe
-
-log = logging.getLogger(__name__)
 
 Shape = tuple[int, ...]
 
@@ -60,39 +57,42 @@ def shape_hint(shape: Shape) -> str:
     )
 
 
-def warn_of_what_is_ignored(model: tf.keras.Model, shape: Shape) -> None:
-    ignored = [f"compiled {name}" for name in ("loss", "optimizer") if getattr(model, name, None)]
-    ignored += [
+def unused_parts(model: tf.keras.Model) -> Iterator[str]:
+    """A message if the model says how it is to be trained, which only Keras' `fit` would follow."""
+    unused = [f"compiled {name}" for name in ("loss", "optimizer") if getattr(model, name, None)]
+    unused += [
         f"own {name}"
         for name in ("train_step", "compute_loss")
         if getattr(type(model), name) is not getattr(tf.keras.Model, name)
     ]
-    if ignored:
-        log.warning(
-            "fedtrain calls --model in a loop of its own, and does not use its %s. Give a loss as "
-            "--loss=FILE.py:FUNCTION or by add_loss, and an optimiser as --optimizer.",
-            " or ".join(ignored),
+    if unused:
+        yield (
+            "fedtrain calls --model in a loop of its own, which would not use its "
+            f"{' or '.join(unused)}. Return a model that is not compiled and has neither method. "
+            "Give a loss as --loss=FILE.py:FUNCTION or by add_loss, and an optimiser as "
+            "--optimizer."
         )
-    # Keras 2 takes the surplus axis for a second batch axis, and convolves across the features.
+
+
+def wrong_axes(model: tf.keras.Model, shape: Shape) -> Iterator[str]:
+    """Keras 2 takes a surplus axis for a second batch axis, and convolves across the features."""
     for layer, arguments, _ in layers.calls_in_a_pass(model, tf.zeros([2, *shape])):
         if isinstance(layer, tf.keras.layers.Conv1D) and arguments and arguments[0].shape.rank > 3:
-            log.warning(
-                "The %s of --model gets examples of shape %s, and so runs along their second "
-                "axis.%s",
-                layers.described(layer), tuple(arguments[0].shape[1:]), shape_hint(shape),
-            )  # fmt: skip
-            break
+            yield (
+                f"The {layers.described(layer)} of --model gets examples of shape "
+                f"{tuple(arguments[0].shape[1:])}, and so would run along their second axis."
+                + (shape_hint(shape) or " If that is meant, wrap it in TimeDistributed.")
+            )
 
 
-def warn_of_scaling_twice(model: tf.keras.Model, shape: Shape) -> None:
-    """For uint8 examples, which reach the model already divided by 255."""
+def second_scalings(model: tf.keras.Model, shape: Shape) -> Iterator[str]:
+    """This is for uint8 examples, which reach the model already divided by 255."""
     for layer, arguments, _ in layers.calls_in_a_pass(model, tf.ones([2, *shape])):
         is_rescaling = isinstance(layer, tf.keras.layers.Rescaling) and arguments
         if is_rescaling and np.max(layer.scale) < 0.01 and np.allclose(arguments[0], 1):
-            log.warning(
-                "uint8 examples reach --model scaled to [0, 1], and its %s scales them again; "
-                "remove it, or put Rescaling(255) before it.",
-                layers.described(layer),
+            yield (
+                f"uint8 examples reach --model scaled to [0, 1], and its {layers.described(layer)} "
+                "scales them again; remove it, or put Rescaling(255) before it."
             )
 
 

@@ -58,11 +58,11 @@ def vet(
     shape = input_shape or schema.input_shape
     if shape != schema.input_shape:  # Only Estimator's own graph can make such inputs of the rows.
         x = np.random.default_rng(0).random((len(y), *shape), np.float32)
-    inspection.warn_of_what_is_ignored(model, shape)
+    found = [*inspection.unused_parts(model), *inspection.wrong_axes(model, shape)]
     if schema.dtype == "uint8" and schema.scales_bytes:
-        inspection.warn_of_scaling_twice(model, shape)
+        found += inspection.second_scalings(model, shape)
     try:
-        lapses = tuple(_lapses(model, schema, (x, y), loss, is_federated))
+        lapses = (*found, *_lapses(model, schema, (x, y), loss, is_federated))
         return Vetting(inspection.probe(model, shape), lapses)
     except (UserError, MemoryError, tf.errors.ResourceExhaustedError):
         raise

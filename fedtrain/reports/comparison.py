@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 
 _IN_A_FOLDER = (".csv", ".png", ".html")
 _KINDS = (*_IN_A_FOLDER, ".pdf", ".svg", ".tex", ".md")
-_SEEDS = ("seed", "data_seed", "noise_seed", "fold")
+# Runs that differ only in these make one row.
+_REPEATS = ("seed", "data_seed", "noise_seed", "fold", "accept_differences")
 _METRICS = (
     "accuracy", "rmse", "loss", "f1", "auc", "mae", "r2", "micro_f1", "perplexity", "precision",
     "recall", "pr_auc", "brier", "ece", "last_value_rmse",
@@ -118,7 +119,7 @@ def compare(
     groups: dict[str, list[Result]] = {}
     objects: dict[tuple[str, str], str] = {}
     for run in runs.values():
-        result = Result(run.path, storage.read_json(run.summary), read_history(run.metrics))
+        result = Result(run.path, run.read_summary(), read_history(run.metrics))
         if result.summary["privacy"] and not run.has_secret_noise:
             log.warning("%s: %s", run.path, notices.UNPROTECTED)
         groups.setdefault(json.dumps(_settings(run, result, objects)), []).append(result)
@@ -170,7 +171,7 @@ def _settings(
             number = 1 + sum(other == name for other, _ in objects)
             objects[name, digest] = _object_name(name, number, result.summary["data"])
         options = {**options, name: objects[name, digest]}
-    values = {name: options.get(name, DEFAULTS[name]) for name in OPTIONS if name not in _SEEDS}
+    values = {name: options.get(name, DEFAULTS[name]) for name in OPTIONS if name not in _REPEATS}
     return {
         name: "" if value is None else flag_text(value)
         for name, value in values.items()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import lzma
+import tokenize
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO
@@ -14,6 +17,9 @@ from fedtrain.runs import storage
 
 Groups = dict[str, list[np.ndarray]]  # An example is {"weights": [...], "slots": [...]}.
 GivenGroups = Mapping[str, Iterable[ArrayLike]]
+# Reading a damaged file raises one of these.
+DAMAGE = (OSError, ValueError, KeyError, EOFError, RuntimeError, SyntaxError, zipfile.BadZipFile,
+          tokenize.TokenError, zlib.error, lzma.LZMAError)  # fmt: skip
 
 
 def write_arrays(

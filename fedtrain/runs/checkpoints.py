@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import errno
 import logging
-import lzma
 import re
-import tokenize
-import zipfile
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -17,15 +13,13 @@ import numpy as np
 
 from fedtrain.errors import RunError, UserError, first_line
 from fedtrain.runs import state_files, storage
-from fedtrain.runs.archives import GivenGroups, Groups, read_arrays, write_arrays
+from fedtrain.runs.archives import DAMAGE, GivenGroups, Groups, read_arrays, write_arrays
 from fedtrain.runs.client_states import ClientStates
 
 log = logging.getLogger(__name__)
 
 KEPT = 3
 _PLACES = "state_files"  # This group has the list that `state_files.save` gives.
-_DAMAGE = (OSError, ValueError, KeyError, EOFError, RuntimeError, SyntaxError, zipfile.BadZipFile,
-           tokenize.TokenError, zlib.error, lzma.LZMAError)  # fmt: skip
 
 
 class Snapshot(NamedTuple):
@@ -67,7 +61,7 @@ def read_or_set_aside(path: Path) -> Groups | None:
         return read_arrays(path, storage.TRAINING_FORMAT)
     except UserError:
         raise
-    except _DAMAGE as error:
+    except DAMAGE as error:
         # zipfile turns some failures of the system into its own error. It also seeks to offsets
         # that it has read from the file, so an invalid argument does mean damage.
         for cause in (error, error.__context__):
@@ -133,13 +127,16 @@ class Checkpoints:
         return numbered(self.folder, "step")
 
     def _has_states(self, step: int, groups: Groups) -> bool:
-        """A checkpoint that has lost one of its state files is set aside like a damaged one."""
+        """A checkpoint that has lost a state file, and also its copy, is set aside."""
         for number in state_files.steps_in(groups[_PLACES][0]) if _PLACES in groups else ():
             path = state_files.path_of(self.folder, number)
-            if not path.exists() or read_or_set_aside(path) is None:
+            if path.exists() and read_or_set_aside(path) is not None:
+                continue
+            if not state_files.duplicate(state_files.copy_of(path), path):
                 log.warning("%s needs %s; going on without it.", self._path(step), path.name)
                 self._path(step).replace(self._path(step).with_suffix(".damaged"))
                 return False
+            log.warning("%s has been restored from its copy.", path)
         return True
 
     def _remove_unused_states(self) -> None:
@@ -148,11 +145,13 @@ class Checkpoints:
             try:
                 with np.load(self._path(step)) as stored:
                     places = stored.get(f"{_PLACES}/0", np.zeros(0, int))
-            except _DAMAGE:  # What it needs is not known, so all stays until it is gone.
+            except DAMAGE:  # What it needs is not known, so all stays until it is gone.
                 return
             unused -= set(state_files.steps_in(places))
         for step in unused:
-            state_files.path_of(self.folder, step).unlink()
+            path = state_files.path_of(self.folder, step)
+            state_files.copy_of(path).unlink(missing_ok=True)
+            path.unlink()
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}.npz"

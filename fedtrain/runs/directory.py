@@ -67,9 +67,19 @@ class RunDirectory:
                 )
 
     @property
+    def format_version(self) -> int:
+        """That of the release which began this run, or today's if it is yet to begin."""
+        is_begun = self.manifest.exists()
+        return self.stored_identity()["format_version"] if is_begun else storage.SETTINGS_FORMAT
+
+    @property
     def is_of_format_1(self) -> bool:
         """Whether the first release began this run, under that release's defaults and checks."""
-        return self.manifest.exists() and self.stored_identity()["format_version"] == 1
+        return self.format_version == 1
+
+    @property
+    def is_of_earlier_release(self) -> bool:
+        return self.format_version < storage.SETTINGS_FORMAT
 
     def stored_setting(self, name: str) -> object:
         return self.stored_identity()["settings"].get(name) if self.manifest.exists() else None
@@ -88,11 +98,14 @@ class RunDirectory:
         is_seeded = migrations.had_noise_from_seed(stored, stored["format_version"])
         return not is_seeded and "noise_seed" not in stored["settings"]
 
+    def read_summary(self) -> dict[str, Any]:
+        return storage.read_json(self.summary, remedy=storage.WRITE_AGAIN)
+
     def finished_summary(self, step: int) -> dict[str, Any] | None:
         """The summary, if the run has reached `step` or stopped early."""
         if not self.summary.exists():
             return None
-        summary = storage.read_json(self.summary)
+        summary = self.read_summary()
         return summary if summary["step"] >= step or summary["stopped_early"] else None
 
     @contextlib.contextmanager

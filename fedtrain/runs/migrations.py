@@ -1,4 +1,4 @@
-"""Brings what an earlier release stored of a run's settings up to today's format, in memory.
+"""Brings the settings of a run that an earlier release stored up to today's format, in memory.
 
 A run states every setting that it has. When an option is added, the step for the format before it
 fills in the value under which the older runs were trained. The files stay as they are.
@@ -6,9 +6,14 @@ fills in the value under which the older runs were trained. The files stay as th
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 
+from fedtrain.data.schema import Schema
+
 Settings = dict[str, object]
+
+_WORDS_OF_FORMAT_2 = 256  # It read no more of a text.
 
 
 def settings_of(stored: Mapping[str, object], version: int) -> Settings:
@@ -35,3 +40,14 @@ def had_noise_from_seed(manifest: Mapping[str, object], version: int) -> bool:
     Up to format 2 every simulation did. A run across sites, which has an agreement, never has.
     """
     return version <= 2 and "agreement" not in manifest
+
+
+def schema_to_continue(schema: Schema, version: int) -> Schema:
+    """Takes the schema that today's release makes of a stored run's data, and returns the run's."""
+    if version > 2:
+        return schema
+    columns = (
+        dataclasses.replace(c, words=_WORDS_OF_FORMAT_2) if c.kind == "text" else c
+        for c in schema.columns
+    )
+    return dataclasses.replace(schema, columns=tuple(columns))

@@ -20,7 +20,7 @@ def load_or_store(run: RunDirectory, draws: SecretDraws) -> None:
             file.write(draws.key)
     draws.key = run.noise_key.read_bytes()
     if len(draws.key) != KEY_BYTES:
-        raise RunError(f"{run.noise_key} is damaged; delete it to go on with a new key.")
+        raise RunError(f"{run.noise_key} is damaged; restore it, or choose a new --run_dir.")
 
 
 def delete(run: RunDirectory) -> None:

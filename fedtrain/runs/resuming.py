@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 
+from fedtrain.errors import UserError
 from fedtrain.runs import storage
 from fedtrain.runs.callbacks import Record
 from fedtrain.runs.directory import RunDirectory
@@ -13,12 +15,23 @@ from fedtrain.runs.recorder import read_history
 log = logging.getLogger(__name__)
 
 
-def roll_back(run: RunDirectory, start: int, step_name: str, stopping: Stopping) -> None:
-    """Prepares to go on from the checkpoint of step `start`, or from nothing if that is 0."""
+def roll_back(
+    run: RunDirectory, start: int, step_name: str, stopping: Stopping, may_repeat: bool
+) -> None:
+    """Prepares to go on from the checkpoint of step `start`, or from nothing if that is 0.
+
+    `may_repeat` is false where steps that are trained again would spend privacy uncounted.
+    """
     history = read_history(run.metrics)
     reached = max((record["step"] for record in history), default=0)
-    if run.summary.exists():
-        reached = max(reached, storage.read_json(run.summary)["step"])
+    with contextlib.suppress(storage.Damaged):
+        reached = max(reached, run.read_summary()["step"] if run.summary.exists() else 0)
+    if reached > start and not may_repeat:
+        raise UserError(
+            f"{run.checkpoints} lacks the checkpoint of round {reached}, and the key of the noise "
+            "is gone. New noise for the same rounds would spend more than epsilon states; restore "
+            "the checkpoint, or choose a new --run_dir."
+        )
     if reached > start:
         log.warning(
             "%s holds no checkpoint%s, although the run had reached %s %d. That part is trained "
@@ -41,10 +54,6 @@ def history_of_finished(run: RunDirectory, step: int, step_name: str) -> list[Re
     """The records of a run that has finished at `step`."""
     history = read_history(run.metrics)
     _warn_of_lost_records(run, history, step, step_name)
-    if not run.export.exists():
-        log.warning(
-            "%s is missing; delete summary.json and repeat the command to export again.", run.export
-        )
     return history
 
 

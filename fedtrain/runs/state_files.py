@@ -1,7 +1,8 @@
 """Large states of clients, in files beside the checkpoints, so that each saves only what changed.
 
 states-STEP.npz has the states that changed up to that step. A checkpoint lists, for each client,
-the step of the file that holds its state.
+the step of the file that holds its state. A file that a later checkpoint comes to need as well gets
+a copy, states-STEP.copy.npz, so that no single damaged file loses more than one checkpoint.
 """
 
 from __future__ import annotations
@@ -13,13 +14,14 @@ from pathlib import Path
 import numpy as np
 
 from fedtrain.runs import storage
-from fedtrain.runs.archives import write_arrays
+from fedtrain.runs.archives import DAMAGE, read_arrays, write_arrays
 from fedtrain.runs.client_states import ClientStates
 
 MEMBER = "client_states"
 MOST_BYTES_IN_A_CHECKPOINT = 2**25
 # A file with less than this share of present states is written anew, which bounds the disk's use.
 _LEAST_LIVE_SHARE = 0.25
+_BYTES_PER_COPY = 2**22
 
 
 def are_needed(states: ClientStates) -> bool:
@@ -28,6 +30,21 @@ def are_needed(states: ClientStates) -> bool:
 
 def path_of(folder: Path, step: int) -> Path:
     return folder / f"states-{step:08d}.npz"
+
+
+def copy_of(path: Path) -> Path:
+    return path.with_suffix(".copy.npz")
+
+
+def duplicate(source: Path, target: Path) -> bool:
+    """Copies a file of states if it is whole, and returns whether it was."""
+    try:
+        read_arrays(source, storage.TRAINING_FORMAT)
+    except DAMAGE:
+        return False
+    with source.open("rb") as original, storage.replacing(target) as file:
+        file.writelines(iter(lambda: original.read(_BYTES_PER_COPY), b""))
+    return True
 
 
 def steps_in(places: np.ndarray) -> list[int]:
@@ -40,10 +57,12 @@ def save(folder: Path, step: int, states: ClientStates) -> np.ndarray:
     for earlier in steps_in(places):
         path, is_there = path_of(folder, earlier), places == earlier
         live_bytes = int(is_there.sum()) * states.bytes_per_client
-        if not path.exists() or live_bytes < _LEAST_LIVE_SHARE * path.stat().st_size:
+        is_worth_keeping = path.exists() and live_bytes >= _LEAST_LIVE_SHARE * path.stat().st_size
+        if not (is_worth_keeping and (copy_of(path).exists() or duplicate(path, copy_of(path)))):
             places[is_there] = -1
     changed = states.clients[np.isin(places[states.clients], (-1, step))]
     streamed = {MEMBER: functools.partial(states.save, clients=changed)}
+    copy_of(path_of(folder, step)).unlink(missing_ok=True)  # An undone attempt may have left one.
     write_arrays(path_of(folder, step), {}, storage.TRAINING_FORMAT, streamed)
     places[changed] = step
     states.saved_in = places.copy()

@@ -14,9 +14,24 @@ from fedtrain.errors import UserError, first_line
 
 # A file's version rises only if an earlier release would misread it.
 RESULT_FORMAT = 1  # This covers summary.json, the export's weights and step outputs.
-SCHEMA_FORMAT = 2  # This covers the export's fedtrain.json.
+SCHEMA_FORMAT = 3  # This covers the export's fedtrain.json.
 TRAINING_FORMAT = 2  # This covers the checkpoints.
 SETTINGS_FORMAT = 3  # This covers run.json.
+
+# This is the remedy for a damaged summary or export.
+WRITE_AGAIN = "repeat the training command, which writes it again from the checkpoint"
+
+
+class Damaged(UserError):
+    """A stored file is there, but cannot be what was written.
+
+    Attributes:
+      finding: the message without its remedy.
+    """
+
+    def __init__(self, path: Path, cause: str, remedy: str = "restore it") -> None:
+        self.finding = f"{path} is damaged ({cause})"
+        super().__init__(f"{self.finding}; {remedy}.")
 
 
 def check_version(version: object, newest: int, path: Path) -> None:
@@ -87,13 +102,15 @@ def write_json(
     write_text(path, json.dumps(versioned, indent=1, allow_nan=False) + "\n", secret=secret)
 
 
-def read_json(path: Path, newest: int = RESULT_FORMAT) -> dict[str, Any]:
+def read_json(
+    path: Path, newest: int = RESULT_FORMAT, remedy: str = "restore it"
+) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
         version = content["format_version"]
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise UserError(f"{path} is damaged ({first_line(error)}); restore it.") from None
+        raise Damaged(path, first_line(error), remedy) from None
     check_version(version, newest, path)
     return content

@@ -50,7 +50,7 @@ class Servable:
         encoder = Encoder(schema)
         # Tracking the variables, not the model, spares Keras' slow tracing of every layer.
         return cls(
-            lambda raw: layers.call(model, encoder(raw), False, FreshDraws()),
+            lambda raw: layers.call_for_export(model, encoder(raw), FreshDraws()),
             [encoder, *layers.variables(model)],
             {"weights": layers.get_weights(model)},
         )

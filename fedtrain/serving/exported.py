@@ -7,11 +7,10 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from fedtrain.data.readers.files import reading
 from fedtrain.data.schema import Schema
-from fedtrain.errors import UserError
+from fedtrain.errors import UserError, first_line
 from fedtrain.runs import storage
-from fedtrain.runs.archives import Groups, read_arrays
+from fedtrain.runs.archives import DAMAGE, Groups, read_arrays
 from fedtrain.runs.crossing import Probe
 from fedtrain.runs.directory import RunDirectory
 
@@ -34,7 +33,7 @@ def find(run_dir: str | Path) -> Path:
 
 
 def _read_description(folder: Path) -> dict[str, Any]:
-    return storage.read_json(folder / SCHEMA_FILE, storage.SCHEMA_FORMAT)
+    return storage.read_json(folder / SCHEMA_FILE, storage.SCHEMA_FORMAT, storage.WRITE_AGAIN)
 
 
 def read_schema(folder: Path) -> Schema:
@@ -68,15 +67,19 @@ def read_notes(run_dir: str | Path) -> Notes:
         return Notes(**{field.name: content.get(field.name) for field in dataclasses.fields(Notes)})
     settings = run.stored_identity()["settings"]
     private = "noise_multiplier" in settings or "target_epsilon" in settings
-    options = storage.read_json(run.summary)["options"] if run.summary.exists() else None
+    options = run.read_summary()["options"] if run.summary.exists() else None
     model = options and {name: options[name] for name in MODEL_OPTIONS if name in options}
     return Notes(private, "feature_columns" in settings, model=model)
 
 
 def read_weights(run_dir: str | Path) -> Groups:
     path = find(run_dir) / WEIGHTS_FILE
-    with reading(path):
+    try:
         return read_arrays(path)
+    except UserError:
+        raise
+    except DAMAGE as error:
+        raise storage.Damaged(path, first_line(error), storage.WRITE_AGAIN) from None
 
 
 def digest(folder: Path) -> str:

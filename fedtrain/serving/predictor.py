@@ -21,6 +21,7 @@ from fedtrain.data.labelling import labelled
 from fedtrain.data.reading import Reading
 from fedtrain.data.schema import ARRAY_KEY
 from fedtrain.errors import UserError, first_line, listing
+from fedtrain.runs import storage
 from fedtrain.serving import exported
 from fedtrain.serving.batches import in_batches
 from fedtrain.serving.requests import Request, as_table
@@ -165,14 +166,14 @@ class ExportedModel:
     def serve(self, given: NamedArrays, name: str = exported.PRECISE_SIGNATURE) -> NamedArrays:
         from fedtrain.bridge import tf
 
-        signatures = self._saved_model.signatures
+        signatures = self.saved_model.signatures
         signature = signatures.get(name) or signatures["serving_default"]
         specs = signature.structured_input_signature[1]
         inputs = {key: tf.constant(values, specs[key].dtype) for key, values in given.items()}
         return {key: values.numpy() for key, values in signature(**inputs).items()}
 
     @functools.cached_property
-    def _saved_model(self) -> tf.Module:
+    def saved_model(self) -> tf.Module:
         from fedtrain.bridge import tf
 
         try:
@@ -183,7 +184,4 @@ class ExportedModel:
                     f"{self.folder} was made by a newer TensorFlow than {tf.__version__} "
                     f"({unknown[0]}); predict under the Python that trained it."
                 ) from None
-            raise UserError(
-                f"{self.folder} is damaged ({first_line(error)}); delete the run's summary.json "
-                "and repeat the training command to export again."
-            ) from None
+            raise storage.Damaged(self.folder, first_line(error), storage.WRITE_AGAIN) from None

@@ -63,7 +63,7 @@ class Trial(NamedTuple):
 
 def outputs_of(schema: Schema, model: tf.keras.Model, x: tf.Tensor) -> dict[str, tf.Tensor]:
     """Those of the SavedModel's outputs that are numbers, for an encoded input."""
-    logits = layers.call(model, x, False, FixedDraws())
+    logits = layers.call_for_export(model, x, FixedDraws())
     logits = after_the_end(x, logits) if isinstance(schema.task, NextToken) else logits
     outputs = schema.task.exported_outputs(logits)
     return {name: values for name, values in outputs.items() if values.dtype != tf.string}

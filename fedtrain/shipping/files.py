@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from fedtrain.data.schema import ARRAY_KEY, Schema
 from fedtrain.errors import RunError, UserError
 from fedtrain.serving.predictor import ExportedModel
 from fedtrain.shipping import checks, onnx_graph
+from fedtrain.system.quiet import import_onnxruntime
 
 
 def refuse_early(format: str, schema: Schema) -> None:
@@ -25,7 +27,7 @@ def refuse_early(format: str, schema: Schema) -> None:
 
 
 @contextlib.contextmanager
-def _converting(name: str) -> Iterator[None]:
+def _converting(name: str, model: tf.keras.Model) -> Iterator[None]:
     try:
         with warnings.catch_warnings(), converting.quietly():
             warnings.simplefilter("ignore")
@@ -33,17 +35,35 @@ def _converting(name: str) -> Iterator[None]:
     except (UserError, RunError, MemoryError):
         raise
     except Exception as error:
+        cause = _layer_at_fault(model, str(error)) or models.cause_of(error)
         raise RunError(
-            f"This model cannot be written as {name}: {models.cause_of(error)} Use its SavedModel."
+            f"This model cannot be written as {name}: {cause} Use its SavedModel."
         ) from error
 
 
+def _layer_at_fault(model: tf.keras.Model, message: str) -> str | None:
+    """A converter's message is long, but holds the operation's name, such as model/dense/MatMul."""
+    for layer in reversed(layers.all_layers(model)[1:]):
+        if found := re.search(rf"\b{re.escape(layer.name)}(_\d+)?/(\w+/)*([A-Za-z0-9]+)", message):
+            return f"the operation {found[3]} of its {layers.described(layer)} cannot be converted."
+    return None
+
+
+def _is_lambda(function: object) -> bool:
+    return getattr(function, "__name__", "") == "<lambda>"
+
+
 def _write_keras(saved: ExportedModel, schema: Schema, model: tf.keras.Model, path: Path) -> None:
+    for layer in layers.all_layers(model):
+        if isinstance(layer, tf.keras.layers.Lambda) and _is_lambda(layer.function):
+            raise UserError(
+                "Keras refuses to load a Python lambda from a file, and the model has one in its "
+                f"{layers.described(layer)}. Make that a subclass of Layer, or use the SavedModel."
+            )
     own = {kind.__name__: kind for kind in layers.users_classes(model)}
-    with _converting("a .keras file"):
+    with _converting("a .keras file", model):
         model.save(path)
-        # The file was written just now, from code that has already run here.
-        opened = tf.keras.models.load_model(path, own, compile=False, safe_mode=False)
+        opened = tf.keras.models.load_model(path, custom_objects=own)
         checks.hold_keras_model(saved, schema, opened, "The .keras file")
 
 
@@ -52,7 +72,7 @@ def _write_tflite(saved: ExportedModel, schema: Schema, model: tf.keras.Model, p
     # TFLite's own operations can run a recurrent layer only on a batch of a fixed size.
     is_recurrent = any(isinstance(each, tf.keras.layers.RNN) for each in layers.all_layers(model))
     spec = tf.TensorSpec([1 if is_recurrent else None, *schema.input_shape], name=ARRAY_KEY)
-    with _converting("TFLite"), tempfile.TemporaryDirectory() as folder:
+    with _converting("TFLite", model), tempfile.TemporaryDirectory() as folder:
         function = converting.frozen(functools.partial(checks.outputs_of, schema, model), spec)
         tf.saved_model.save(tf.Module(), folder, function)
         path.write_bytes(tf.lite.TFLiteConverter.from_saved_model(folder).convert())
@@ -67,10 +87,9 @@ def _write_tflite(saved: ExportedModel, schema: Schema, model: tf.keras.Model, p
 
 
 def _write_onnx(saved: ExportedModel, schema: Schema, model: tf.keras.Model, path: Path) -> None:
-    import onnxruntime
-
+    onnxruntime = import_onnxruntime()  # This must come before tf2onnx can import it.
     trial = checks.Trial.of(saved, schema)
-    with _converting("ONNX"):
+    with _converting("ONNX", model):
         path.write_bytes(onnx_graph.serialised(schema, model))
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         found = session.run(list(trial.expected), trial.given)

@@ -15,6 +15,7 @@ from fedtrain.errors import UserError
 from fedtrain.runs import spreadsheet, storage
 from fedtrain.serving import exported
 from fedtrain.serving.predictor import ExportedModel
+from fedtrain.system import references
 
 if TYPE_CHECKING:
     from fedtrain.bridge import tf
@@ -83,8 +84,19 @@ class Predictor(ExportedModel):
             )
         if options.get("model") is None:
             raise UserError("The run's model was a Python object; give it again as --model.")
+        if self._model is None and _would_repeat_a_script(options["model"]):
+            raise UserError(
+                f"The run's model is {options['model']}, and fetching it would run that whole "
+                'script again. Put its work under `if __name__ == "__main__":`, or give the '
+                "function again as --model."
+            )
         settings = Config.from_applicable(**options).resolved().select(models.ModelSettings)
         model = models.new_model(settings, self.schema)
         check_shapes(weights["weights"], layers.variables(model), self.folder)
         layers.set_weights(model, weights["weights"])
         return model
+
+
+def _would_repeat_a_script(model: str) -> bool:
+    is_loaded = references.is_in_memory(model, "--model")
+    return not is_loaded and references.is_of_an_unguarded_script(model, "--model")

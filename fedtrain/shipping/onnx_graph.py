@@ -23,6 +23,7 @@ from fedtrain.shipping.checks import outputs_of
 
 if TYPE_CHECKING:
     import onnx
+    from tf2onnx.graph import Graph, Node
 
 _OPSET, _ML_OPSET, _ML = 17, 2, "ai.onnx.ml"
 _GAP = float(np.finfo(np.float32).max)  # This stands for a number that is missing.
@@ -104,8 +105,19 @@ def _numeric_graph(
 
     with keras.within_loops():
         function = tf.function(numbers_only, numeric, autograph=False)
-        converted, _ = tf2onnx.convert.from_function(function, numeric, _OPSET)
+        converted, _ = tf2onnx.convert.from_function(
+            function, numeric, _OPSET, custom_op_handlers={"Erfc": (_erfc_by_erf, [])}
+        )
     return onnx.compose.add_prefix_graph(converted.graph, "model/"), names, converted.ir_version
+
+
+def _erfc_by_erf(graph: Graph, node: Node, name: str, arguments: list[str]) -> Node:
+    """Keras 3 computes gelu with erfc(x), which ONNX lacks. It equals 1 - erf(x)."""
+    one = graph.make_const(f"{name}/one", np.ones((), np.float32))
+    erf = graph.make_node("Erf", node.input)
+    node.type = "Sub"
+    graph.replace_inputs(node, [one.output[0], erf.output[0]])
+    return node
 
 
 def _before(key: str, inner: str, column: Column | None) -> list[onnx.NodeProto]:

@@ -105,6 +105,7 @@ class Setup(Message):
       digest: the digest of the rows that the site had when the run began.
       encoding: the `Schema`.
       probe: what a user's model gives for made-up weights, which the site's copy must give too.
+      is_of_earlier_release: whether an earlier release began the run; see `system.refusals`.
     """
 
     kind: Literal["setup"] = "setup"
@@ -117,6 +118,7 @@ class Setup(Message):
     probe: list[float] | None
     number: NonNegativeInt
     population: PositiveInt
+    is_of_earlier_release: bool = False
 
 
 class Train(Message):

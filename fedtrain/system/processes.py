@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive this one."""
+"""Child processes and files that cannot outlive this one."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 # The command runs beside a watcher that reads a pipe from this process. However this process ends,
@@ -58,6 +58,14 @@ class Child:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.stdin.close()
         self._process.wait()
+
+
+@contextlib.contextmanager
+def deleting_at_exit(paths: Sequence[Path]) -> Iterator[None]:
+    """Deletes some files when the block ends, or when this process does, even by SIGKILL."""
+    command = ["/bin/sh", "-c", 'trap "" TERM; read _; rm -f -- "$@"', "sh", *map(str, paths)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+        yield
 
 
 def free_ports(count: int) -> list[int]:

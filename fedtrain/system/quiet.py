@@ -1,9 +1,10 @@
-"""Keeps the start-up noise of TensorFlow and its relatives off the terminal."""
+"""Imports libraries without their start-up noise and their telemetry."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import types
 import warnings
 from collections.abc import Iterator
 
@@ -22,3 +23,12 @@ def quiet_import() -> Iterator[None]:
     finally:
         os.dup2(saved, 2)
         os.close(saved)
+
+
+def import_onnxruntime() -> types.ModuleType:
+    """Imports it with its telemetry off, which would otherwise report to Microsoft."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()  # The caller's program may have imported it before.
+    return onnxruntime

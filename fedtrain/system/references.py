@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fedtrain.errors import UserError, first_line, suggestion
+from fedtrain.system import scripts
 from fedtrain.system.quiet import quiet_import
 
 Function = Callable[..., Any]
@@ -37,7 +38,10 @@ def load(reference: str | Function, flag: str, kind: str = "FUNCTION") -> Functi
     with quiet_import():  # The file is about to import TensorFlow, which would be noisy.
         importlib.import_module("fedtrain.bridge")
     try:
-        module = _run_file(path) if path else importlib.import_module(place)
+        if path:
+            module = _running_script(path, name) or _run_file(path)
+        else:
+            module = importlib.import_module(place)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}," for frame in frames if frame.filename == str(path)]
@@ -61,6 +65,24 @@ def file_of(reference: str, flag: str) -> Path | None:
     if not path.is_file():
         raise UserError(f"{flag} names {place}, which does not exist; check the path.")
     return path
+
+
+def is_of_an_unguarded_script(reference: str, flag: str) -> bool:
+    """Whether another process that loads this reference would run the user's whole script again."""
+    path = file_of(reference, flag)
+    return bool(path and scripts.uses_when_run(path, reference.rpartition(":")[2]))
+
+
+def is_in_memory(reference: str, flag: str) -> bool:
+    """Whether it names a function of the script that this process is running."""
+    path = file_of(reference, flag)
+    return bool(path and _running_script(path, reference.rpartition(":")[2]))
+
+
+def _running_script(path: Path, name: str) -> types.ModuleType | None:
+    main = sys.modules["__main__"]
+    is_it = Path(getattr(main, "__file__", "")).resolve() == path and hasattr(main, name)
+    return main if is_it else None
 
 
 def _run_file(path: Path) -> types.ModuleType:

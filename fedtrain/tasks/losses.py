@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fedtrain.bridge import graphs, tf
+from fedtrain.bridge import graphs, keras_settings, tf
 from fedtrain.system import mistakes, references
 from fedtrain.tasks.base import Task
 
@@ -61,7 +61,7 @@ class Loss:
         y = self.labels(targets)
         if not self.custom:
             return self._task.loss(y, outputs)[0]
-        with mistakes.explaining_errors(self.custom, "--loss"):
+        with mistakes.explaining_errors(self.custom, "--loss"), keras_settings.standard():
             losses = self.custom(y, outputs)
         weights = self._task.position_weights(y)
         if not tf.is_tensor(losses) or not _has_one_value_each(losses.shape, outputs.shape[:-1]):

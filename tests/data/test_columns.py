@@ -156,7 +156,7 @@ def test_chinese_is_text_and_is_learnt(train):
     assert result.test["auc"] > 0.95 and roc_auc_score(y, predicted.probability_1) > 0.95
 
 
-def test_merged_cells_are_filled_and_formulas_without_values_are_named(caplog):
+def test_merged_cells_are_filled_and_formulas_without_values_are_refused():
     book = openpyxl.Workbook()
     rows = [
         ["Survey"],
@@ -170,26 +170,32 @@ def test_merged_cells_are_filled_and_formulas_without_values_are_named(caplog):
     for cells_range in ("A1:C1", "A3:A4", "C4:C5"):
         book.active.merge_cells(cells_range)
     book.save("t.xlsx")
+    with pytest.raises(UserError, match="formulas without a saved value: 'B4'"):
+        load("t.xlsx")
+    book.active["B4"] = 2
+    book.save("t.xlsx")
     data = load("t.xlsx")
-    assert cells(data) == {"site": ["north", "north", "south"], "a": [1, None, 3]}
+    assert cells(data) == {"site": ["north", "north", "south"], "a": [1, 2, 3]}
     assert data.y.tolist() == [0, 1, 1]
-    assert "formulas without a saved value, which count as missing: 'B4'" in caplog.text
 
 
-def test_one_hot_rows_are_classes_however_many(caplog):
+def test_one_hot_rows_are_classes_however_many():
     x = np.arange(202.0)
     data = load((x, np.tile(np.eye(101), (2, 1))))
     assert (len(data.schema.task.classes), data.y.tolist()) == (101, [*range(101)] * 2)
-    assert load((x, x % 101)).schema.task.name == "regression"
-    assert "each whole number from 0 to 100, and is taken for a quantity" in caplog.text
+    with pytest.raises(UserError, match="each whole number from 0 to 100.*--task=classification"):
+        load((x, x % 101))
+    assert load((x, x % 101), task="regression").schema.task.name == "regression"
 
 
-def test_arrays_that_may_mean_something_else_say_what_they_were_taken_for(caplog):
-    x = np.arange(4.0)
-    assert load((x, [[1, 1, 0], [0, 1, 0]] * 2)).schema.task.num_outputs == 3
-    assert "taken for 3 numeric targets of a regression" in caplog.text
-    load((x, [0, 1] * 2, [0.5, 2.0] * 2))
-    assert "taken for the names of 2 clients, and not for weights" in caplog.text
+def test_arrays_that_may_mean_something_else_are_refused_until_that_is_settled(caplog):
+    x, y = np.arange(4.0), [[1, 1, 0], [0, 1, 0]] * 2
+    with pytest.raises(UserError, match="set --task=multilabel or --task=regression"):
+        load((x, y))
+    assert load((x, y), task="regression").schema.task.num_outputs == 3
+    with pytest.raises(UserError, match="names the clients, but holds fractions"):
+        load((x, [0, 1] * 2, [0.5, 2.0] * 2))
+    assert len(load((x, [0, 1] * 2, [1.0, 2.0] * 2)).clients) == 2
     load({"x": x, "y": [0, 1] * 2, "x_test": x})
     assert "only x, y, client and w are read, and not 'x_test'" in caplog.text
 
@@ -204,7 +210,7 @@ def test_any_name_trains_and_exports(train, options):
     before = model.predict(table).probability_v
     for name in names:
         changed = table.copy()
-        changed[name] = 9.0
+        changed[name] = 1.0
         assert not model.predict(changed).probability_v.equals(before)
 
 
@@ -255,3 +261,27 @@ def test_the_run_says_how_it_read_each_column():
 def test_options_for_cells_are_refused_for_arrays():
     with pytest.raises(UserError, match="--missing_values would be ignored"):
         load((np.eye(4), [0, 1] * 2), missing_values="-200")
+
+
+def test_classes_that_differ_only_in_case_are_refused_until_that_is_settled():
+    content = "y,a\n" + "Yes,1\nyes,2\nno,3\n" * 2
+    with pytest.raises(UserError, match="The label has 'Yes', 'yes'.*--label_map"):
+        load(content)
+    assert load(content, label_map="Yes:yes").schema.task.classes == ("no", "yes")
+    assert len(load(content, task="classification").schema.task.classes) == 3
+
+
+@pytest.mark.parametrize(
+    "content, message, settled",
+    [
+        ("y;a\nu;1.200\nv;950\n", "'1.200' .* can be read in two ways", {"decimal": "comma"}),
+        ("y,a\nu,$3\nv,4 €\n", "has the units '.', '€'", {"accept_differences": "a"}),
+        ("y,a\nu,0:01:30\nv,0:02:00\nv,45\n", "bare numbers", {"accept_differences": "a"}),
+    ],
+)
+def test_numbers_that_may_be_on_two_scales_are_refused_until_that_is_settled(
+    content, message, settled
+):
+    with pytest.raises(UserError, match=message):
+        load(content)
+    assert kinds(load(content, **settled)) == ["number"]

@@ -188,13 +188,10 @@ def test_a_deep_pgm_is_scaled_by_its_own_maximum(most):
     np.testing.assert_allclose(pixels.ravel(), [0, 0.2, 1, 0], atol=1e-4)
 
 
-def test_further_pages_are_named(caplog):
+def test_further_pages_are_refused():
     pages = [Image.new("L", (2, 2), shade) for shade in (10, 20)]
-    pictures(lambda path: pages[0].save(path, save_all=True, append_images=pages[1:]), "tif")
-    assert (
-        "several pages or frames, of which only the first is read: 'u/0.tif', 'v/0.tif'"
-        in caplog.text
-    )
+    with pytest.raises(UserError, match="several pages or frames.*'u/0.tif', 'v/0.tif'"):
+        pictures(lambda path: pages[0].save(path, save_all=True, append_images=pages[1:]), "tif")
 
 
 def test_class_folders_named_by_numbers_are_classes_and_hidden_copies_stay_out():

@@ -84,22 +84,23 @@ def test_a_workbooks_numbers_have_no_decimal_mark(caplog):
     assert read["price"] == [3.75, 1234.125, 3750] and "--decimal" not in caplog.text
 
 
-def test_a_percentage_is_its_fraction(caplog):
+def test_a_percentage_is_its_fraction():
     trained = load("y,share\nu,12%\nv,150 %\n")
     assert cells(trained) == cells(load(workbook([["y", "share"], ["u", 0.12], ["v", 1.5]])))
-    assert cells(later(trained, "share\n12\n")) == {"share": [12]}
-    assert "here 0.12 means 12%" in caplog.text
+    with pytest.raises(UserError, match="12 would mean 1200%"):
+        later(trained, "share\n12\n")
+    assert cells(later(trained, "share\n12\n", accept_differences="share")) == {"share": [12]}
     with pytest.raises(UserError, match="line 3: '15' in column 'share' has no %"):
         load("y,share\nu,12%\nv,15\n")
 
 
-def test_another_unit_is_never_taken_for_the_same(caplog):
+def test_another_unit_is_never_taken_for_the_same():
     trained = load("y,mass,cost\nu,5 kg,$3\nv,7kg,$4\n")
     assert cells(later(trained, "mass,cost\n6,5\n")) == {"mass": [6], "cost": [5]}
     with pytest.raises(UserError, match="'900 g' in column 'mass' is no number in kg"):
         later(trained, "mass,cost\n900 g,$5\n")
-    later(trained, "mass,cost\n6 kg,5 €\n")
-    assert "Column 'cost' has the units '$', '€'" in caplog.text
+    with pytest.raises(UserError, match="Column 'cost' has the units '.', '€'"):
+        later(trained, "mass,cost\n6 kg,5 €\n")
 
 
 def test_a_word_that_was_missing_in_training_is_missing_in_a_row_alone():
@@ -209,7 +210,8 @@ def test_a_column_that_taught_nothing_changes_nothing(train, frame, options, cap
     )
     pd.testing.assert_frame_equal(model.predict(changed), model.predict(table))
     assert "Column 'empty' was empty in training" in caplog.text
-    assert not model.predict(table.assign(box=np.nan)).equals(model.predict(table))
+    emptied = model.predict(table.assign(box=np.nan))
+    assert not emptied.equals(model.predict(table))
 
     serve = tf.saved_model.load(str(result.run_dir / "export")).signatures["serving_default"]
     row = {"size_cm": 50.0, "colour": "red", "noise": 0.0, "site": "east", "box": 1.0}

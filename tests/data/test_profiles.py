@@ -66,7 +66,7 @@ def test_the_merge_of_the_clients_profiles_is_that_of_the_pooled_rows(seed):
     numbers = table["far from zero"]
     expected = (numbers.mean(), numbers.std(ddof=0), numbers.isna().mean())
     assert (far.mean, far.scale, far.missing) == pytest.approx(expected, rel=1e-9)
-    assert (constant.scale, empty.scale, empty.missing, note.words) == (1, 1, 1, 32)
+    assert (constant.scale, empty.scale, empty.missing, note.words) == (1, 1, 1, 0)
     assert colour.vocabulary == tuple(sorted({*table.colour} - {""}))
 
 

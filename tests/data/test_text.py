@@ -11,6 +11,9 @@ import fedtrain
 from fedtrain.bridge import tf
 from fedtrain.data import spill
 from fedtrain.data.tables import sentences
+from fedtrain.data.tables.encoding import expand
+from tests.data.helpers import later, load
+from tests.helpers import slow
 
 ENCODER = "encoder [v2]"
 ODD = ["très\u00a0bien, café", "", "  GOOD  ", "日本語 😀", "x " * 1000]
@@ -194,3 +197,46 @@ def test_a_run_keeps_to_the_revision_that_it_began_with(hub, train, reviews):
     hub("port/model", VECTORS[::-1], pooling={"pooling_mode_cls_token": True})
     pd.testing.assert_frame_equal(fedtrain.load_model("run").predict(reviews), before)
     assert train(rounds=3, **options).step == 3
+
+
+def with_deciding_word(place):
+    filler = " ".join(f"w{chr(97 + n % 26)}{chr(97 + n // 26 % 26)}" for n in range(place - 1))
+    return [f"{filler} {word}" for word in ("good", "bad")]
+
+
+@pytest.mark.parametrize("options", [{"rounds": 20}, slow({"backend": "estimator", "steps": 200})])
+def test_every_word_counts_however_late_it_comes(train, options):
+    table = pd.DataFrame({"text": with_deciding_word(300) * 40, "y": [1, 0] * 40})
+    result = train(data=table, label="y", text_columns="text", **options)
+    assert result.test["auc"] == 1
+    good, bad = served(result, with_deciding_word(3000))[:, 1]
+    assert good > bad
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_text_becomes_the_set_of_its_words_hashes(seed):
+    rng = np.random.default_rng(seed)
+    words = ["".join(rng.choice(list("abcdefgh"), 5)) for _ in range(2000)]
+    texts = [[*rng.choice(words, size)] for size in (1, 0, 30, 900, 5)]
+    columns = {"a": list(map(" ".join, texts)), "n": range(5), "b": "one word", "y": list("uvuvu")}
+    data = load(pd.DataFrame(columns), text_columns="a,b")
+    found = expand(data.schema, tf.constant(data.x)).numpy()
+    for row, text in zip(found, texts, strict=True):
+        buckets = tf.strings.to_hash_bucket_fast(tf.constant(text, tf.string), 8192)
+        assert set(np.flatnonzero(row[:8192])) == set(buckets.numpy())
+    assert found[:, 8193:].sum(axis=1).tolist() == [2] * 5
+
+
+@pytest.mark.parametrize(
+    "options, room",
+    [({"model": "gru"}, "49 words (--sequence_length)"), ({"text_encoder": "a/b"}, "256 tokens")],
+    ids=["sequence", "encoder"],
+)
+def test_texts_that_a_model_cuts_are_counted_in_training_and_later(hub, caplog, options, room):
+    hub("a/b", VECTORS, pooling={"pooling_mode_max_tokens": True})
+    table = pd.DataFrame({"text": ["good", "bad", "bad " * 300], "y": [1, 0, 0]})
+    trained = load(table, text_columns="text", **options)
+    later(trained, table[1:])
+    for count in (3, 2):
+        cut = f"Of 1 of the {count} texts in column 'text', the model reads only the first {room}"
+        assert cut in caplog.text

@@ -137,15 +137,43 @@ class OwnStep(tf.keras.Sequential):
         raise AssertionError("never called")
 
 
-def test_a_compiled_loss_and_an_own_train_step_get_a_notice(fit, caplog):
-    def model(shape, outputs):
-        built = OwnStep([layers.Dense(outputs)])
-        built.compile("adam", "hinge")
-        return built
+class OwnLoss(tf.keras.Sequential):
+    def compute_loss(self, *arguments, **keywords):
+        return 2 * super().compute_loss(*arguments, **keywords)
 
-    fit(model=model, **ONE_ROUND)
-    assert "not use its compiled loss or compiled optimizer or own train_step" in caplog.text
-    assert "--loss=" in caplog.text
+
+def compiled(shape, outputs):
+    model = tf.keras.Sequential([layers.Dense(outputs)])
+    model.compile("adam", "hinge")
+    return model
+
+
+@pytest.mark.parametrize(
+    "model, part",
+    [
+        (compiled, "compiled loss or compiled optimizer"),
+        (lambda shape, outputs: OwnStep([layers.Dense(outputs)]), "own train_step"),
+        (lambda shape, outputs: OwnLoss([layers.Dense(outputs)]), "own compute_loss"),
+    ],
+    ids=["compiled", "train_step", "compute_loss"],
+)
+def test_a_model_that_says_how_it_is_trained_is_refused(fit, model, part, tmp_path):
+    with pytest.raises(fedtrain.UserError, match=f"would not use its {part}\\. .*--loss="):
+        fit(model=model, **ONE_ROUND)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "dtype, cause", [pinned("mixed_bfloat16", "computes in bfloat16"), ("float64", "float32")]
+)
+def test_a_layer_of_another_precision_is_named_as_the_cause(fit, dtype, cause):
+    def model(shape, outputs):
+        odd = layers.Dense(4, dtype=dtype, name="odd")
+        return tf.keras.Sequential([odd, layers.Dense(outputs)])
+
+    with pytest.raises(fedtrain.UserError, match="layer 'odd'") as refusal:
+        fit(model=model, **ONE_ROUND)
+    assert cause in str(refusal.value)
 
 
 @pytest.mark.slow
@@ -239,21 +267,16 @@ def test_a_model_that_undoes_the_scaling_itself_still_gets_scaled_values():
     assert training.federation(model=model, data=data, engine="compiled").schema.scales_bytes
 
 
-def test_scaling_uint8_twice_is_warned_of(fit, caplog):
+def test_scaling_uint8_twice_is_refused(fit):
     def model(shape, outputs):
         return zoo.chain(shape, outputs, layers.Rescaling(1 / 255, name="again"))
 
-    fit(data=(np.ones((40, 3), np.uint8), np.arange(40) % 2), model=model, rounds=1)
-    assert "its layer 'again' (Rescaling) scales them again" in caplog.text
+    with pytest.raises(fedtrain.UserError, match="layer 'again' .Rescaling. scales them again"):
+        fit(data=(np.ones((40, 3), np.uint8), np.arange(40) % 2), model=model, rounds=1)
 
 
 @pytest.mark.parametrize("model", [zoo.still_lstm, lambda shape, outputs: zoo.chain(
     shape, outputs, layers.Conv1D(2, 2, padding="same"))], ids=["lstm", "conv1d"])  # fmt: skip
-def test_a_sequence_that_was_taken_for_a_picture_gets_a_message(caplog, model):
-    options = {"data": (np.ones((40, 24, 2)), np.arange(40) % 2), "engine": "compiled", **NO_SPLIT}
-    try:
-        training.federation(model=model, **options)
-        message = caplog.text
-    except fedtrain.UserError as refusal:
-        message = str(refusal)
-    assert "set --input_shape=24,2" in message
+def test_a_sequence_that_was_taken_for_a_picture_is_refused(fit, model):
+    with pytest.raises(fedtrain.UserError, match="set --input_shape=24,2"):
+        fit(model=model, data=(np.ones((40, 24, 2)), np.arange(40) % 2), **NO_SPLIT)

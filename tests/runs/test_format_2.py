@@ -1,4 +1,4 @@
-"""Run directories as the release of format 2 wrote them. They stay as they are; a new format adds its own.
+"""Run directories as format 2 wrote them. They stay as they are; a new format adds its own.
 
 Beside each run, NAME.csv has that release's predictions, and NAME-continued.csv has those that it
 made after training the run for two more rounds or steps.
@@ -74,3 +74,15 @@ def test_a_private_run_continues_but_is_known_to_give_no_protection(caplog):
     assert "gives no protection" in caplog.text
     longer = fedtrain.train(**options_of("private") | {"rounds": 5})
     assert longer.history[:3] == history and longer.summary["privacy"]["protected"] is False
+
+
+def test_a_new_refusal_is_only_a_warning_for_a_stored_run(train, caplog):
+    """The release took a median of two updates."""
+    manifest = Path("fedavg/run.json")
+    stored = json.loads(manifest.read_text())
+    changes = {"aggregator": "median", "clients_per_round": 2}
+    manifest.write_text(json.dumps({**stored, "settings": stored["settings"] | changes}))
+    options = options_of("fedavg") | changes | {"rounds": 4}
+    assert train(**options).step == 4 and "a new one would be refused" in caplog.text
+    with pytest.raises(fedtrain.UserError, match="needs three updates"):
+        train(**options | {"run_dir": "new"})

@@ -1,6 +1,8 @@
 """What a run stores grows no more than it must."""
 
 import json
+import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +46,11 @@ def test_a_checkpoint_writes_what_changed_and_each_that_is_kept_is_whole(in_file
     history, written, all_states = {}, [], 50 * 1600
     for step, history[step] in save_rounds(tmp_path, 60, np.random.default_rng(seed)):
         written.append(state_files.path_of(tmp_path, step).stat().st_size)
-        assert sum(path.stat().st_size for path in tmp_path.glob("states-*")) < 4 * all_states
+        sizes = [
+            sum(path.stat().st_size for path in tmp_path.glob(f"states-*{end}"))
+            for end in ("[0-9].npz", ".copy.npz")
+        ]
+        assert sizes[1] <= sizes[0] < 4 * all_states
         for kept in Checkpoints(tmp_path).steps():
             [values] = states_of(Checkpoints(tmp_path).read(kept)).read(np.arange(50))
             np.testing.assert_array_equal(values[:, -1], history[kept])
@@ -58,6 +64,22 @@ def test_a_lost_state_file_sets_its_checkpoint_aside(in_files, tmp_path, caplog,
     latest = Checkpoints(tmp_path).latest()
     assert latest.step == 2 and "needs states-00000003.npz" in caplog.text
     np.testing.assert_array_equal(states_of(latest).read(np.arange(50))[0][:, 0], history[2])
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b"PK")])
+def test_no_single_damaged_file_loses_more_than_one_checkpoint(in_files, tmp_path, harm):
+    Path("whole").mkdir()
+    history = dict(save_rounds(Path("whole"), 6, np.random.default_rng(0)))
+    for name in os.listdir("whole"):
+        folder = Path(shutil.copytree("whole", f"without-{name}"))
+        harm(folder / name)
+        usable = []
+        while (latest := Checkpoints(folder).latest()).step:
+            [values] = states_of(latest).read(np.arange(50))
+            np.testing.assert_array_equal(values[:, 0], history[latest.step])
+            usable.append(latest.step)
+            latest.path.unlink()
+        assert len(usable) >= 2, name
 
 
 def test_a_run_resumes_from_its_state_files(fit, monkeypatch):

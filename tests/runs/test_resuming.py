@@ -9,7 +9,7 @@ import pytest
 
 import fedtrain
 from fedtrain.runs.checkpoints import Checkpoints
-from tests.helpers import assert_close, clients, exported_weights, records, weights
+from tests.helpers import assert_close, clients, exported_weights, records, slow, weights
 
 RUN = {
     "data": clients((20, 30))[1],
@@ -115,13 +115,42 @@ def test_a_resumed_run_says_what_is_missing(fit, caplog, loss, message, steps):
     assert message in caplog.text
 
 
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+@pytest.mark.parametrize(
+    "name, harm",
+    [
+        ("summary.json", lambda path: path.write_text("")),
+        ("export/saved_model.pb", cut_short),
+        slow("export/variables/variables.data-00000-of-00001", cut_short),
+        slow("export/variables/variables.index", Path.unlink),
+        slow("export/assets.extra/weights.npz", cut_short),
+        slow("export/assets.extra/fedtrain.json", cut_short),
+        slow("export", shutil.rmtree),
+        slow("report.html", cut_short),
+        slow("clients.csv", cut_short),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_same_command_writes_a_damaged_result_again(train, caplog, name, harm):
+    first = train(rounds=2, **RUN)
+    path, expected = Path("run", name), exported_weights(first)
+    harm(path)
+    again = train(rounds=2, **RUN)
+    assert "written again from the checkpoint" in caplog.text
+    assert (again.test, again.history) == (first.test, first.history)
+    assert_close(exported_weights(again), expected, atol=0)
+    caplog.clear()
+    assert train(rounds=2, **RUN).summary == again.summary and "damaged" not in caplog.text
+
+
 @pytest.mark.charts
-def test_a_finished_run_says_what_is_missing(train, caplog):
+def test_a_finished_run_says_that_its_records_are_missing(train, caplog):
     expected = train(rounds=2, **RUN).test
     os.remove("run/metrics.jsonl")
-    shutil.rmtree("run/export")
     train(rounds=2, **RUN)
     assert "lacks the records after round 0" in caplog.text
-    assert "export is missing; delete summary.json" in caplog.text
     os.remove("run/summary.json")
     assert train(rounds=2, **RUN).test == expected

@@ -167,3 +167,36 @@ def test_kept_columns_stay_as_they_are_spelt(train, capsys):
         assert main([*flags, f"--keep_columns={kept}"]) == 2 and message in capsys.readouterr().err
     frame = pd.DataFrame({"u": [0.5, 2], "id": [2**60 + 1, 5]}, index=["p", "q"])
     assert fedtrain.load_model(run.run_dir).predict(frame, ["id"]).id.equals(frame.id)
+
+
+class Digamma(tf.keras.layers.Layer):
+    def call(self, x):
+        return tf.math.digamma(x * x + 1)
+
+
+def trained_with(train, layer):
+    def model(shape, outputs):
+        dense = tf.keras.layers.Dense
+        return tf.keras.Sequential([dense(4), layer(), dense(outputs)])
+
+    return fedtrain.load_model(train(data=clients()[1], model=model, rounds=1).run_dir, model)
+
+
+def test_gelu_goes_into_onnx(train):
+    """It is not slow, so that it runs under Keras 3 too, whose gelu takes another operation."""
+    model, x = trained_with(train, lambda: tf.keras.layers.Activation("gelu")), clients()[1][0]
+    session = onnxruntime.InferenceSession(model.export("onnx", "model.onnx"))
+    [logits] = session.run(["logits"], {"x": x})
+    np.testing.assert_allclose(logits, model.keras_model(x), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_layer_that_a_format_cannot_hold_is_named(train):
+    model = trained_with(train, lambda: Digamma(name="odd"))
+    for format in ("onnx", "tflite"):
+        with pytest.raises(fedtrain.RunError, match="operation Digamma of its layer 'odd'"):
+            model.export(format, f"model.{format}")
+    model = trained_with(train, lambda: tf.keras.layers.Lambda(lambda x: 2 * x, name="twice"))
+    with pytest.raises(fedtrain.UserError, match="refuses to load a Python lambda.*'twice'"):
+        model.export("keras", "model.keras")
+    assert not list(Path().glob("model.*"))

@@ -202,9 +202,9 @@ def test_classes_and_several_targets_can_be_forecast(train):
     assert both["level"]["r2"] > 0.9 and both["push"]["r2"] < 0.05
 
 
-def test_a_split_of_rows_is_warned_of(caplog):
-    prepared(readings(), split="rows")
-    assert "flatters the forecast" in caplog.text
+def test_a_split_of_rows_is_refused():
+    with pytest.raises(fedtrain.UserError, match="--split=rows.*flatters a forecast"):
+        prepared(readings(), split="rows")
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from fedtrain.data.spill import in_slices
 from fedtrain.errors import UserError
 from fedtrain.runs import identity, storage
 from fedtrain.runs.directory import RunDirectory
+from fedtrain.system import references
 
 if TYPE_CHECKING:
     from fedtrain.bridge import tf
@@ -51,6 +52,10 @@ class Job:
     start: int
     arrays: dict[str, Any]
     texts: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+    def files_in(self, folder: Path) -> list[Path]:
+        """The files that `write` makes. They hold the rows."""
+        return [folder / "job.json", *(folder / f"{n}.bin" for n in range(len(self.arrays)))]
 
     def write(self, folder: Path) -> None:
         forms = {}
@@ -113,4 +118,10 @@ def refuse_closures(config: Config) -> None:
             raise UserError(
                 f"--{name} is {getattr(code, '__qualname__', 'an object')}, which other processes "
                 "cannot load; give a function or class at the top level of a .py file."
+            )
+        is_object = name in options and callable(getattr(config, name))
+        if is_object and references.is_of_an_unguarded_script(options[name], f"--{name}"):
+            raise UserError(
+                f"--{name} is {options[name]}, and each task would run that whole script again to "
+                'fetch it; put its work under `if __name__ == "__main__":`.'
             )

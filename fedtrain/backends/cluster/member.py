@@ -13,6 +13,7 @@ from fedtrain.backends.cluster.shared_files import ChangeTimer, SharedFiles, rea
 from fedtrain.backends.cluster.spec import EVALUATOR, Cluster
 from fedtrain.config import Config
 from fedtrain.errors import RunError
+from fedtrain.runs import storage
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.system.processes import Child
 from fedtrain.trainer import Backend, Trainer
@@ -50,8 +51,9 @@ class MemberTrainer(Trainer):
             phase = state.get("phase")
             if phase == "finished" and (is_live or state["target"] >= config.target_step):
                 return
-            if not self._child and run.finished_summary(config.target_step):
-                return
+            with contextlib.suppress(storage.Damaged):  # The chief is about to mend it.
+                if not self._child and run.finished_summary(config.target_step):
+                    return
             if is_live and phase == "failed":
                 raise RunError("The chief failed or was stopped; see its output.")
             if heartbeat.seconds_unchanged(state.get("heartbeat")) > config.cluster_timeout:

@@ -16,7 +16,7 @@ from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR, LOCAL_TASKS, Cluste
 from fedtrain.errors import Diverged, RunError
 from fedtrain.runs.recorder import Recorder
 from fedtrain.system import clock, private_network
-from fedtrain.system.processes import Child
+from fedtrain.system.processes import Child, deleting_at_exit
 from fedtrain.system.signals import StopSignals
 
 log = logging.getLogger(__name__)
@@ -32,8 +32,11 @@ def run_tasks(job: Job, cluster: Cluster, recorder: Recorder, signals: StopSigna
     files.folder.mkdir(parents=True)
     phase, children = "failed", {}
     try:
-        job.write(files.folder)
-        with signals.held(), _network_for(cluster, job) as network:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(deleting_at_exit(job.files_in(files.folder)))
+            job.write(files.folder)
+            stack.enter_context(signals.held())
+            network = stack.enter_context(_network_for(cluster, job))
             _announce(cluster, job, is_private=network is not None)
             for task in cluster.started_here:
                 children[task] = tasks.start(files, cluster, task, network)

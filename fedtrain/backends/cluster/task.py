@@ -16,7 +16,7 @@ from fedtrain.backends.cluster.job import Job
 from fedtrain.backends.cluster.shared_files import Connection, SharedFiles
 from fedtrain.errors import Diverged, RunError, UserError
 from fedtrain.runs.directory import RunDirectory
-from fedtrain.system import kernels, memory, paths
+from fedtrain.system import kernels, memory, paths, refusals
 from fedtrain.system.private_network import PrivateNetwork
 from fedtrain.system.processes import Child
 
@@ -79,7 +79,7 @@ def _run(run_dir: str, attempt: str, kind: str, number: str) -> int:
     kernels.choose_kernels(job.config.model, job.schema.input_shape)
     print(f"{task} started as process {os.getpid()}")
     try:
-        with memory.explaining_exhaustion():
+        with memory.explaining_exhaustion(), refusals.waived_if(job.run.is_of_earlier_release):
             pkgutil.resolve_name(job.entry)(job, connection)
     except Exception as error:
         traceback.print_exc()

@@ -13,7 +13,7 @@ import numpy as np
 from fedtrain.backends.central import OptimizerSettings, guarded, make_optimizer
 from fedtrain.backends.estimator.columns import ColumnSettings, features_of, make_columns
 from fedtrain.backends.estimator.variables import from_groups
-from fedtrain.bridge import layers, tf
+from fedtrain.bridge import keras_settings, layers, tf
 from fedtrain.bridge.graphs import ConcreteFunction, trace
 from fedtrain.bridge.installed import keras
 from fedtrain.bridge.randomness import FreshDraws
@@ -90,7 +90,10 @@ class ModelFn:
                 # Estimator differentiates a function by all its inputs, which augmentation layers
                 # do not allow. Unlike tf.stop_gradient, a detour through integers hides the path.
                 x = tf.bitcast(tf.bitcast(x, tf.int32), tf.float32)
-            outputs = layers.call(self._keras, x, training, FreshDraws())
+            if training:
+                outputs = layers.call(self._keras, x, True, FreshDraws())
+            else:
+                outputs = layers.call_for_export(self._keras, x, FreshDraws())
             return outputs, tf.add_n([0.0, *layers.penalties(self._keras)])
 
         try:
@@ -164,6 +167,7 @@ class ModelFn:
         optimizer.iterations = v1.train.get_global_step()
         return optimizer.apply_gradients(zip(tf.gradients(objective, variables), variables))
 
+    @keras_settings.standard()
     def _own_spec(
         self, function: Callable[..., object], **arguments: Any
     ) -> tf.estimator.EstimatorSpec:

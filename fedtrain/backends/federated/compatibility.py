@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from collections.abc import Iterator
 
 from fedtrain.algorithms import aggregators
@@ -13,8 +12,6 @@ from fedtrain.backends.federated.engines import tff_install
 from fedtrain.bridge import layers
 from fedtrain.errors import UserError
 from fedtrain.system import private_network
-
-log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,18 +48,6 @@ def check(combination: Combination, setup: Setup) -> None:
         raise UserError(
             f"{algorithm} is defined for --optimizer={'|'.join(optimizers)} only, under {under}."
         )
-    if combination.aggregator in ("median", "krum") and _updates(combination) < 3:
-        log.warning(
-            "With fewer than three updates in a round, --aggregator=%s withstands no faulty "
-            "client.",
-            combination.aggregator,
-        )
-    if setup.properties.reports_weight and combination.aggregator in tuple(aggregators.ROBUST):
-        log.warning(
-            "--aggregator=%s counts the updates alike, so the weights that %s reports apply only "
-            "to its extras.",
-            combination.aggregator, algorithm,
-        )  # fmt: skip
 
 
 def lapses(combination: Combination, setup: Setup) -> Iterator[str]:
@@ -75,14 +60,18 @@ def lapses(combination: Combination, setup: Setup) -> Iterator[str]:
         )
     if combination.aggregator != "mean" and _sends_a_second_model(setup):
         yield _bypass(combination.choice.flag, "--aggregator")
-    if (
-        combination.aggregator == "trimmed_mean"
-        and combination.assumed_faulty
-        and _updates(combination) < 3
-    ):
+    if combination.aggregator not in tuple(aggregators.ROBUST):
+        return
+    trims_none = combination.aggregator == "trimmed_mean" and not combination.assumed_faulty
+    if _updates(combination) < 3 and not trims_none:
         yield (
-            f"--aggregator=trimmed_mean needs three updates in order to trim any, but a round has "
-            f"{_updates(combination)}; raise --clients_per_round."
+            f"--aggregator={combination.aggregator} needs three updates in order to withstand a "
+            f"faulty one, but a round has {_updates(combination)}; raise --clients_per_round."
+        )
+    if setup.properties.reports_weight:
+        yield (
+            f"Cannot combine {combination.choice.flag} with --aggregator={combination.aggregator}, "
+            "which counts the updates alike, whatever weights the clients report. Remove one."
         )
 
 

@@ -17,6 +17,7 @@ from fedtrain.data.readers import files, frames
 from fedtrain.data.reading import Reading
 from fedtrain.data.tables.cells import Cells
 from fedtrain.errors import UserError, listing
+from fedtrain.system.refusals import refuse_in_a_new_run
 
 log = logging.getLogger(__name__)
 
@@ -73,12 +74,11 @@ def from_arrays(arrays: Mapping[str, object], source: str) -> Examples | Table:
         if clients.size != len(x):
             raise UserError(f"client in {source} must hold one name per example.")
         owners = client_names(Cells.of("client", pd.Series(frames.native(clients.ravel())), locate))
-        if clients.dtype.kind == "f":
-            log.warning(
-                "The third array of %s, client, holds floats. They are taken for the names of %d "
-                "clients, and not for weights.",
-                source, len(owners.categories),
-            )  # fmt: skip
+        if clients.dtype.kind == "f" and (clients % 1).any():
+            refuse_in_a_new_run(
+                f"The third array of {source} names the clients, but holds fractions. Give whole "
+                "numbers or text, or if they are weights, save them as w in an .npz file."
+            )
     if weights is not None:
         if weights.size != len(x) or weights.dtype.kind not in "biuf":
             raise UserError(f"w in {source} must hold one number per example, as its weight.")

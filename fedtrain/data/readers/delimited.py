@@ -31,7 +31,7 @@ _BY_NAME = {"tab": "\t", "spaces": SPACES}
 _END = "\x02"
 # Padding short rows with nulls keeps DuckDB from skipping them as if they were titles.
 _OPTIONS = (
-    "header=false, null_padding=true, comment='', parallel=false, "
+    "header=false, null_padding=true, comment='', parallel=false, hive_partitioning=false, "
     f"max_line_size={limits.LINE_CHARACTERS.most}"
 )
 _BUFFER = 2 * limits.LINE_CHARACTERS.most  # DuckDB's own choice is sixteen of the longest line.
@@ -77,8 +77,10 @@ def separator_of(copy: Path, top: list[str], path: Path, settings: Reading) -> s
 
 
 def _connection() -> duckdb.DuckDBPyConnection:
-    """At a prompt or under `python -c`, DuckDB would draw a progress bar among the results."""
-    return duckdb.connect().execute("SET enable_progress_bar = false")
+    """A connection that downloads no extension, and writes no rows to a folder of its own."""
+    database = duckdb.connect(config={"autoinstall_known_extensions": False, "temp_directory": ""})
+    # At a prompt or under `python -c`, DuckDB would draw a progress bar among the results.
+    return database.execute("SET enable_progress_bar = false")
 
 
 def _split(lines: Iterable[str], separator: str, quoting: bool = True) -> Iterator[list[str]]:
@@ -140,16 +142,18 @@ def _read_cells(
 
     names = [f"c{i}" for i in range(width)]
     if is_large:  # DuckDB would keep all that it has read, up to most of the machine's memory.
-        database.execute(f"SET memory_limit = '{400 + width // 10}MB'; SET temp_directory = ''")
+        database.execute(f"SET memory_limit = '{400 + width // 10}MB'")
     selected = "*" if width > 1 else "coalesce(c0, '') AS c0"
 
     def read(quote: str) -> pd.DataFrame:
-        database.execute(
-            f"SELECT {selected} FROM read_csv(?, auto_detect=false, delim=?, quote=?, escape=?, "
-            f"columns=?, nullstr={null}, buffer_size={_BUFFER}, {_OPTIONS})",
-            [copy, separator, quote, quote, dict.fromkeys(names, "VARCHAR")],
+        # With parameters, DuckDB would run the query at once, and keep all its rows in memory.
+        file, mark, quote = map(_literal, (copy, separator, quote))
+        rows = database.sql(
+            f"SELECT {selected} FROM read_csv({file}, auto_detect=false, delim={mark}, "
+            f"quote={quote}, escape={quote}, columns={dict.fromkeys(names, 'VARCHAR')}, "
+            f"nullstr={null}, buffer_size={_BUFFER}, {_OPTIONS})"
         )
-        table = _streamed(database, names) if is_large else database.to_arrow_table()
+        table = _streamed(rows, names) if is_large else rows.to_arrow_table()
         if not len(table) or table["c0"][-1].as_py() != _END:
             raise duckdb.InvalidInputException("a quote is never closed")
         texts = dict.fromkeys([pa.string(), pa.large_string()], TEXT)
@@ -169,11 +173,15 @@ def _read_cells(
     return cells, '"'
 
 
-def _streamed(database: duckdb.DuckDBPyConnection, names: list[str]) -> pa.Table:
-    """The result of the last query, mapped from a file."""
-    rows = next(spill.slices(1, 4 * len(names))).stop
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def _streamed(rows: duckdb.DuckDBPyRelation, names: list[str]) -> pa.Table:
+    """The result of a query, mapped from a file."""
+    at_once = next(spill.slices(1, 4 * len(names))).stop
     try:
-        return large_frames.mapped_texts(database.to_arrow_reader(rows), names)
+        return large_frames.mapped_texts(rows.to_arrow_reader(at_once), names)
     except OSError as error:  # Arrow hands DuckDB's own error on as this.
         raise duckdb.InvalidInputException(str(error)) from None
 

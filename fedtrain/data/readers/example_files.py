@@ -18,6 +18,7 @@ from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import arrays, files
 from fedtrain.data.reading import Reading
 from fedtrain.errors import UserError, listing
+from fedtrain.system.refusals import refuse_in_a_new_run
 
 log = logging.getLogger(__name__)
 
@@ -100,11 +101,10 @@ def _stacked(paths: Sequence[Path], settings: Reading) -> np.ndarray:
 
     stacked = spill.gathered(each(), (len(paths), *first.shape), first.dtype)
     if with_pages:
-        log.warning(
-            "%d file(s) have several pages or frames, of which only the first is read: %s. Save "
-            "each page as a file, or all as one .npy.",
-            len(with_pages), listing(with_pages),
-        )  # fmt: skip
+        refuse_in_a_new_run(
+            f"{len(with_pages)} file(s) have several pages or frames, of which only the first "
+            f"would be read: {listing(with_pages)}. Save each page as a file, or all as one .npy."
+        )
     return stacked
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -21,12 +22,10 @@ def read_text(path: Path, settings: Reading) -> Table:
     """The libraries get a copy that is unpacked, in UTF-8, and within the limits."""
     from fedtrain.data.readers import delimited  # Other data need not wait for DuckDB's import.
 
-    with _writing_a_copy_of(path):
-        folder = tempfile.TemporaryDirectory(
-            dir=spill.scratch_folder() if settings.is_large else None
-        )
-    with folder:
-        copy = Path(folder.name, "copy.csv")
+    with (
+        _file_for_a_copy_of(path, settings) as copy,
+        _file_for_a_copy_of(path, settings) as with_commas,
+    ):
         _write(copy, _checked_pieces(path, settings), path)
         with copy.open(encoding="utf-8") as text:
             top = list(itertools.islice(filter(str.strip, text), _TOP_LINES))
@@ -39,11 +38,29 @@ def read_text(path: Path, settings: Reading) -> Table:
                 return libsvm.read_libsvm(copy, path)
         separator = delimited.separator_of(copy, top, path, settings)
         if separator == delimited.SPACES:
-            spaced, copy = copy, copy.with_name("commas.csv")
-            _write(copy, delimited.with_commas(spaced), path)
+            _write(with_commas, delimited.with_commas(copy), path)
+            copy = with_commas
         with _writing_a_copy_of(path):
             delimited.mark_end(copy)
         return delimited.read_delimited(copy, separator, path, settings)
+
+
+@contextlib.contextmanager
+def _file_for_a_copy_of(path: Path, settings: Reading) -> Iterator[Path]:
+    """Yields the path of a new file that is in no folder, so that even SIGKILL leaves no rows.
+
+    Only Linux can open such a file afresh, so elsewhere it has a name until the block ends.
+    """
+    with _writing_a_copy_of(path):
+        folder = spill.scratch_folder() if settings.is_large else None
+        if sys.platform == "linux":
+            file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            name = f"/proc/self/fd/{file.fileno()}"
+        else:
+            file = tempfile.NamedTemporaryFile(dir=folder)  # noqa: SIM115
+            name = file.name
+    with file:
+        yield Path(name)
 
 
 def _checked_pieces(path: Path, settings: Reading) -> Iterator[str]:

@@ -17,6 +17,7 @@ from fedtrain.data.readers import files, frames, grid
 from fedtrain.data.reading import Reading
 from fedtrain.data.tables.cells import TEXT
 from fedtrain.errors import UserError, listing
+from fedtrain.system.refusals import refuse_in_a_new_run
 
 if TYPE_CHECKING:
     from openpyxl import Workbook
@@ -37,7 +38,7 @@ def read_workbook(path: Path, settings: Reading) -> Table:
         parts = {about.name: part.target for about, part in reader.parser.find_sheets()}
         with reader.archive.open(parts[sheet.title]) as xml:
             markup = _Markup.of(xml)
-    markup.warn_of_formulas(source)
+    markup.check_formulas(source)
 
     filled = np.flatnonzero(pd.notna(values).any(axis=1))
     if not len(filled):
@@ -128,14 +129,13 @@ class _Markup:
             if top > first_row and cells.size:
                 cells[:] = cells[0, 0]
 
-    def warn_of_formulas(self, source: str) -> None:
+    def check_formulas(self, source: str) -> None:
         """A library that writes formulas cannot work them out. It saves no value, or 0 for each."""
         remedy = "Open the workbook in a spreadsheet program, and save it."
         if unsaved := [cell for cell, value in self.formulas.items() if value is None]:
-            log.warning(
-                "%s has formulas without a saved value, which count as missing: %s. %s",
-                source, listing(unsaved, 5), remedy,
-            )  # fmt: skip
+            refuse_in_a_new_run(
+                f"{source} has formulas without a saved value: {listing(unsaved, 5)}. {remedy}"
+            )
         elif len(self.formulas) > 1 and set(self.formulas.values()) == {"0"}:
             log.warning(
                 "%s has formulas whose saved values are all 0: %s. %s",

@@ -15,13 +15,14 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import pandas as pd
 
-from fedtrain.data import large_frames, spill
+from fedtrain.data import differences, large_frames, spill
 from fedtrain.data.examples import Table
 from fedtrain.data.reading import ColumnFormat, Reading
 from fedtrain.data.tables import cells, dates, format_1, formats, numerals
 from fedtrain.data.tables.cells import TEXT, Cells
 from fedtrain.data.tables.formats import CellProfile
 from fedtrain.errors import UserError, listing
+from fedtrain.system.refusals import refuse_in_a_new_run
 
 log = logging.getLogger(__name__)
 
@@ -153,19 +154,21 @@ class ColumnReader:
     def _check_units(self, name: str, known: ColumnFormat, values: np.ndarray) -> None:
         found = self.profile(name).numbers
         units = {u for u in found if u and not numerals.is_word(u)} | {self.profile(name).unit}
-        if len((units | {known.unit}) - {""}) > 1:
-            log.warning(
-                "Column %r has the units %s, which are not converted; give it one.",
-                name, listing(sorted((units | {known.unit}) - {""})),
-            )  # fmt: skip
+        problem = ""
+        if len(all_units := sorted((units | {known.unit}) - {""})) > 1:
+            problem = f"has the units {listing(all_units)}, which are not converted; give it one"
         elif name in self._trained and not known.unit and any(map(numerals.is_word, units)):
             log.warning("Column %r is in %r here, and had no unit in training.", name, max(units))
-        elif known.is_duration and found[""]:
-            log.warning("Column %r holds lengths of time, so its bare numbers are seconds.", name)
-        elif known.unit == "%" and not found["%"] and (np.abs(values) > 1).any():
-            log.warning(
-                "Column %r was in %% in training; here 0.12 means 12%%, and 12 1200%%.", name
+        elif known.is_duration and found[""] > (values == 0).sum():
+            problem = (
+                "holds lengths of time, so its bare numbers would count as seconds; write them "
+                "all like 0:01:30"
             )
+        elif known.unit == "%" and not found["%"] and _are_mostly_above_1(values):
+            problem = "was in % in training, so 12 would mean 1200%; write 12% or 0.12"
+        if problem:
+            accepted = self._settings.accept_differences
+            differences.refuse_unless_accepted(name, f"Column {name!r} {problem}", accepted)
 
     def _seconds(self, name: str, known: ColumnFormat) -> np.ndarray:
         column, found = self.cells(name), self._dates(name)
@@ -224,6 +227,12 @@ class ColumnReader:
             and flag == "decimal"
             and not column.distinct[two_ways].str.contains(",").any()
         ):
+            # Beside 950, the cell 1.200 is likelier to be twelve hundred. Where every cell has
+            # three decimals, they are likelier to be decimals, and a mistake only scales them.
+            if (cells.matching(column.distinct, r"[+-]?[1-9]\d{1,2}") & ~column.are_numbers).any():
+                refuse_in_a_new_run(
+                    f"{column.first(two_ways)} can be read in two ways; set {remedy}."
+                )
             log.warning(
                 "%s is read with a decimal point; set %s to be sure.",
                 column.first(two_ways),
@@ -278,6 +287,10 @@ def column_reader(
     if settings.values_of_format_1:
         return format_1.ColumnReader(table, settings, trained)
     return ColumnReader(table, settings, trained)
+
+
+def _are_mostly_above_1(values: np.ndarray) -> bool:
+    return (np.abs(values) > 1).sum() > (np.abs(values) <= 1).sum()
 
 
 def _have_a_point(texts: pd.Series) -> np.ndarray:

@@ -3,8 +3,8 @@
     raw columns --store--> a narrow float32 matrix --expand--> the model's input
 
 Training stores all rows once and expands a batch at a time, so a column with many categories costs
-one value per row. A reader makes the raw columns from a file, and `serving/inputs.py` from what a
-caller hands to the export.
+one value per row, and a text of any length one bit for each hash bucket. A reader makes the raw
+columns from a file, and `serving/inputs.py` from what a caller hands to the export.
 """
 
 from __future__ import annotations
@@ -17,10 +17,11 @@ import numpy as np
 import pandas as pd
 
 from fedtrain.bridge import tf
-from fedtrain.data.schema import ARRAY_KEY, Column, Schema
+from fedtrain.data.schema import ARRAY_KEY, BITS_PER_VALUE, Column, Schema
 from fedtrain.tasks import tokens
 
 _WORD = r"([\pL\pM]+|\pN+|\S)"
+VALUES, INDEX, BITS = range(3)  # These are the forms in which a column can be stored.
 _MOST_RUNS = 16
 _VALUES_PER_SLICE = 4_000_000
 
@@ -80,21 +81,23 @@ def with_last_known_labels(schema: Schema, windows: tf.Tensor) -> tf.Tensor:
 
 def _expand_rows(schema: Schema, stored: tf.Tensor) -> tf.Tensor:
     columns = list(schema.columns)
-    if len(list(itertools.groupby(columns, is_dense))) <= _MOST_RUNS:
+    if len(list(itertools.groupby(columns, stored_form))) <= _MOST_RUNS:
         return _expand_runs(columns, stored)
     # Operations for each run of like columns would make a wide table's graph huge.
-    grouped = sorted(columns, key=is_dense)
+    grouped = sorted(columns, key=stored_form)
     stored = _rearranged(stored, columns, grouped, lambda column: column.stored_width)
     return _rearranged(_expand_runs(grouped, stored), grouped, columns, lambda column: column.width)
 
 
 def _expand_runs(all_columns: list[Column], stored: tf.Tensor) -> tf.Tensor:
     parts, start = [], 0
-    for dense, run in itertools.groupby(all_columns, is_dense):
+    for form, run in itertools.groupby(all_columns, stored_form):
         columns = list(run)
         end = start + sum(column.stored_width for column in columns)
         part = stored[:, start:end]
-        parts.append(part if dense else _scatter(columns, tf.cast(part, tf.int32)))
+        if form != VALUES:
+            part = (_scatter if form == INDEX else _unpack)(columns, tf.cast(part, tf.int32))
+        parts.append(part)
         start = end
     return tf.concat(parts, axis=1)
 
@@ -115,15 +118,26 @@ def is_dense(column: Column) -> bool:
     return column.is_scalar or column.kind == "embedding"
 
 
+def stored_form(column: Column) -> int:
+    return VALUES if is_dense(column) else BITS if column.kind == "text" else INDEX
+
+
+def _unpack(columns: list[Column], packed: tf.Tensor) -> tf.Tensor:
+    """Turns each bit of adjacent text columns, which all have one size, into an input."""
+    size, padded = columns[0].size, columns[0].stored_width * BITS_PER_VALUE
+    bits = tf.bitwise.bitwise_and(packed[..., None], 1 << np.arange(BITS_PER_VALUE, dtype=np.int32))
+    bits = tf.reshape(tf.cast(bits > 0, tf.float32), [-1, len(columns), padded])
+    return tf.reshape(bits[..., :size], [-1, len(columns) * size])
+
+
 def _scatter(columns: list[Column], indices: tf.Tensor) -> tf.Tensor:
     """Puts a 1 at each index of adjacent columns in one operation; -1 puts nothing."""
     widths = [column.width for column in columns]
-    offsets = np.repeat(np.cumsum([0, *widths[:-1]]), [c.stored_width for c in columns])
+    offsets = np.cumsum([0, *widths[:-1]])
     rows, width = tf.shape(indices)[0], sum(widths)
     flat = tf.where(indices < 0, -1, indices + offsets + width * tf.range(rows)[:, None])
     ones = tf.ones_like(flat, tf.float32)
-    counts = tf.math.unsorted_segment_sum(ones, flat, rows * width)
-    return tf.reshape(tf.minimum(counts, 1.0), [rows, width])
+    return tf.reshape(tf.math.unsorted_segment_sum(ones, flat, rows * width), [rows, width])
 
 
 class Encoder(tf.Module):
@@ -220,7 +234,7 @@ def store_without_vocabulary(column: Column, values: tf.Tensor) -> tf.Tensor:
     if column.kind == "embedding":
         return as_in_training(column, values) / column.scale
     if column.kind == "text":
-        return _word_indices(column, as_in_training(column, values))
+        return _word_bits(column, as_in_training(column, values))
     return _standardised([column], [values])
 
 
@@ -248,22 +262,29 @@ def as_in_training(column: Column, values: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.math.is_nan(values), values, only) if column.missing else only
 
 
-def _word_indices(column: Column, text: tf.Tensor) -> tf.Tensor:
-    """Hashes lower-cased words and signs; numbers count by their number of digits."""
+def _word_bits(column: Column, text: tf.Tensor) -> tf.Tensor:
+    """Sets a bit for the hash of each lower-cased word and sign, however many a text has.
+
+    Numbers count by their number of digits.
+    """
     text = tf.strings.regex_replace(tf.strings.lower(text, "utf-8"), r"\pZ", " ")
     text = tf.strings.regex_replace(text, r"\d", "0")
     if column.has_pairs:
         text = tf.strings.regex_replace(text, f"({tokens.UNSPACED})", r" \1 ")
     words = tf.strings.split(tf.strings.regex_replace(text, _WORD, r" \1 "))
-    buckets = tf.strings.to_hash_bucket_fast(words, column.size)
-    indices = buckets.to_tensor(-1, shape=[None, column.words])
+    kept = words[:, : column.words] if column.words else words
+    hashed, rows = kept.values, kept.value_rowids()
     if column.has_pairs:
         # Without spaces the words are not known, but most are one or two characters long.
-        padded = words.to_tensor("", shape=[None, column.words + 1])
-        is_unspaced = tf.strings.regex_full_match(padded, tokens.UNSPACED)
-        pairs = tf.strings.to_hash_bucket_fast(padded[:, :-1] + padded[:, 1:], column.size)
-        are_pairs = is_unspaced[:, :-1] & is_unspaced[:, 1:]
-        indices = tf.concat(
-            [indices, tf.where(are_pairs, pairs, tf.constant(-1, tf.int64))], axis=1
-        )
-    return tf.cast(indices, tf.float32)
+        words = words[:, : column.words + 1] if column.words else words
+        flat, owners = words.values, words.value_rowids()
+        is_unspaced = tf.strings.regex_full_match(flat, tokens.UNSPACED)
+        are_pairs = is_unspaced[:-1] & is_unspaced[1:] & tf.equal(owners[:-1], owners[1:])
+        hashed = tf.concat([hashed, tf.boolean_mask(flat[:-1] + flat[1:], are_pairs)], 0)
+        rows = tf.concat([rows, tf.boolean_mask(owners[1:], are_pairs)], 0)
+    buckets = tf.strings.to_hash_bucket_fast(hashed, column.size)
+    places, _ = tf.unique(rows * (column.stored_width * BITS_PER_VALUE) + buckets)
+    bits = tf.gather(2 ** np.arange(BITS_PER_VALUE, dtype=np.float32), places % BITS_PER_VALUE)
+    count = tf.size(text) * column.stored_width
+    packed = tf.math.unsorted_segment_sum(bits, places // BITS_PER_VALUE, count)
+    return tf.reshape(packed, [-1, column.stored_width])

@@ -13,10 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from fedtrain.errors import UserError
+from fedtrain.system.quiet import import_onnxruntime
 
 log = logging.getLogger(__name__)
 
-_MOST_TOKENS = 256
+MOST_TOKENS = 256
 _POOLING_FILE = "1_Pooling/config.json"
 # Once a vector has length 1, the mean's divisor makes no difference.
 _POOLINGS = {
@@ -40,8 +41,9 @@ class HubEncoder:
         """An empty `revision` is the latest. An empty `pooling` is that of the first release."""
         try:
             import huggingface_hub  # noqa: F401
-            import onnxruntime
             import tokenizers
+
+            onnxruntime = import_onnxruntime()
         except ImportError:
             raise UserError(
                 "A Hugging Face --text_encoder needs: pip install huggingface_hub onnxruntime "
@@ -66,9 +68,18 @@ class HubEncoder:
         described = f"{self.digest} {self.pooling}".encode() + tokenizer.read_bytes()
         self.cache_key = hashlib.sha256(described).hexdigest()
         self._tokenizer = tokenizers.Tokenizer.from_file(str(tokenizer))
-        self._tokenizer.enable_truncation(_MOST_TOKENS)
+        self._tokenizer.enable_truncation(MOST_TOKENS)
         self._tokenizer.enable_padding(**{**(self._tokenizer.padding or {}), "length": None})
         self._session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+
+    def cuts(self, texts: Sequence[str]) -> np.ndarray:
+        """Whether each text has more tokens than the encoder reads."""
+
+        def is_cut(text: str) -> bool:
+            is_long = len(text.encode()) > MOST_TOKENS / 2  # A token is seldom less than a byte.
+            return is_long and bool(self._tokenizer.encode(text).overflowing)
+
+        return np.array([is_cut(text) for text in texts], bool)
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
         encoded = self._tokenizer.encode_batch(list(texts))

@@ -1,4 +1,4 @@
-"""Warns of typed columns and rows that are probably not what the user meant."""
+"""Points out typed columns and rows that are probably not what the user meant."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from fedtrain.data.schema import Schema
 from fedtrain.data.tables import cells
 from fedtrain.data.tables.cells import Cells
 from fedtrain.errors import listing
+from fedtrain.system.refusals import refuse_in_a_new_run
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +33,25 @@ def warn_of_empty_rows(features: pd.DataFrame, table: Table) -> None:
     log.warning("%d row(s) have no value for any feature; the first: %s.", empty.sum(), first)
 
 
-def warn_of_similar_categories(values: pd.Series, subject: str) -> None:
-    """Categories that differ only in case or a final full stop are probably one."""
+def _similar_categories(values: pd.Series) -> list[str]:
+    """Some categories that differ only in case or a final full stop, and so are probably one."""
     names = pd.Series(values.cat.categories, dtype=cells.TEXT)
     loose = names.str.normalize("NFKC").str.lower().str.rstrip(".")
-    if len(names) <= limits.CLASSES.most and (similar := loose[loose.duplicated()]).size:
-        log.warning(
-            "%s has %s, which count as different.",
-            subject,
-            listing(names[loose == similar.iloc[0]]),
+    similar = loose[loose.duplicated()]
+    is_judged = len(names) <= limits.CLASSES.most and similar.size
+    return list(names[loose == similar.iloc[0]]) if is_judged else []
+
+
+def warn_of_similar_categories(values: pd.Series, subject: str) -> None:
+    if similar := _similar_categories(values):
+        log.warning("%s has %s, which count as different.", subject, listing(similar))
+
+
+def refuse_similar_classes(labels: pd.Series) -> None:
+    if similar := _similar_categories(labels):
+        refuse_in_a_new_run(
+            f"The label has {listing(similar)}. If they are one class, merge them with "
+            "--label_map; if not, confirm that with --task=classification."
         )
 
 

@@ -10,9 +10,11 @@ import pandas as pd
 
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.reading import ColumnFormat, Reading
+from fedtrain.data.schema import Schema
+from fedtrain.data.tables import hub, sentences
 from fedtrain.data.tables.cells import Cells, spell
 from fedtrain.errors import UserError, listing
-from fedtrain.tasks import tokens
+from fedtrain.tasks import NextToken, tokens
 
 log = logging.getLogger(__name__)
 
@@ -82,13 +84,26 @@ def in_pieces(examples: Examples) -> Examples:
     )
 
 
-def note_long_texts(examples: Examples) -> None:
-    for name, known in examples.formats.items():
-        if known.kind == "tokens":
-            column = pd.Categorical(examples.features[name])
-            lengths = np.array(list(map(len, tokens.split(column.categories, known.tokens))))
-            if too_long := (lengths[column.codes] >= known.length).sum():
-                log.info(
-                    "Of %d text(s), only the first %d %s are read; see --sequence_length.",
-                    too_long, known.length - 1, known.tokens,
-                )  # fmt: skip
+def warn_of_cut_texts(features: pd.DataFrame | np.ndarray, schema: Schema) -> None:
+    """Counts the texts whose end a sequence or a sentence encoder has no room for."""
+    for column in schema.columns:
+        known = column.format
+        is_sequence = column.kind == "tokens" and not isinstance(schema.task, NextToken)
+        if not is_sequence and not (column.encoder and not column.encoder_is_exported):
+            continue
+        values = pd.Categorical(features[column.name])
+        if is_sequence:
+            lengths = np.array(list(map(len, tokens.split(values.categories, known.tokens))))
+            is_cut = lengths >= known.length
+            room = f"{known.length - 1} {known.tokens} (--sequence_length)"
+        else:
+            encoder = sentences.load(
+                column.encoder, column.encoder_revision, column.encoder_pooling
+            )
+            assert isinstance(encoder, hub.HubEncoder)
+            is_cut, room = encoder.cuts(values.categories), f"{hub.MOST_TOKENS} tokens"
+        if count := is_cut[values.codes].sum():
+            log.warning(
+                "Of %d of the %d texts in column %r, the model reads only the first %s.",
+                count, len(values), column.name, room,
+            )  # fmt: skip

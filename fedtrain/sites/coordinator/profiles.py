@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from fedtrain.data import limits, windows
+from fedtrain.data import windows
 from fedtrain.data.profile import ColumnProfile, Profile
 from fedtrain.errors import UserError
 from fedtrain.sites.messages import Spread, Statistics, Survey, Typing
@@ -49,7 +49,6 @@ def merged(by_site: Mapping[str, Statistics], typing: Typing, form: Survey) -> P
                 (column := statistics.columns[name]).missing,
                 column.spread.moments(),
                 collections.Counter({} if name in hashed else column.counts),
-                limits.TEXT_WORDS,  # A site does not tell its longest text.
                 column.characters,
                 column.unspaced,
             )

@@ -22,7 +22,7 @@ from fedtrain.runs.callbacks import Callback
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.recorder import Recorder, read_history
 from fedtrain.runs.result import Result
-from fedtrain.serving import exported
+from fedtrain.serving import damage, exported
 from fedtrain.sites import messages
 from fedtrain.sites.coordinator import agreement as agreeing
 from fedtrain.sites.coordinator import request
@@ -35,18 +35,26 @@ from fedtrain.sites.coordinator.roster import Roster
 from fedtrain.sites.flower.server import serving
 from fedtrain.sites.invitations import Address, FederationFolder
 from fedtrain.sites.terms import digests_of, terms_of
+from fedtrain.system import refusals
 from fedtrain.system.signals import StopSignals
 
 log = logging.getLogger(__name__)
 
 
 def serve(config: Config, settings: SiteSettings, callbacks: Sequence[Callback]) -> Result:
+    run = RunDirectory(config.run_dir) if config.run_dir else None
+    with refusals.waived_if(run is not None and run.is_of_earlier_release):
+        return _serve(config, settings, callbacks, run)
+
+
+def _serve(
+    config: Config, settings: SiteSettings, callbacks: Sequence[Callback], run: RunDirectory | None
+) -> Result:
     folder = FederationFolder(settings.federation)
     register = folder.register()
     address = Address.parse(settings.listen, "--listen") if settings.listen else register.address
     if not register.invited:
         raise UserError(f"No site of {folder.path} is invited; add some with `fedtrain invite`.")
-    run = RunDirectory(config.run_dir) if config.run_dir else None
     config, earlier = _with_lasting_defaults(config, run)
     agreement = Agreement.stored_in(run) if run else None
     if run:
@@ -103,7 +111,7 @@ def _identity(config: Config, agreement: Agreement) -> dict[str, object]:
 
 
 def _finished(run: RunDirectory, config: Config) -> Result | None:
-    if not (summary := run.finished_summary(config.rounds)):
+    if not (summary := damage.summary_if_whole(run, config.rounds)):
         return None
     log.info("%s has finished, at round %d.", run.path, summary["step"])
     return Result(run.path, summary, resuming.history_of_finished(run, summary["step"], "round"))
@@ -137,6 +145,8 @@ class _Coordinator:
         terms, names = terms_of(self._config, agreement.secure_aggregation), list(agreement.sites)
         first_weights = messages.pack(federation.network.get_weights())
 
+        is_of_earlier_release = refusals.are_waived()  # Another thread may make the greetings.
+
         def setup(site: str) -> messages.Parcel:
             return messages.Setup(
                 terms=terms,
@@ -148,6 +158,7 @@ class _Coordinator:
                 probe=self._probe["outputs"],
                 number=names.index(site),
                 population=len(names),
+                is_of_earlier_release=is_of_earlier_release,
             ).parcel(first_weights)
 
         self._roster.greet_with(

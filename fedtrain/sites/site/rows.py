@@ -19,7 +19,7 @@ from fedtrain.data.labelling import labelled
 from fedtrain.data.readers import libsvm
 from fedtrain.data.reading import ColumnFormat, Reading
 from fedtrain.data.schema import Schema
-from fedtrain.data.tables import times
+from fedtrain.data.tables import texts, times
 from fedtrain.data.tables.columns import ColumnReader
 from fedtrain.errors import UserError, listing
 from fedtrain.sites.messages import Setup, Typing
@@ -193,6 +193,7 @@ class Rows:
     def dataset(self, setup: Setup, config: Config) -> Dataset:
         """The data of a federation in which every client but this one is empty."""
         schema, split = self._schema(setup, config), self.split
+        texts.warn_of_cut_texts(self.examples.features, schema)
         starts = np.where(np.arange(setup.population + 1) > setup.number, len(split.train), 0)
         clients = Clients(np.arange(setup.population), split.train.astype(np.int32), starts)
         return Dataset(

@@ -26,7 +26,7 @@ from fedtrain.sites.site import disclosure
 from fedtrain.sites.site.folder import SiteFolder
 from fedtrain.sites.site.policy import Policy, Refused, refusing
 from fedtrain.sites.site.rows import Files, Rows
-from fedtrain.system import kernels
+from fedtrain.system import kernels, refusals
 
 if TYPE_CHECKING:
     from fedtrain.sites.site.client import Client
@@ -118,7 +118,8 @@ class Site:
                     rows = Rows.of(self._read(config), config, question.typing, self._min_count)
                     return disclosure.statistics(rows, config, self._min_count).parcel()
             case messages.Setup():
-                self._set_up(question, parcel.values)
+                with refusals.waived_if(question.is_of_earlier_release):
+                    self._set_up(question, parcel.values)
             case messages.Train():
                 log.info("Round %d: asked for an update.", question.round)
                 return self._run().report(question, parcel)

@@ -164,7 +164,7 @@ def test_100_mb_of_arrays_stay_out_of_the_graph(train, tmp_path):
 
 
 def test_divergence_is_explained(train):
-    with pytest.raises(fedtrain.RunError, match="diverged after step 0. Lower --learning_rate"):
+    with pytest.raises(fedtrain.RunError, match="diverged after step 0. Use --learning_rate=0.0"):
         train(data=clients(classes=0)[1], optimizer="sgd", learning_rate=50, **ESTIMATOR)
 
 

@@ -245,6 +245,8 @@ SAMPLE, PENALTY = "def sample(self, round, sizes, count, rng):", "def penalty(se
         (ADVANCE, "return update", {}, r"advance .* not the pair \(update, shared\)"),
         (ADVANCE, "return update, [1.0]", {}, "init_server gave a tuple of 0"),
         (ADVANCE, "COUNT.assign_add(1); return update, ()", {}, "advance .* changes a tf.Variable"),
+        (ADVANCE, "self.count = 1; return update, ()", {}, "advance sets self.count, which happ"),
+        (SAMPLE, "self.last = [0]; return [0]", {}, "sets self.last, which no checkpoint holds"),
         ("def init_client(self, weights):", "pass", {}, r"init_client \(.*line 5\) returned no"),
         ("def init_server(self):", "return ()", {}, r"init_server \(.*line 5\) raised TypeError"),
         (SAMPLE, "return [6]", {}, "sample .* from 0 to 5"),

@@ -93,7 +93,7 @@ def test_a_diverged_client_is_left_out_and_counted(fit, engine, caplog):
 
 
 def test_when_all_diverge_the_last_good_round_is_kept(fit):
-    with pytest.raises(fedtrain.RunError, match="diverged. Lower --learning_rate"):
+    with pytest.raises(fedtrain.RunError, match="diverged. Use --learning_rate=0.0"):
         fit(data=clients(classes=0)[1], learning_rate=5, run_dir="run", checkpoint_every=1000)
     assert len(records("run")) > 1
     assert all(np.isfinite(w).all() for w in weights("run"))
@@ -112,6 +112,7 @@ def test_one_client_a_round_may_diverge_unless_that_keeps_happening(fit):
         fit(data=(x * 1e18, y, owner), rounds=3, **options)
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
 def test_weights_that_the_server_blows_up_are_not_saved(fit):
     with pytest.raises(fedtrain.RunError, match="server's weights diverged in round 1"):
         fit(data=clients()[1], server_learning_rate=1e39, checkpoint_every=1, run_dir="run")

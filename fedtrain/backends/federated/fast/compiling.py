@@ -1,21 +1,24 @@
-"""How Numba compiles the functions of `dense_sgd`, and where it keeps the result.
-
-Its cache does not notice a change to this file; touch `dense_sgd.py` after one.
-"""
+"""How Numba compiles the functions of `dense_sgd`, and where it keeps the result."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import hashlib
 import logging
+import pickle
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 import numba
-from numba.core import event
+from numba.core import caching, event
 
 log = logging.getLogger(__name__)
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
+# A full disk raises the first of these, and a file that is cut short or garbled any of the others.
+_DAMAGE = (OSError, EOFError, pickle.UnpicklingError, ValueError, TypeError, RuntimeError)
 
 
 def compiled(may_reorder: bool = False, inline: bool = False) -> Callable[[_Function], _Function]:
@@ -37,10 +40,36 @@ def compiled(may_reorder: bool = False, inline: bool = False) -> Callable[[_Func
         dispatcher = numba.njit(function, **options)  # type: ignore[call-overload]
         # Where neither this folder nor the user's cache can be written, each process compiles.
         with contextlib.suppress(RuntimeError):
-            dispatcher.enable_caching()
+            dispatcher._cache = _Cache(function)
         return dispatcher
 
     return decorate
+
+
+class _Cache(caching.FunctionCache):
+    """Numba's cache, which here follows all the sources and never stops a run."""
+
+    def _index_key(self, signature: object, codegen: object) -> tuple[object, ...]:
+        return (*super()._index_key(signature, codegen), _digest_of_other_sources())
+
+    def load_overload(self, signature: object, context: object) -> object:
+        try:
+            return super().load_overload(signature, context)
+        except _DAMAGE:
+            with contextlib.suppress(OSError):
+                self.flush()  # This writes an empty index, to which the new code can be added.
+            return None
+
+    def save_overload(self, signature: object, code: object) -> None:
+        with contextlib.suppress(*_DAMAGE):
+            super().save_overload(signature, code)
+
+
+@functools.cache
+def _digest_of_other_sources() -> str:
+    """Numba itself notices a change only to the file that holds the function."""
+    sources = (Path(__file__), Path(__file__).with_name("vectors.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 class _Teller(event.Listener):

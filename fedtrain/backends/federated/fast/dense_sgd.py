@@ -63,6 +63,7 @@ class Rows(NamedTuple):
     Attributes:
       places: for each stored value of a table's row, the input that it fills or counts from.
       is_index: which stored values are indices, which put a 1 at their place.
+      is_bits: which are whole numbers whose bits fill the inputs from their place on.
       row_width: the number of inputs that one stored row fills.
       window: the number of consecutive rows in one example, which is named after the last.
       label_places: where in a window's row the numeric labels are. The mark of a gap follows each.
@@ -73,6 +74,7 @@ class Rows(NamedTuple):
     values: np.ndarray
     places: np.ndarray
     is_index: np.ndarray
+    is_bits: np.ndarray
     row_width: int
     window: int
     label_places: np.ndarray
@@ -273,7 +275,12 @@ def _read_example(data: Rows, row: int, inputs: np.ndarray) -> None:
         start, source = position * data.row_width, row - data.window + 1 + position
         for i in range(len(data.places)):
             value = data.values[source, i]
-            if not data.is_index[i]:
+            if data.is_bits[i]:
+                bits, place = int(value), start + data.places[i]
+                while bits:
+                    inputs[place] = bits & 1
+                    bits, place = bits >> 1, place + 1
+            elif not data.is_index[i]:
                 inputs[start + data.places[i]] = value
             elif value >= 0:
                 inputs[start + data.places[i] + int(value)] = _ONE

@@ -11,8 +11,8 @@ import numpy as np
 from fedtrain.backends.federated.fast import dense_sgd, vectors
 from fedtrain.bridge import Arrays
 from fedtrain.bridge.chains import DenseLayer
-from fedtrain.data.schema import Schema
-from fedtrain.data.tables.encoding import is_dense, label_inputs
+from fedtrain.data.schema import BITS_PER_VALUE, Schema
+from fedtrain.data.tables.encoding import BITS, INDEX, label_inputs, stored_form
 
 _Count = TypeVar("_Count", int, np.ndarray)
 _CACHE_LINE = 64
@@ -83,18 +83,19 @@ class RowLayout:
         columns = schema.columns
         starts = np.cumsum([0, *(column.width for column in columns)])
         places = [
-            start + offset * is_dense(column)
+            start + offset * (BITS_PER_VALUE if stored_form(column) == BITS else 1)
             for column, start in zip(columns, starts)
             for offset in range(column.stored_width)
         ]
-        is_index = [not is_dense(column) for column in columns for _ in range(column.stored_width)]
+        forms = [stored_form(column) for column in columns for _ in range(column.stored_width)]
         self._width = math.prod(schema.row_shape)
         self._without_data = dense_sgd.Rows(
             pixels=_read_only(np.zeros((0, 0), np.uint8)),
             pixel_scale=np.float32(1 / 255 if schema.scales_bytes else 1),
             values=_read_only(np.zeros((0, 0), np.float32)),
             places=np.array(places, np.int64),
-            is_index=np.array(is_index, bool),
+            is_index=np.equal(forms, INDEX),
+            is_bits=np.equal(forms, BITS),
             row_width=int(starts[-1]),
             window=schema.window.length if schema.window else 1,
             label_places=np.array([*label_inputs(schema).values()], np.int64),
