@@ -165,9 +165,8 @@ class Trainer:
         if run and of_format_1:  # It clipped on a table by default.
             config = config.with_defaults(clip_norm=run.stored_setting("clip_norm"))
         data, config = load_data(config, of_format_1)
-        if run:
-            schema = migrations.schema_to_continue(data.schema, run.format_version)
-            data = dataclasses.replace(data, schema=schema)
+        if run and run.is_of_earlier_release:
+            data = migrations.data_to_continue(data, run.stored_identity()["data"])
         this_run = identity.identity(config, data.fingerprint, of_format_1)
         if run:
             run.check_same_run(this_run)

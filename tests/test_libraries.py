@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 
@@ -155,3 +156,10 @@ HubEncoder("any/name", "", "mean")
 @pytest.mark.slow
 def test_onnxruntime_is_told_to_send_no_telemetry_before_it_is_imported():
     assert python(_TELEMETRY, ORT_DISABLE_TELEMETRY="0") == "1"
+
+
+def test_the_digest_of_data_does_not_depend_on_how_pandas_hashes_zero():
+    def digest(zero):
+        return load(pd.DataFrame({"x": [zero, 1, 2, 3] * 5, "y": [0, 1] * 10})).fingerprint
+
+    assert digest(-0.0) == digest(0.0) != digest(0.5)

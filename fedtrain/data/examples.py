@@ -170,8 +170,11 @@ class Examples:
         locate = joined_locator([self.locate, other.locate], lengths)
         return dataclasses.replace(self, locate=locate, **joined)
 
-    def fingerprint(self) -> str:
-        """A digest of the content, which does not depend on where the files lie."""
+    def fingerprint(self, keeps_signs: bool = False) -> str:
+        """A digest of the content, which does not depend on where the files lie.
+
+        With `keeps_signs`, -0.0 counts as different from 0.0, and so does a negative NaN from NaN.
+        """
         digest = hashlib.sha256()
         owners = [None if part is None else part.codes for part in (self.clients, self.files)]
         for part in (self.features, self.labels, *owners, self.weights, self.times):
@@ -180,12 +183,28 @@ class Examples:
             if isinstance(part, pd.DataFrame | pd.Series):
                 digest.update(f"uint64{(len(part),)}".encode())
                 for rows in spill.slices(len(part)):
-                    hashes = pd.util.hash_pandas_object(part.iloc[rows], index=False)
+                    values = _with_floats_as_bits(part.iloc[rows], keeps_signs)
+                    hashes = pd.util.hash_pandas_object(values, index=False)
                     digest.update(hashes.to_numpy().data)
             elif part is not None:
                 digest.update(f"{part.dtype}{part.shape}".encode())
                 digest.update(np.ascontiguousarray(part).reshape(-1).data)
         return digest.hexdigest()
+
+
+def _with_floats_as_bits(
+    values: pd.DataFrame | pd.Series, keeps_signs: bool
+) -> pd.DataFrame | pd.Series:
+    """Versions of pandas differ in whether they hash -0.0 as 0.0, but they all hash bits alike."""
+    if isinstance(values, pd.DataFrame):
+        columns = (_with_floats_as_bits(column, keeps_signs) for _, column in values.items())
+        return pd.DataFrame(dict(enumerate(columns)), index=values.index)
+    if values.dtype.kind != "f":
+        return values
+    numbers = values.to_numpy()
+    if not keeps_signs:
+        numbers = np.where(np.isnan(numbers), np.nan, numbers + 0.0).astype(numbers.dtype)
+    return pd.Series(numbers.view(f"u{numbers.itemsize}"), values.index)
 
 
 def joined_locator(locators: list[Locator], lengths: list[int]) -> Locator:

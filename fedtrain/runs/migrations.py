@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from fedtrain.data.schema import Schema
+if TYPE_CHECKING:
+    from fedtrain.data.dataset import Dataset
 
 Settings = dict[str, object]
 
@@ -42,12 +44,15 @@ def had_noise_from_seed(manifest: Mapping[str, object], version: int) -> bool:
     return version <= 2 and "agreement" not in manifest
 
 
-def schema_to_continue(schema: Schema, version: int) -> Schema:
-    """Takes the schema that today's release makes of a stored run's data, and returns the run's."""
-    if version > 2:
-        return schema
-    columns = (
+def data_to_continue(data: Dataset, stored_digest: str) -> Dataset:
+    """Takes the data of a run of format 1 or 2 as it is read today, and returns it as it was."""
+    columns = tuple(
         dataclasses.replace(c, words=_WORDS_OF_FORMAT_2) if c.kind == "text" else c
-        for c in schema.columns
+        for c in data.schema.columns
     )
-    return dataclasses.replace(schema, columns=tuple(columns))
+    digest = data.fingerprint
+    if digest != stored_digest:  # Under pandas 2, the digest told -0.0 from 0.0.
+        for part in (data.examples, data.test_examples):
+            digest = digest.replace(part.fingerprint(), part.fingerprint(keeps_signs=True))
+    schema = dataclasses.replace(data.schema, columns=columns)
+    return dataclasses.replace(data, schema=schema, fingerprint=digest)
