@@ -26,7 +26,8 @@ _MOST_ROWS = 100_000  # Of more, an even sample is looked at.
 _MOST_VALUES = 2**22
 _MOST_NAMED = 8
 _MORE_MISSING = 0.4  # A column may lack this share of its values, beyond what training lacked.
-_TIMES_SMALLER = 8
+_TIMES_SMALLER = 6  # A unit that is ten times as large must show, although samples scatter.
+_TIMES_SMALLER_IN_THE_MEDIAN = 4
 _TIMES_THE_MAGNITUDE = 16
 _SHARE_THAT_TRAINING_KNOWS = 0.03
 _LONE_VALUE_DEVIATIONS = 10
@@ -145,7 +146,8 @@ def _are_far_out(numbers: np.ndarray, column: Column) -> bool:
     """
     deviations = np.abs(numbers - column.mean) / column.scale
     far = numbers[deviations > (2 if np.median(deviations) > 2 else 3)]
-    if len(far) < max(len(numbers) / 4, FEWEST_ROWS / 2) or np.isin(numbers, (0, 1)).all():
+    by_chance = math.sqrt(len(numbers))  # That is two standard deviations of a count, or more.
+    if len(far) < len(numbers) / 4 + by_chance or np.isin(numbers, (0, 1)).all():
         return False
     if not column.quantiles:  # A run across sites has none.
         return True
@@ -163,7 +165,8 @@ def _have_shrunk(numbers: np.ndarray, column: Column) -> bool:
     if not np.median(numbers) or ours * _TIMES_SMALLER > theirs:  # Zero is zero in any unit.
         return False
     if column.quantiles:  # A few huge values may have made training's spread.
-        return np.median(np.abs(numbers)) * _TIMES_SMALLER / 2 < np.median(np.abs(column.quantiles))
+        usual = np.median(np.abs(column.quantiles))
+        return np.median(np.abs(numbers)) * _TIMES_SMALLER_IN_THE_MEDIAN < usual
     return np.abs(numbers).mean() * _TIMES_SMALLER < abs(column.mean) > column.scale / 2
 
 

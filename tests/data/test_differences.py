@@ -84,7 +84,7 @@ def test_all_columns_are_named_at_once_and_each_must_be_accepted(trained):
 
 def test_time_may_move_on_and_a_subgroup_is_no_difference(trained):
     ahead = NEW.assign(year=2015, seen=NEW.seen + pd.Timedelta(days=2000), number=NEW.number + 900)
-    many = patients(2000, seed=2)
+    many = patients(2000, seed=2).assign(number=np.arange(2000) % 300)
     for rows in (ahead, many[many.rare == 1], many[many.age > 65], many[many.glucose == 0]):
         assert len(later(trained, rows)) == len(rows)
 
