@@ -15,7 +15,7 @@ from fedtrain.main import main
 from fedtrain.system import stacks
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "WORKSPACE.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 BLOCK = re.compile(r'^```(bash|python)(?: title="(.*?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 # What these pages' commands show does not depend on how long they train.
 SHORTER = {

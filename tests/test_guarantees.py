@@ -12,6 +12,11 @@ BASE = {"data": DATA, "shuffle": False, "batch_size": 5, "learning_rate": 0.1, *
 PRIVATE = {"noise_multiplier": 1, "update_clip_norm": 0.1}
 
 
+class ByLoss(fedtrain.Algorithm):
+    def report(self, update, client):
+        return fedtrain.Report(update, weight=client.loss)
+
+
 @pytest.mark.slow
 def test_only_what_changes_counts_as_traffic(fit):
     frozen, normalised = (
@@ -40,7 +45,7 @@ def test_batch_norms_statistics_are_neither_clipped_nor_scaled_by_a_fault(fit):
         ({"aggregator": "trimmed_mean", "clients_per_round": 2}, "three updates .* has 2"),
         ({"aggregator": "trimmed_mean", "stragglers": 0.5}, "three updates .* has 2"),
         ({"aggregator": "median", "clients_per_round": 2}, "three updates .* has 2"),
-        ({"aggregator": "krum", "algorithm": "qffl"}, "qffl with --aggregator=krum"),
+        ({"aggregator": "krum", "algorithm": ByLoss}, "--algorithm with --aggregator=krum"),
         ({"delta": 0.25, **PRIVATE}, "With 4 clients, --delta=0.25 .* set --delta=0.03"),
     ],
 )

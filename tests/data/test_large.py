@@ -30,7 +30,9 @@ def shrink(monkeypatch):
 
 def messy():
     """Some cells show a column's spelling only late in the file."""
-    table = pinned.table().round(2).astype(str).assign(serial=[f"u{n}" for n in range(200)])
+    table = pinned.table()
+    table = table.round(dict.fromkeys(table.select_dtypes(float), 2))
+    table = table.astype(str).assign(serial=[f"u{n}" for n in range(200)])
     table["weight"] = [f"{n},500" for n in range(1, 200)] + ["2,5"]
     table.loc[[3, 150], "price"], table.loc[170, "size"], table.loc[90] = "", "-999", ""
     table["count"] = np.where(table.index == 90, "", np.where(table.index == 160, "few", "7.0"))

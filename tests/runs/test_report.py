@@ -131,7 +131,7 @@ def test_the_bars_are_named_and_the_curves_are_scikit_learns(train, drawn):
     precision, recall, _ = metrics.precision_recall_curve(test.rare, chance)
     ours = drawn["Precision and recall"].axes[0].lines[0].get_xydata()[1:]
     np.testing.assert_allclose(ours.T, [recall[-2::-1], precision[-2::-1]])
-    expected = calibration.calibration_curve(test.rare, chance, n_bins=10)[::-1]
+    expected = calibration.calibration_curve(test.rare, chance, n_bins=10, strategy="uniform")[::-1]
     np.testing.assert_allclose(drawn["Calibration"].axes[0].lines[1].get_data(), expected)
 
 

@@ -92,7 +92,7 @@ def test_several_columns_spell_the_time(columns):
 def test_the_calendar_equals_pandas():
     seconds = np.random.default_rng(0).integers(-4e9, 8e9, 5000).astype(float)
     moments = pd.to_datetime(seconds, unit="s")
-    expected = {"hour": moments.hour, "weekday": moments.weekday, "month": moments.month - 1}
+    expected = {"hour": moments.hour, "weekday": moments.day_of_week, "month": moments.month - 1}
     for part, values in expected.items():
         np.testing.assert_array_equal(times.calendar_indices(part, seconds), values)
         np.testing.assert_array_equal(times.calendar_indices(part, tf.constant(seconds)), values)
@@ -101,7 +101,9 @@ def test_the_calendar_equals_pandas():
 def test_the_calendar_serves_any_date_column(train):
     rng = np.random.default_rng(0)
     moments = pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(0, 3e4, 500), unit="h")
-    frame = pd.DataFrame({"sold on": moments.strftime("%d.%m.%Y %H:%M"), "y": moments.weekday > 4})
+    frame = pd.DataFrame(
+        {"sold on": moments.strftime("%d.%m.%Y %H:%M"), "y": moments.day_of_week > 4}
+    )
     run = train(data=frame, label="y", calendar=True, rounds=25, learning_rate=0.5)
     assert run.test["accuracy"] == 1
     saved = tf.saved_model.load(str(run.run_dir / "export"))

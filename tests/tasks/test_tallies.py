@@ -49,7 +49,9 @@ KINDS = [binary, multiclass, multilabel, regression, next_token]
 
 
 def ece_of(came_true, probability):
-    shares, expected = calibration.calibration_curve(came_true, probability, n_bins=10)
+    shares, expected = calibration.calibration_curve(
+        came_true, probability, n_bins=10, strategy="uniform"
+    )
     counts = np.histogram(probability, np.linspace(0, 1, 11))[0]
     return np.average(np.abs(shares - expected), weights=counts[counts > 0])
 
