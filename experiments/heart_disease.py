@@ -16,6 +16,8 @@ OPTIONS = {
     "client_column": "hospital",
     "categorical_columns": ["cp", "restecg", "slope", "thal"],
     "validation_fraction": 0,
+    # A hospital's own model is tested on the others too, which measure and record other things.
+    "accept_differences": COLUMNS[:-1],
 }
 
 

@@ -57,9 +57,9 @@ def air_quality(folder: Path, output: Path) -> None:
         )  # fmt: skip
 
 
-def emotions(folder: Path, output: Path) -> None:
+def emotions(folder: Path, output: Path, rounds: int = 300, seeds: int = 5) -> None:
     both_backends(
-        output, ["micro_f1"], rounds=300, steps=2000, seeds=5, data=folder / "emotions.csv",
+        output, ["micro_f1"], rounds, steps=2000, seeds=seeds, data=folder / "emotions.csv",
         column_names=[*(f"x{n}" for n in range(72)), *MOODS], label=MOODS,
     )  # fmt: skip
 
@@ -108,7 +108,9 @@ def main() -> None:
     parser = common.parser("other-tasks", __doc__, "holds a folder for each set")
     parser.add_argument("--only", choices=sets)
     args = common.parse(parser)
-    for name in [args.only] if args.only else list(sets)[: 1 if args.quick else None]:
+    if args.quick and not args.only:
+        return emotions(args.folder / "emotions", args.output / "emotions", rounds=100, seeds=1)
+    for name in [args.only] if args.only else sets:
         sets[name](args.folder / name, args.output / name)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import common
+import pandas as pd
 from matplotlib.figure import Figure
 
 import fedtrain
@@ -12,13 +13,17 @@ def main() -> None:
     args = common.arguments("privacy", __doc__, fashion=True)
     clients = 750 if args.quick else 3000
     budgets = [None, 2] if args.quick else [None, 0.25, 0.5, 1, 2, 8]
-    swept = fedtrain.sweep(
-        {"target_epsilon": budgets, "seed": range(1 if args.quick else 3)},
-        data=args.data, num_clients=clients, clients_per_round=clients // 15,
-        rounds=100, update_clip_norm=0.3, weighting="uniform", delta=1e-5,
-        run_dir=args.output,
-    )  # fmt: skip
-    runs = common.results(swept)
+    # The data is public, so the noise may follow from a seed, which makes the figures repeat.
+    sweeps = [
+        fedtrain.sweep(
+            {"target_epsilon": budgets}, seed=seed, noise_seed=seed,
+            data=args.data, num_clients=clients, clients_per_round=clients // 15,
+            rounds=100, update_clip_norm=0.3, weighting="uniform", delta=1e-5,
+            run_dir=args.output / f"seed-{seed}",
+        )
+        for seed in range(1 if args.quick else 3)
+    ]  # fmt: skip
+    runs = pd.concat(map(common.results, sweeps), ignore_index=True)
     runs["accuracy"] = [run.test["accuracy"] for run in runs.result]
     plain = runs[runs.target_epsilon.isna()]
     for epsilon, rows in runs.groupby("target_epsilon"):

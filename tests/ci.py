@@ -11,7 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 # A test may be skipped on both stacks only because the machine lacks one of these.
-LACKS = ("network namespace", "Hugging Face", "Chromium")
+LACKS = ("network namespace", "Hugging Face", "Chromium", "setpriv")
 
 
 def listed_for_current():

@@ -12,7 +12,7 @@ from fedtrain.cli.flags import COMMAND_FLAGS
 from fedtrain.config import OPTIONS
 from fedtrain.config.sites import SITE_OPTIONS
 from fedtrain.main import main
-from fedtrain.system import stacks
+from fedtrain.system import private_network, stacks
 from tests.helpers import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -47,6 +47,8 @@ def test_examples(page, capsys, monkeypatch):
                 status = main([*arguments, *shorter])
                 printed = capsys.readouterr()
                 if not stacks.IS_PINNED and "needs Python 3.11" in printed.err:
+                    continue
+                if "--open_ports" in printed.err and not private_network.is_available():
                     continue
                 assert status == 0, printed.err
                 outputs = [a.partition("=")[2] for a in arguments if a.startswith("--output=")]

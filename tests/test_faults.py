@@ -40,9 +40,9 @@ ENDLESS = {
     "name, number",
     [
         ("compiled", signal.SIGINT),
-        helpers.pinned("tff", signal.SIGTERM),
+        pytest.param("tff", signal.SIGTERM, marks=[pytest.mark.pinned, pytest.mark.namespace]),
         helpers.pinned("estimator", signal.SIGINT),
-        ("parameter_server", signal.SIGTERM),
+        pytest.param("parameter_server", signal.SIGTERM, marks=pytest.mark.namespace),
     ],
 )
 def test_a_stop_signal_saves_and_says_how_to_resume(name, number):
@@ -146,7 +146,7 @@ def test_a_disk_that_takes_no_more_spoils_nothing(train, model, most_bytes):
 def test_a_read_only_run_is_refused_and_still_predicts(train):
     unprivileged = ["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0)
     if unprivileged and not shutil.which("setpriv"):
-        pytest.skip("root writes anywhere")
+        pytest.skip("needs setpriv, since root writes anywhere")
     train(rounds=2, **SMALL)
     before = snapshot("run")
 

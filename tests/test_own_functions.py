@@ -75,7 +75,11 @@ def test_a_quantile_loss_finds_the_quantile_and_steers_early_stopping(train, fra
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "backend",
-    [["--engine=compiled"], pinned(["--backend=estimator"]), ["--backend=parameter_server"]],
+    [
+        ["--engine=compiled"],
+        pinned(["--backend=estimator"]),
+        pytest.param(["--backend=parameter_server"], marks=pytest.mark.namespace),
+    ],
     ids=str,
 )
 def test_metrics_join_the_validations_the_test_and_evaluate(frame, backend, capsys):

@@ -48,6 +48,7 @@ for name, options in json.loads(sys.argv[1]).items():
 
 
 @pytest.mark.slow
+@pytest.mark.namespace
 @pytest.mark.skipif(not OTHER_PYTHON.exists(), reason="the other stack is not installed")
 def test_the_other_stacks_runs_predict_continue_and_warm_start(train, fit, frame, caplog):
     frame.to_csv("table.csv", index=False)

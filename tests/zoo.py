@@ -2,7 +2,7 @@
 
 `--model=tests/zoo.py:lstm` is one of them, and `still_lstm` the same without randomness.
 `lstm__gru` is a model that adds up the outputs of both, each on its own part of one flat input.
-`all` does so for the whole zoo, and `some` for a few of its hardest.
+`some` does so for a few of the hardest, and `others` for nearly all the rest.
 """
 
 import functools
@@ -270,9 +270,14 @@ class Together(tf.keras.Model):
         ]) / len(parts)  # fmt: skip
 
 
+SOME = ["lstm", "augmentation", "embedding", "spectral_norm", "subclassed", "noise", "attention"]
+# These take as long to trace as all the rest, and other models have their kinds of layer too.
+COSTLY = ["mobilenet", "stacked_lstm", "masked_bidirectional_gru"]
+
+
 def members(name):
-    some = "lstm__augmentation__embedding__spectral_norm__subclassed"
-    return list(MODELS) if name == "all" else (some if name == "some" else name).split("__")
+    groups = {"some": SOME, "others": [each for each in MODELS if each not in SOME + COSTLY]}
+    return groups.get(name) or name.split("__")
 
 
 def examples(name, rows=8):

@@ -10,7 +10,7 @@ import pytest
 
 from fedtrain.cli import reference
 from fedtrain.main import main
-from fedtrain.system import stacks
+from fedtrain.system import private_network, stacks
 from tests import helpers
 
 TABLE = ["--data=t.csv", "--label=y"]
@@ -76,7 +76,7 @@ def test_help_flag_errors_and_the_package_need_no_tensorflow():
 
 @pytest.mark.slow
 def test_the_main_job_learns_and_prints_only_json():
-    engine = "tff" if stacks.IS_PINNED else "compiled"
+    engine = "tff" if stacks.IS_PINNED and private_network.is_available() else "compiled"
     done = helpers.cli("--backend=fedprox", "--json")
     summary = json.loads(done.stdout)
     assert (summary["engine"], summary["step"]) == (engine, 100)

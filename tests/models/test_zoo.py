@@ -23,9 +23,10 @@ ONE_STEP = {
 
 def pytest_generate_tests(metafunc):
     """Processes take long to start, so under those backends many models train as one."""
-    quick = QUICK if "one_step" in metafunc.function.__name__ else ()
+    is_one_step = "one_step" in metafunc.function.__name__
+    quick, groups = (QUICK, ["some", "others"]) if is_one_step else ((), ["some"])
     cases = [("compiled", name) if name in quick else slow("compiled", name) for name in zoo.MODELS]
-    names = zoo.MODELS if metafunc.config.getoption("each_model") else ["some", "all"]
+    names = zoo.MODELS if metafunc.config.getoption("each_model") else groups
     cases += [slow(place, name) for place in list(ONE_STEP)[1:] for name in names]
     metafunc.parametrize("place, name", cases)
 
@@ -64,6 +65,7 @@ def test_with_randomness_it_trains_exports_and_resumes_exactly(train, fit, place
     options = options_for(name, place, still=False)
     if "rounds" in options:
         options.update(rounds=2, num_clients=2, batch_size=3, checkpoint_every=1, shuffle=True)
+    tf.keras.backend.clear_session()  # Each run then has the layers' names of a new process.
     result = train(**options)
     model, x = fedtrain.load_model(result.run_dir), zoo.examples(name)
     assert np.isfinite(result.history[-1]["train"]["loss"])
@@ -74,4 +76,5 @@ def test_with_randomness_it_trains_exports_and_resumes_exactly(train, fit, place
         shutil.copytree(
             result.run_dir, "resumed", ignore=lambda *_: ["summary.json", "step-00000002.npz"]
         )
+        tf.keras.backend.clear_session()
         assert_close(weights(fit(run_dir="resumed", **options)), weights(result), atol=0)

@@ -4,6 +4,7 @@ A run for each pair would take an hour, so the pairs that are not refused are pa
 dozen runs at random.
 """
 
+import contextlib
 import itertools
 import os
 import random
@@ -12,9 +13,11 @@ import numpy as np
 import pytest
 
 import fedtrain
+from fedtrain import models
 from fedtrain.backends.federated import compatibility
 from fedtrain.backends.federated.federation import FederatedData, Federation
 from fedtrain.config import OPTIONS, scopes
+from fedtrain.system import reuse
 from fedtrain.trainer import load_data, refuse_lapses
 from tests import helpers
 
@@ -111,6 +114,19 @@ def is_accepted(settings):
     return True
 
 
+@contextlib.contextmanager
+def forecasting(monkeypatch):
+    """All forecasts have the same model and rows, and preparing those is most of their work."""
+    build = models.build_model
+
+    def build_once(*arguments):
+        return reuse.once("model", (), lambda: build(*arguments))
+
+    with monkeypatch.context() as patch, reuse.sharing():
+        patch.setattr(models, "build_model", build_once)
+        yield
+
+
 def packed(accepted, rng):
     """Yields lists of settings, among which each accepted pair occurs."""
     untried = set(accepted)
@@ -130,16 +146,18 @@ def test_no_federated_flag_is_left_out():
 
 
 @pytest.mark.slow
-def test_each_pair_trains_or_is_refused(train):
+def test_each_pair_trains_or_is_refused(train, monkeypatch):
     pairs = [pair for pair in itertools.combinations(SETTINGS, 2) if pair[0][0] != pair[1][0]]
-    accepted = {frozenset(pair) for pair in pairs if is_accepted(pair)}
+    with forecasting(monkeypatch):
+        accepted = {frozenset(pair) for pair in pairs if is_accepted(pair)}
+        runs = list(packed(accepted, random.Random(0)))
     assert len(accepted) > 0.85 * len(pairs) and frozenset().union(*accepted) == set(SETTINGS)
     for pair in (pair for pair in pairs if frozenset(pair) not in accepted):
         with pytest.raises(fedtrain.UserError, match="--"):
             train(run_dir="refused", **options_of(pair))
         assert not os.path.exists("refused"), pair
 
-    for run in packed(accepted, random.Random(0)):
+    for run in runs:
         print(run)
         result = train(**options_of(run))
         assert all(np.isfinite(weight).all() for weight in helpers.exported_weights(result))

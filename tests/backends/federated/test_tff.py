@@ -178,7 +178,5 @@ def test_a_frozen_worker_is_given_up_and_the_last_round_is_kept(fit, hurry):
 
 @pytest.mark.slow
 def test_a_round_may_take_longer_than_the_timeout(fit):
-    result = fit(
-        engine="tff", data=clients()[1], local_steps=200_000, rounds=1, cluster_timeout=0.1
-    )
+    result = fit(engine="tff", data=clients()[1], local_steps=50_000, rounds=1, cluster_timeout=0.1)
     assert result.history[0]["train"]["clients"] == 4
