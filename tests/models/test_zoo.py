@@ -3,11 +3,15 @@
 import shutil
 
 import numpy as np
+import pytest
 
 import fedtrain
 from fedtrain.bridge import layers, tf
 from tests import zoo
 from tests.helpers import NO_SPLIT, ROOT, assert_close, exported_weights, slow, weights
+
+# Keras 3 gives this warning when a masked Bidirectional layer is built, also without fedtrain.
+pytestmark = pytest.mark.filterwarnings("ignore:Layer .* .of type Bidirectional. was passed")
 
 LABELS = np.arange(8) % 3
 RATE = 0.01

@@ -89,6 +89,7 @@ def assert_keras_and_tflite_agree(run, data, probabilities):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings(r"ignore:\s*Warning. tf.lite.Interpreter")  # The test opens the file.
 def test_keras_and_tflite_take_what_encode_gives(train, frame):
     frame = frame.assign(day=pd.date_range("2020-01-01", periods=300).strftime("%Y-%m-%d"))
     run = train(data=frame, label="y", model="mlp", dropout=0.2, rounds=2, calendar=True)

@@ -65,7 +65,8 @@ SLOW_CASES = {
     "scaffold": {"algorithm": "scaffold", "backend": "fedprox", "clip_norm": 1, **MLP},
     "feddyn": {"algorithm": "feddyn", "data": NUMBERS, "weight_decay": 0.1},
     "local layers": {"local_layers": "output", "backend": "fedprox", "algorithm": "feddyn", **MLP},
-    "median": {"aggregator": "median", "faulty_clients": 0.3, "fault": "scale_update"},
+    "median": {"aggregator": "median", "faulty_clients": 0.3, "fault": "scale_update",
+               "stragglers": 0.25},
     "private": {"noise_multiplier": 0.1, "update_clip_norm": 0.1, "clients_per_round": 1,
                 "noise_seed": 0},
 }  # fmt: skip
