@@ -10,8 +10,8 @@ from fedtrain.bridge import layers, tf
 from tests import zoo
 from tests.helpers import NO_SPLIT, ROOT, assert_close, exported_weights, slow, weights
 
-# Keras 3 gives this warning when a masked Bidirectional layer is built, also without fedtrain.
-pytestmark = pytest.mark.filterwarnings("ignore:Layer .* .of type Bidirectional. was passed")
+# Keras 3 gives this warning for any masked Bidirectional layer, also without fedtrain.
+pytestmark = pytest.mark.filterwarnings("ignore:Layer .(bidirectional|forward|backward).* a mask")
 
 LABELS = np.arange(8) % 3
 RATE = 0.01
