@@ -64,10 +64,15 @@ def pytest_runtest_call():
     """
     try:
         return (yield)
-    except fedtrain.UserError as error:
-        if not stacks.IS_PINNED and "needs Python 3.11" in str(error):
-            pytest.skip("needs the pinned stack")
-        if "--open_ports" in str(error) and not private_network.is_available():
+    except (fedtrain.UserError, AssertionError) as error:
+        if isinstance(error, fedtrain.UserError):
+            if not stacks.IS_PINNED and "needs Python 3.11" in str(error):
+                pytest.skip("needs the pinned stack")
+            refusal = error
+        else:  # The test may have been waiting for another refusal, which comes later.
+            refusal = error.__context__
+        is_for_a_port = isinstance(refusal, fedtrain.UserError) and "--open_ports" in str(refusal)
+        if is_for_a_port and not private_network.is_available():
             pytest.skip("needs a network namespace")
         raise
 

@@ -209,6 +209,7 @@ def test_under_privacy_a_reported_update_is_clipped_again(fit):
 
 
 @pytest.mark.pinned
+@pytest.mark.namespace
 def test_auto_keeps_states_and_aggregators_on_compiled():
     requests = [
         {"scaffold": True}, {"algorithm": "feddyn"}, {"aggregator": "median"}, {"fednova": True},
