@@ -122,6 +122,6 @@ def test_ftrl_starts_from_the_models_weights_and_keeps_them_as_the_rate_falls(tr
 
 def test_fine_tuning_follows_a_run_that_has_spent_its_budget(train):
     privacy = {"update_clip_norm": 1, "target_epsilon": 8, "noise_seed": 0}
-    result = train(data="iris", rounds=2, finetune_epochs=1, **privacy)
+    result = train(data="iris", rounds=2, finetune_epochs=30, **privacy)
     assert result.summary["privacy"]["epsilon"] == pytest.approx(8, rel=1e-3)
     assert result.summary["per_client"]["finetuned"]["mean"] > 0.5

@@ -57,7 +57,7 @@ def test_the_weights_of_crosses_are_kept_or_the_start_is_refused(train, frame):
 def test_a_private_run_never_takes_over_spent_budget_or_noise_in_silence(train, fit):
     """Every client straggles and is dropped, so the weights are nothing but the noise."""
     options = {
-        "data": clients(features=500)[1],
+        "data": clients(features=2000)[1],
         "stragglers": 1,
         "rounds": 1,
         **PRIVATE,
