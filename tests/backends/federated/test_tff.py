@@ -119,6 +119,7 @@ def test_a_dead_worker_is_reported_and_the_run_resumes(fit):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])  # SIGTERM: test_faults.py
 @pytest.mark.slow
+@pytest.mark.namespace
 def test_worker_is_gone_after_a_signal(number):
     process = helpers.start("--engine=tff", "--rounds=100000", "--run_dir=run")
     try:
