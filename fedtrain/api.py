@@ -23,7 +23,8 @@ from fedtrain.runs.result import Result
 from fedtrain.shipping.model import Predictor
 from fedtrain.sites import require_flower
 from fedtrain.system import kernels, memory, references, reuse
-from fedtrain.trainer import load_data, refuse_lapses, warm_start_lapses
+from fedtrain.system.refusals import refuse_in_a_new_run
+from fedtrain.trainer import load_data, warm_start_lapses
 
 if TYPE_CHECKING:
     from fedtrain.backends.federated.engines.tff_engine import TffEngine
@@ -69,11 +70,11 @@ def learning_process(**options: object) -> Iterator[TffEngine]:
     from fedtrain.backends.federated.engines.tff_engine import Computations, TffEngine, TffSettings
     from fedtrain.backends.federated.federation import FederatedData, Federation
 
-    refuse_lapses(warm_start_lapses(config))
+    refuse_in_a_new_run(*warm_start_lapses(config))
     federation = Federation(config, data.schema, FederatedData.of(data))
-    refuse_lapses(federation.vet(data).lapses)
+    refuse_in_a_new_run(*federation.vet(data).lapses)
     federation.check()
-    refuse_lapses(compatibility.lapses(federation.combination, federation.setup))
+    refuse_in_a_new_run(*compatibility.lapses(federation.combination, federation.setup))
     if federation.blocks.has_outcomes:
         raise UserError(
             "A LearningProcess has no place for clients' states or for a NumPy --aggregator; use "

@@ -125,10 +125,6 @@ def warm_start_lapses(config: Config) -> Iterable[str]:
     return warm_start.lapses(config.warm_start, config.private, is_estimator, has_columns)
 
 
-def refuse_lapses(lapses: Iterable[str]) -> None:
-    refusals.refuse_in_a_new_run(*lapses)
-
-
 class Trainer:
     """Runs one configuration from its data to its run directory. `create_trainer` makes one."""
 
@@ -177,9 +173,9 @@ class Trainer:
                     log.warning(notices.UNPROTECTED)
                 return Result(run.path, summary, history)
 
-        refuse_lapses(warm_start_lapses(config))
+        refusals.refuse_in_a_new_run(*warm_start_lapses(config))
         backend = self._load_backend()(config, data)
-        refuse_lapses([*backend.vetting.lapses, *backend.lapses()])
+        refusals.refuse_in_a_new_run(*backend.vetting.lapses, *backend.lapses())
         probe = backend.vetting.probe
         if run and run.manifest.exists():
             crossing.check(run.stored_identity().get("probe"), probe, run.path)

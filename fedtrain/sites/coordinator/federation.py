@@ -25,10 +25,10 @@ from fedtrain.runs.client_states import ClientStates
 from fedtrain.sites.coordinator.evaluation import Evaluation
 from fedtrain.sites.coordinator.privacy import SitesPrivacy
 from fedtrain.system import references
+from fedtrain.system.refusals import refuse_in_a_new_run
 from fedtrain.tasks import Classification
 from fedtrain.tasks.base import with_row_weights
 from fedtrain.tasks.metrics import Metrics
-from fedtrain.trainer import refuse_lapses
 
 _TRIAL_ROWS = 8
 
@@ -141,4 +141,4 @@ def try_out(config: Config, sites: int) -> None:
     except UserError:  # The algorithm may be written for its own model. It is checked with that.
         return
     compatibility.check(federation.combination, federation.setup)
-    refuse_lapses(compatibility.lapses(federation.combination, federation.setup))
+    refuse_in_a_new_run(*compatibility.lapses(federation.combination, federation.setup))

@@ -72,7 +72,7 @@ def _serve(
     sites = len(agreement.sites) if agreement else len(register.invited)
     with_cohort = dataset.with_cohort_size(config, sites)
     request.check_numbers(with_cohort, settings, sites)
-    trainer.refuse_lapses(trainer.warm_start_lapses(config))
+    refusals.refuse_in_a_new_run(*trainer.warm_start_lapses(config))
     if not agreement:
         try_out(with_cohort, sites)
     request.warn_of_no_spare_site(with_cohort, settings)
@@ -138,7 +138,7 @@ class _Coordinator:
         self._greet()  # The sites build their models meanwhile.
         federation.check()
         lapses = compatibility.lapses(federation.combination, federation.setup)
-        trainer.refuse_lapses([*vetting.lapses, *lapses])
+        refusals.refuse_in_a_new_run(*vetting.lapses, *lapses)
 
     def _greet(self) -> None:
         agreement, federation = self._agreement, self._federation

@@ -27,10 +27,11 @@ from fedtrain.sites import messages
 from fedtrain.sites.messages import End, Evaluate, Report, Results, Setup, Sums, Train
 from fedtrain.sites.site.folder import States
 from fedtrain.sites.site.policy import Refused
+from fedtrain.system.refusals import refuse_in_a_new_run
 from fedtrain.tasks import Task
 from fedtrain.tasks.metrics import finite
 from fedtrain.tasks.scoring import Scoring, ScoringSettings, inflation_of
-from fedtrain.trainer import export_notes, refuse_lapses
+from fedtrain.trainer import export_notes
 
 
 class Client:
@@ -50,7 +51,7 @@ class Client:
             config, data.schema, FederatedData.of(data), first_weights=self._first
         )
         vetting = federation.vet(data)
-        refuse_lapses(vetting.lapses)
+        refuse_in_a_new_run(*vetting.lapses)
         self._probe, ours = vetting.probe, vetting.probe["outputs"]
         if ours and setup.probe and not crossing.agree(setup.probe, ours):
             raise _another_model()

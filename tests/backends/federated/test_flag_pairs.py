@@ -18,7 +18,8 @@ from fedtrain.backends.federated import compatibility
 from fedtrain.backends.federated.federation import FederatedData, Federation
 from fedtrain.config import OPTIONS, scopes
 from fedtrain.system import reuse
-from fedtrain.trainer import load_data, refuse_lapses
+from fedtrain.system.refusals import refuse_in_a_new_run
+from fedtrain.trainer import load_data
 from tests import helpers
 
 OWN = helpers.ROOT / "tests/user_algorithms.py"
@@ -108,7 +109,7 @@ def is_accepted(settings):
             config, data.schema, FederatedData.of(data), bool(config.num_workers)
         )
         compatibility.check(federation.combination, federation.setup)
-        refuse_lapses(compatibility.lapses(federation.combination, federation.setup))
+        refuse_in_a_new_run(*compatibility.lapses(federation.combination, federation.setup))
     except fedtrain.UserError:
         return False
     return True
