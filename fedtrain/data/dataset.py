@@ -29,7 +29,6 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_CLIENTS = 10
 _TRIAL_ROWS = 8
-_VALUES_FOR_MAGNITUDE = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -425,8 +424,7 @@ def _fit_schema(
         return schema.with_quantiles(examples.features, train)
     if config.private or schema.dtype == "uint8":
         return schema  # No noise would cover the magnitude, and bytes have but one scale.
-    some = train[:: 1 + len(train) * examples.features[0].size // _VALUES_FOR_MAGNITUDE]
-    return dataclasses.replace(schema, magnitude=differences.magnitude(examples.features[some]))
+    return dataclasses.replace(schema, magnitude=differences.magnitude(examples.features, train))
 
 
 def schema_of(profile: Profile, task: Task, step: float, config: Config) -> Schema:

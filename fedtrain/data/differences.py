@@ -69,17 +69,18 @@ def check(features: pd.DataFrame | np.ndarray, schema: Schema, accepted: Collect
     )
 
 
-def magnitude(examples: np.ndarray) -> float:
-    """The root mean square of some examples' values, as the nearest power of two, or else 0."""
-    sample = examples[:: 1 + examples.size // _MOST_VALUES]
+def magnitude(examples: np.ndarray, rows: np.ndarray) -> float:
+    """The root mean square of the values in some rows, as the nearest power of two, or else 0."""
+    sample = examples[rows[:: 1 + len(rows) * examples[0].size // _MOST_VALUES]]
     size = math.sqrt(np.square(sample, dtype=np.float64).mean())
     return 2.0 ** round(math.log2(size)) if size else 0.0
 
 
 def _of_arrays(examples: np.ndarray, schema: Schema) -> str:
-    if not schema.magnitude or len(examples) < FEWEST_ROWS or not (found := magnitude(examples)):
+    if not schema.magnitude or len(examples) < FEWEST_ROWS:
         return ""
-    if 1 / _TIMES_THE_MAGNITUDE < found / schema.magnitude < _TIMES_THE_MAGNITUDE:
+    found = magnitude(examples, np.arange(len(examples)))
+    if not found or 1 / _TIMES_THE_MAGNITUDE < found / schema.magnitude < _TIMES_THE_MAGNITUDE:
         return ""
     return f"has values of about {found:.2g}, where training had about {schema.magnitude:.2g}"
 
