@@ -11,6 +11,7 @@ import numpy as np
 from fedtrain import Config
 from fedtrain.backends.federated.plans import Planner, PlanSettings
 from fedtrain.data.dataset import prepare
+from fedtrain.system.secret_draws import SecretDraws
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +69,7 @@ def write(workload: Workload, fashion_mnist: str, folder: Path) -> None:
             **_source(workload, fashion_mnist),
         )
     )
-    planner = Planner(config.select(PlanSettings), data.clients, data.examples)
+    planner = Planner(config.select(PlanSettings), data.clients, data.examples, SecretDraws(None))
     rows, test = data.clients.rows, data.test_examples
     cohorts = [
         [work.client for work in planner.plan(number).work]
