@@ -68,20 +68,20 @@ def learning_process(**options: object) -> Iterator[TffEngine]:
     data, config = load_data(Config.from_options(**options))
     from fedtrain.backends.federated import compatibility
     from fedtrain.backends.federated.engines.tff_engine import Computations, TffEngine, TffSettings
-    from fedtrain.backends.federated.federation import FederatedData, Federation
+    from fedtrain.backends.federated.learner import FederatedData, Learner
 
     refuse_in_a_new_run(*warm_start_lapses(config))
-    federation = Federation(config, data.schema, FederatedData.of(data))
-    refuse_in_a_new_run(*federation.vet(data).lapses)
-    federation.check()
-    refuse_in_a_new_run(*compatibility.lapses(federation.combination, federation.setup))
-    if federation.blocks.has_outcomes:
+    learner = Learner(config, data.schema, FederatedData.of(data))
+    refuse_in_a_new_run(*learner.vet(data).lapses)
+    learner.check()
+    refuse_in_a_new_run(*compatibility.lapses(learner.combination, learner.setup))
+    if learner.blocks.has_outcomes:
         raise UserError(
             "A LearningProcess has no place for clients' states or for a NumPy --aggregator; use "
             "fedtrain.train with engine='tff' for this --algorithm, --local_layers or --aggregator."
         )
-    computations = Computations(federation, config.select(TffSettings))
-    with contextlib.closing(TffEngine(federation, computations)) as engine:
+    computations = Computations(learner, config.select(TffSettings))
+    with contextlib.closing(TffEngine(learner, computations)) as engine:
         yield engine
 
 

@@ -114,7 +114,7 @@ def test_only_the_code_that_puts_parts_together_gets_the_whole_config():
     )
     assert [module for module in takers if module.startswith(parts)] == []
     federated = {module for module in takers if module.startswith("backends/federated")}
-    assert federated == {"backends/federated/backend", "backends/federated/federation"}
+    assert federated == {"backends/federated/backend", "backends/federated/learner"}
 
 
 def test_no_engine_names_an_algorithm():

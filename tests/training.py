@@ -26,7 +26,7 @@ def fit(callbacks=(), **options):
 def federation(**options):
     """A federated run's parts, checked and traced but not trained."""
     data, config = load_data(fedtrain.Config.from_options(**options))
-    return FederatedBackend(config, data).federation
+    return FederatedBackend(config, data).learner
 
 
 def planner(**options):

@@ -16,7 +16,7 @@ from fedtrain.backends.cluster.supervisor import run_tasks
 from fedtrain.backends.federated import baselines, compatibility, finetuning, personal
 from fedtrain.backends.federated.engines.base import Engine
 from fedtrain.backends.federated.engines.compiled import CompiledEngine
-from fedtrain.backends.federated.federation import FederatedData, Federation
+from fedtrain.backends.federated.learner import FederatedData, Learner
 from fedtrain.backends.federated.loop import LoopSettings, RoundLoop
 from fedtrain.config import Config
 from fedtrain.data.dataset import Dataset
@@ -42,70 +42,70 @@ class FederatedBackend(Backend):
         self._data = data
         if config.baselines and (data.test_owners is None or not len(data.test)):
             raise UserError("--baselines needs a test set whose rows belong to clients.")
-        self.federation = Federation(config, data.schema, FederatedData.of(data), self._on_cluster)
-        self.vetting = self.federation.vet(data)
-        self.federation.check()
-        self.config = dataclasses.replace(config, engine=self.federation.engine)
+        self.learner = Learner(config, data.schema, FederatedData.of(data), self._on_cluster)
+        self.vetting = self.learner.vet(data)
+        self.learner.check()
+        self.config = dataclasses.replace(config, engine=self.learner.engine)
         if self.config.engine == "tff":
             from fedtrain.backends.federated.engines.tff_engine import Computations, TffSettings
 
-            self._computations = Computations(self.federation, config.select(TffSettings))
+            self._computations = Computations(self.learner, config.select(TffSettings))
 
     def lapses(self) -> Iterator[str]:
-        return compatibility.lapses(self.federation.combination, self.federation.setup)
+        return compatibility.lapses(self.learner.combination, self.learner.setup)
 
     def train(
         self, run: RunDirectory, start: int, recorder: Recorder, signals: StopSignals
     ) -> None:
-        config, federation = self.config, self.federation
+        config, learner = self.config, self.learner
         if config.private:
-            noise_key.load_or_store(run, federation.secret_draws)
+            noise_key.load_or_store(run, learner.secret_draws)
         if self._on_cluster:
-            entry, arrays = f"{__package__}.engines.cluster:run_task", federation.data._asdict()
-            job = Job(entry, _portable(config), federation.schema, run, start, arrays)
+            entry, arrays = f"{__package__}.engines.cluster:run_task", learner.data._asdict()
+            job = Job(entry, _portable(config), learner.schema, run, start, arrays)
             return run_tasks(job, self._cluster or spec.on_this_machine(config), recorder, signals)
         with contextlib.closing(self.engine()) as engine:
             settings = config.select(LoopSettings)
-            RoundLoop(federation, engine, settings, run, start, recorder).run(signals.held)
+            RoundLoop(learner, engine, settings, run, start, recorder).run(signals.held)
 
     def engine(self) -> Engine:
         if self.config.engine == "compiled":
-            return CompiledEngine(self.federation)
+            return CompiledEngine(self.learner)
         from fedtrain.backends.federated.engines.tff_engine import TffEngine
 
-        return TffEngine(self.federation, self._computations)
+        return TffEngine(self.learner, self._computations)
 
     def servable(self, checkpoint: Checkpoint) -> Servable:
-        federation = self.federation
+        learner = self.learner
         with self._models(checkpoint) as models:
-            federation.network.set_weights(models.averaged)
-        servable = Servable.of_keras(federation.network.model, federation.schema)
-        names = tuple(layer.name for layer in federation.local_layers)
+            learner.network.set_weights(models.averaged)
+        servable = Servable.of_keras(learner.network.model, learner.schema)
+        names = tuple(layer.name for layer in learner.local_layers)
         return dataclasses.replace(servable, local_layers=names)
 
     def client_outputs(self, checkpoint: Checkpoint) -> ClientOutputs:
         data, own_layers, finetuned, validation = self._data, None, None, None
         clients = data.client_numbers(data.test_owners, len(data.test))
         with self._models(checkpoint) as models:
-            if self.federation.local_layers:
+            if self.learner.local_layers:
                 own_layers = models.outputs(data.test_x, data.test, clients)
-                owners = self.federation.data.validation_clients
+                owners = self.learner.data.validation_clients
                 validation = models.outputs(data.x, data.validation, owners)
             if self.config.finetune_epochs and data.test_owners is not None:
-                finetuned = finetuning.outputs(self.federation, data, models)
+                finetuned = finetuning.outputs(self.learner, data, models)
         return ClientOutputs(own_layers, finetuned, validation)
 
     def baselines(self) -> dict[str, pd.Series]:
         settings = self.config.select(baselines.BaselineSettings)
-        return baselines.scores(self.federation, self._data, settings)
+        return baselines.scores(self.learner, self._data, settings)
 
     @contextlib.contextmanager
     def _models(self, checkpoint: Checkpoint) -> Iterator[personal.Models]:
-        federation = self.federation
-        with contextlib.closing(federation.client_states(checkpoint.path.parent)) as states:
-            if federation.local_layers:
+        learner = self.learner
+        with contextlib.closing(learner.client_states(checkpoint.path.parent)) as states:
+            if learner.local_layers:
                 checkpoint.load_client_states(states)
-            yield federation.personal_models(tuple(checkpoint.groups["weights"]), states)
+            yield learner.personal_models(tuple(checkpoint.groups["weights"]), states)
 
 
 def _portable(config: Config) -> Config:

@@ -17,7 +17,7 @@ import pandas as pd
 from fedtrain.backends.federated import personal
 from fedtrain.backends.federated.engines.compiled import CompiledEngine
 from fedtrain.backends.federated.exchange import Exchange
-from fedtrain.backends.federated.federation import Federation
+from fedtrain.backends.federated.learner import Learner
 from fedtrain.bridge import Arrays
 from fedtrain.data.dataset import Dataset
 from fedtrain.runs.early_stopping import Stopping
@@ -37,23 +37,21 @@ class BaselineSettings:
     scoring: ScoringSettings
 
 
-def scores(
-    federation: Federation, data: Dataset, settings: BaselineSettings
-) -> dict[str, pd.Series]:
+def scores(learner: Learner, data: Dataset, settings: BaselineSettings) -> dict[str, pd.Series]:
     """For each baseline, the headline metric on each client's test rows."""
     found = {}
     for name in settings.baselines:
         with contextlib.closing(
-            _Alone(federation.for_baseline(name == "pooled"), data, settings)
+            _Alone(learner.for_baseline(name == "pooled"), data, settings)
         ) as alone:
             found[name] = alone.pooled() if name == "pooled" else alone.each_client()
     return found
 
 
 class _Alone:
-    def __init__(self, federation: Federation, data: Dataset, settings: BaselineSettings) -> None:
-        self._federation, self._data, self._settings = federation, data, settings
-        self._engine, self._states = CompiledEngine(federation), federation.client_states()
+    def __init__(self, learner: Learner, data: Dataset, settings: BaselineSettings) -> None:
+        self._learner, self._data, self._settings = learner, data, settings
+        self._engine, self._states = CompiledEngine(learner), learner.client_states()
         self._scoring, self._test_y = Scoring(data.schema.task, settings.scoring), data.test_y
 
     def close(self) -> None:
@@ -70,7 +68,7 @@ class _Alone:
         tested = personal.by_client(data.client_numbers(data.test_owners, len(data.test)))
         tested.pop(-1, None)
         log.info("Training the baseline of %d client(s) alone.", len(tested))
-        owners = self._federation.data.validation_clients
+        owners = self._learner.data.validation_clients
         each = [
             self._scores(c, data.validation[owners == c], places) for c, places in tested.items()
         ]
@@ -78,26 +76,26 @@ class _Alone:
 
     def _scores(self, client: int, validation: np.ndarray, places: np.ndarray) -> pd.Series:
         """Trains, and tests on the test rows at `places`."""
-        data, federation, rule = self._data, self._federation, self._settings.threshold
+        data, learner, rule = self._data, self._learner, self._settings.threshold
         assert data.test_owners is not None
         task, weights = data.schema.task, self._trained(client, validation)
-        federation.network.set_weights(weights or federation.server.initial_state.weights)
+        learner.network.set_weights(weights or learner.server.initial_state.weights)
         if rule and thresholds.is_chosen_later(rule):
-            outputs = federation.forward.outputs(data.x, validation)
+            outputs = learner.forward.outputs(data.x, validation)
             task = thresholds.chosen(task, rule, task.tally_all(data.y[validation], outputs), False)
-        outputs = federation.forward.outputs(data.test_x, data.test[places])
+        outputs = learner.forward.outputs(data.test_x, data.test[places])
         found = task.headline_by_group(self._test_y[places], outputs, data.test_owners[places])
         return found if weights else found * np.nan
 
     def _trained(self, client: int, validation: np.ndarray) -> Arrays | None:
         """The weights to test, or None if every round has diverged."""
-        federation, settings, data = self._federation, self._settings, self._data
-        broadcast = federation.server.broadcast(federation.server.initial_state)
+        learner, settings, data = self._learner, self._settings, self._data
+        broadcast = learner.server.broadcast(learner.server.initial_state)
         weights = best = None
         history = []
         for number in range(1, settings.rounds + 1):
-            plan = federation.planner.alone(number, client)
-            block = Exchange(federation, plan, self._states).block(plan.work)
+            plan = learner.planner.alone(number, client)
+            block = Exchange(learner, plan, self._states).block(plan.work)
             totals = self._engine.train_block(broadcast, block).totals
             if totals.weight:
                 moved = zip(broadcast.weights, totals.update, strict=True)
@@ -106,8 +104,8 @@ class _Alone:
             if not (settings.stopping.early_stopping and len(validation) and weights):
                 continue
             if number % settings.eval_every == 0 or number == settings.rounds:
-                federation.network.set_weights(weights)
-                outputs = federation.forward.outputs(data.x, validation)
+                learner.network.set_weights(weights)
+                outputs = learner.forward.outputs(data.x, validation)
                 metrics = self._scoring.score(data.y[validation], outputs)
                 history.append({"step": number, "validation": metrics})
                 badness, step = settings.stopping.best_validation(history)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fedtrain.backends.federated.federation import Federation
+from fedtrain.backends.federated.learner import Learner
 from fedtrain.backends.federated.personal import Models
 from fedtrain.backends.federated.plans import Round
 from fedtrain.backends.federated.variables import Subset
@@ -28,12 +28,12 @@ class DiagnosticsSettings:
 
 
 class Diagnostics:
-    def __init__(self, federation: Federation, settings: DiagnosticsSettings) -> None:
-        self._federation = federation
+    def __init__(self, learner: Learner, settings: DiagnosticsSettings) -> None:
+        self._learner = learner
         self._settings = settings
         self._bytes_down, self._bytes_up = self._bytes_per_client()
         if settings.track_dissimilarity:
-            block = federation.blocks.block_spec
+            block = learner.blocks.block_spec
             self._gradient = graphs.trace(self._summed_gradient, block.x, block.y)
 
     def traffic(self, plan: Round) -> dict[str, int | None]:
@@ -42,7 +42,7 @@ class Diagnostics:
         return {"bytes_down": self._bytes_down * plan.sampled, "bytes_up": up}
 
     def _bytes_per_client(self) -> tuple[int, int | None]:
-        properties, aggregator = self._federation.setup.properties, self._settings.tff_aggregator
+        properties, aggregator = self._learner.setup.properties, self._settings.tff_aggregator
         sent = self._sent_variables()
         up = _bytes(sent)
         if aggregator == "compression":  # A byte for each value, and two floats for their range.
@@ -54,8 +54,8 @@ class Diagnostics:
 
     def _sent_variables(self) -> tuple[tf.Variable, ...]:
         """A frozen layer never changes, so it need not travel in either direction."""
-        federation, setup = self._federation, self._federation.setup
-        x = expand(setup.schema, tf.constant(federation.examples(federation.clients.rows[:8])[0]))
+        learner, setup = self._learner, self._learner.setup
+        x = expand(setup.schema, tf.constant(learner.examples(learner.clients.rows[:8])[0]))
         changing = setup.network.changing_statistics(x) & {*setup.variables.statistics.indices}
         return Subset((*setup.variables.shared.indices, *sorted(changing))).of(
             setup.network.variables
@@ -67,29 +67,29 @@ class Diagnostics:
         With p_k a client's share of the examples, the loss is f = sum of p_k F_k, and the
         dissimilarity is the sum of p_k |grad F_k - grad f|^2.
         """
-        federation, settings, figures = self._federation, self._settings, {}
+        learner, settings, figures = self._learner, self._settings, {}
         if settings.track_global_loss:
-            figures["loss"] = federation.training_loss(weights, states)
+            figures["loss"] = learner.training_loss(weights, states)
         if settings.track_dissimilarity:
-            models = federation.personal_models(weights, states)
+            models = learner.personal_models(weights, states)
             figures["dissimilarity"] = finite(self._dissimilarity(models))
         return figures
 
     def _dissimilarity(self, models: Models) -> float:
-        federation = self._federation
-        clients, size = federation.clients, federation.schema.batch_rows
+        learner = self._learner
+        clients, size = learner.clients, learner.schema.batch_rows
         mean, mean_square = 0.0, 0.0
         for client, share in enumerate(clients.sizes / len(clients.rows)):
-            if not client or federation.local_layers:
-                federation.network.set_weights(models.of(client))
+            if not client or learner.local_layers:
+                learner.network.set_weights(models.of(client))
             batches = np.split(clients[client], range(size, len(clients[client]), size))
-            total = sum(self._gradient(*federation.examples(rows)).numpy() for rows in batches)
+            total = sum(self._gradient(*learner.examples(rows)).numpy() for rows in batches)
             gradient = np.asarray(total, np.float64) / len(clients[client])
             mean, mean_square = mean + share * gradient, mean_square + share * gradient @ gradient
         return max(0.0, mean_square - np.dot(mean, mean))
 
     def _summed_gradient(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        setup = self._federation.setup
+        setup = self._learner.setup
         with tf.GradientTape() as tape:
             outputs = layers.call(setup.network.model, expand(setup.schema, x), False, FixedDraws())
             losses = setup.loss.per_example(y, outputs)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedtrain.backends.federated import plans
-from fedtrain.backends.federated.federation import Federation
+from fedtrain.backends.federated.learner import Learner
 from fedtrain.backends.federated.messages import Block, BlockResult, Totals
 from fedtrain.bridge import Arrays
 from fedtrain.runs.client_states import ClientStates
@@ -22,10 +22,10 @@ class Exchange:
     Several threads may pack and receive blocks at once.
     """
 
-    def __init__(self, federation: Federation, plan: plans.Round, states: ClientStates) -> None:
+    def __init__(self, learner: Learner, plan: plans.Round, states: ClientStates) -> None:
         self.plan = plan
         self.new_states = states.successor()
-        self._federation = federation
+        self._learner = learner
         self._states = states
         # Each entry has a client's number, its flat update and its weight.
         self._updates: list[tuple[int, np.ndarray, float]] = []
@@ -34,27 +34,27 @@ class Exchange:
         self, work: Sequence[plans.Work], with_examples: bool = True
     ) -> list[list[plans.Work]]:
         """Cuts work into blocks of a bounded size."""
-        federation, blocks = self._federation, self._federation.blocks
-        row_bytes = math.prod(federation.schema.stored_shape) * federation.data.x.itemsize
+        learner, blocks = self._learner, self._learner.blocks
+        row_bytes = math.prod(learner.schema.stored_shape) * learner.data.x.itemsize
         copies_rows = with_examples and not blocks.reads_in_place
         return plans.in_parts(work, row_bytes if copies_rows else 8, blocks.bytes_per_client)
 
     def block(self, work: Sequence[plans.Work]) -> Block:
         """Packs `work`, which may be empty, with the examples that it needs."""
-        federation = self._federation
-        if federation.blocks.reads_in_place:
-            data = federation.data
+        learner = self._learner
+        if learner.blocks.reads_in_place:
+            data = learner.data
             return self.block_of_row_numbers(work)._replace(x=data.x, y=data.targets)
         rows = [_NO_ROWS, *(each.batches.rows for each in work)]
         offsets = np.cumsum([len(part) for part in rows]).tolist()
         block = self._without_examples(
             work, [each.batches.positions + offset for each, offset in zip(work, offsets)]
         )
-        if federation.blocks.needs_all_rows:
+        if learner.blocks.needs_all_rows:
             rows.append(block.all_rows)
             positions = offsets[-1] + np.arange(len(block.all_rows), dtype=np.int32)
             block = block._replace(all_rows=positions)
-        x, y = federation.examples(np.concatenate(rows))
+        x, y = learner.examples(np.concatenate(rows))
         return block._replace(x=x, y=y)
 
     def block_of_row_numbers(self, work: Sequence[plans.Work]) -> Block:
@@ -66,15 +66,15 @@ class Exchange:
 
     def _without_examples(self, work: Sequence[plans.Work], batches: list[np.ndarray]) -> Block:
         """`batches` has those of each client. The block's `all_rows` are rows of the data set."""
-        federation, planner = self._federation, self._federation.planner
+        learner, planner = self._learner, self._learner.planner
         width = planner.batch_size or max([1, *(each.shape[1] for each in batches)])
         if not planner.batch_size:
             batches = [np.pad(each, ((0, 0), (0, width - each.shape[1]))) for each in batches]
         clients = np.array([each.client for each in work], np.int32)
         all_rows: np.ndarray | tuple[()] = ()
-        if federation.blocks.needs_all_rows:
-            all_rows = np.concatenate([_NO_ROWS, *(federation.clients[c] for c in clients)])
-        sizes = planner.sizes[clients].astype(np.int32) if federation.blocks.needs_sizes else ()
+        if learner.blocks.needs_all_rows:
+            all_rows = np.concatenate([_NO_ROWS, *(learner.clients[c] for c in clients)])
+        sizes = planner.sizes[clients].astype(np.int32) if learner.blocks.needs_sizes else ()
         return Block(
             x=(),
             y=(),
@@ -105,7 +105,7 @@ class Exchange:
 
     def noise(self) -> Arrays:
         """This round's noise for each part of the summed update, or none without privacy."""
-        privacy, update = self._federation.privacy, self._federation.blocks.totals_spec.update
+        privacy, update = self._learner.privacy, self._learner.blocks.totals_spec.update
         return privacy.noise(update, self.plan.number) if privacy else ()
 
     def aggregated(self, totals: Totals) -> Totals:
@@ -115,7 +115,7 @@ class Exchange:
         """
         if noise := self.noise():
             return totals._replace(update=tuple(map(np.add, totals.update, noise)))
-        aggregator = self._federation.aggregator
+        aggregator = self._learner.aggregator
         if not aggregator or not self._updates:
             return totals
         _, updates, weights = zip(*sorted(self._updates, key=lambda entry: entry[0]), strict=True)

@@ -9,15 +9,15 @@ import numpy as np
 from fedtrain.backends.federated import personal
 from fedtrain.backends.federated.engines.compiled import CompiledEngine
 from fedtrain.backends.federated.exchange import Exchange
-from fedtrain.backends.federated.federation import Federation
+from fedtrain.backends.federated.learner import Learner
 from fedtrain.data.dataset import Dataset
 
 
-def outputs(federation: Federation, data: Dataset, models: personal.Models) -> np.ndarray:
+def outputs(learner: Learner, data: Dataset, models: personal.Models) -> np.ndarray:
     """The outputs for the test rows. A row whose client has no such model gets NaN."""
     clients, local = (
         data.client_numbers(data.test_owners, len(data.test)),
-        federation.for_finetuning(),
+        learner.for_finetuning(),
     )
     broadcast = local.server.broadcast(local.server.initial_state)
     results = np.full((len(data.test), *data.schema.task.output_shape), np.nan, np.float32)

@@ -13,7 +13,7 @@ from fedtrain.backends.federated.diagnostics import Diagnostics, DiagnosticsSett
 from fedtrain.backends.federated.divergence import Divergence
 from fedtrain.backends.federated.engines.base import Engine
 from fedtrain.backends.federated.exchange import Exchange
-from fedtrain.backends.federated.federation import Federation
+from fedtrain.backends.federated.learner import Learner
 from fedtrain.backends.federated.plans import Round
 from fedtrain.backends.federated.server import ServerState
 from fedtrain.errors import Interrupted, RunError, UserError
@@ -40,28 +40,26 @@ class RoundLoop:
 
     def __init__(
         self,
-        federation: Federation,
+        learner: Learner,
         engine: Engine,
         settings: LoopSettings,
         run: RunDirectory,
         start: int,
         reporter: Reporter,
     ) -> None:
-        self._federation, self._engine, self._settings = federation, engine, settings
+        self._learner, self._engine, self._settings = learner, engine, settings
         self._monitor = Monitor(settings.intervals, run, start, reporter)
-        self._diagnostics = Diagnostics(federation, settings.diagnostics)
-        self._divergence = Divergence(
-            len(federation.clients), start, settings.intervals.target_step
-        )
+        self._diagnostics = Diagnostics(learner, settings.diagnostics)
+        self._divergence = Divergence(len(learner.clients), start, settings.intervals.target_step)
         self._warned: set[str] = set()
         self._state = engine.initial_state()
         checkpoint = Checkpoints(run.checkpoints).read(start)
         if start:
             check_shapes(checkpoint.groups["weights"], self._state.weights, checkpoint.path)
         # The other stack may have begun this run, from other first values of the local layers.
-        self._states = federation.client_states(run.checkpoints, checkpoint.groups.get("weights"))
+        self._states = learner.client_states(run.checkpoints, checkpoint.groups.get("weights"))
         if start:
-            self._state = stored.restore(checkpoint, self._state, self._states, federation)
+            self._state = stored.restore(checkpoint, self._state, self._states, learner)
 
     def run(
         self,
@@ -70,7 +68,7 @@ class RoundLoop:
         ] = contextlib.nullcontext,
     ) -> None:
         """`uninterrupted` makes the context in which a round is written down."""
-        monitor, has_local_layers = self._monitor, bool(self._federation.local_layers)
+        monitor, has_local_layers = self._monitor, bool(self._learner.local_layers)
         with contextlib.closing(self._states):
             try:
                 while not monitor.is_finished:
@@ -89,17 +87,17 @@ class RoundLoop:
             monitor.save()
 
     def _next_round(self, number: int) -> tuple[ServerState, ClientStates, Record]:
-        federation, started = self._federation, time.perf_counter()
-        exchange = Exchange(federation, federation.planner.plan(number), self._states)
+        learner, started = self._learner, time.perf_counter()
+        exchange = Exchange(learner, learner.planner.plan(number), self._states)
         state, metrics = self._engine.train_round(self._state, exchange)
         seconds, states = time.perf_counter() - started, exchange.new_states
         self._divergence.check(exchange.plan, int(metrics["diverged"]), state.weights)
         train = self._train_metrics(exchange.plan, metrics)
         record: Record = {"step": number, "seconds": seconds, "train": train}
-        if federation.privacy:
-            record["privacy"] = federation.privacy.record(number)
+        if learner.privacy:
+            record["privacy"] = learner.privacy.record(number)
         if self._monitor.validation_is_due(number):
-            if federation.has_validation and (found := federation.validate(state.weights, states)):
+            if learner.has_validation and (found := learner.validate(state.weights, states)):
                 record["validation"] = found
             if tracked := self._diagnostics.of(state.weights, states):
                 record["global"] = tracked
@@ -120,13 +118,13 @@ class RoundLoop:
                 metrics["clipped"], plan.number,
             )  # fmt: skip
         return {
-            "loss": finite(metrics["loss"] * self._federation.setup.loss.scale),
+            "loss": finite(metrics["loss"] * self._learner.setup.loss.scale),
             "examples": int(metrics["examples"]),
             "clients": len(plan.work) - diverged,
             "stragglers": plan.stragglers,
             "diverged": diverged,
             "learning_rate": plan.learning_rate,
-            **self._federation.guard_record(plan.work, plan.learning_rate),
+            **self._learner.guard_record(plan.work, plan.learning_rate),
             **({"mu": metrics["mu"]} if self._settings.adaptive_mu else {}),
             **self._diagnostics.traffic(plan),
         }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fedtrain.backends.federated.federation import Federation
+from fedtrain.backends.federated.learner import Learner
 from fedtrain.backends.federated.server import ServerState
 from fedtrain.bridge import tf
 from fedtrain.runs.checkpoints import Checkpoint, Snapshot
@@ -18,12 +18,12 @@ def snapshot(state: ServerState, states: ClientStates) -> Snapshot:
 
 
 def restore(
-    checkpoint: Checkpoint, initial: ServerState, states: ClientStates, federation: Federation
+    checkpoint: Checkpoint, initial: ServerState, states: ClientStates, learner: Learner
 ) -> ServerState:
     """Returns the server's state in the structure of `initial`, and fills `states`."""
     groups = dict(checkpoint.groups)
     if "controls" in groups:
-        groups["shared"] = _from_format_1(groups, states, federation.planner.weights)
+        groups["shared"] = _from_format_1(groups, states, learner.planner.weights)
     else:
         checkpoint.load_client_states(states)
     # A stored aggregator may have had a state where today's has none.

@@ -1,4 +1,4 @@
-"""The simulation's `Federation` for a server that knows its clients' sizes, but has no rows."""
+"""The simulation's `Learner` for a server that knows its clients' sizes, but has no rows."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 from fedtrain.algorithms import catalog
 from fedtrain.algorithms.privacy import PrivacySettings
 from fedtrain.backends.federated import compatibility
-from fedtrain.backends.federated.federation import FederatedData, Federation
+from fedtrain.backends.federated.learner import FederatedData, Learner
 from fedtrain.backends.federated.plans import Planner, Work
 from fedtrain.bridge import Arrays
 from fedtrain.config import Config
@@ -55,7 +55,7 @@ def _made_up_targets(schema: Schema, count: int) -> np.ndarray:
     return with_row_weights(y, np.ones(count) if schema.mean_weight else None)
 
 
-class SitesFederation(Federation):
+class SitesFederation(Learner):
     """In place of a client's state it keeps the last round in which the client's report counted.
 
     Attributes:

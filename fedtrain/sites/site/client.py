@@ -14,7 +14,7 @@ from fedtrain import models
 from fedtrain.backends.federated import baselines, finetuning, personal, plans
 from fedtrain.backends.federated.engines.compiled import runner_for
 from fedtrain.backends.federated.exchange import Exchange
-from fedtrain.backends.federated.federation import FederatedData, Federation
+from fedtrain.backends.federated.learner import FederatedData, Learner
 from fedtrain.backends.federated.messages import Broadcast
 from fedtrain.bridge import Arrays
 from fedtrain.bridge.network import Network
@@ -47,7 +47,7 @@ class Client:
             self._first = messages.unpack(values, Network(model).get_weights())
         except ValueError:
             raise _another_model() from None
-        self._federation = federation = Federation(
+        self._federation = federation = Learner(
             config, data.schema, FederatedData.of(data), first_weights=self._first
         )
         vetting = federation.vet(data)

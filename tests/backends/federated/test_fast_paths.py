@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fedtrain
-from fedtrain.backends.federated.federation import Federation
+from fedtrain.backends.federated.learner import Learner
 from fedtrain.bridge import graphs, tf
 from tests import helpers, reference, user_algorithms
 from tests.helpers import NO_SPLIT, assert_close, weights
@@ -23,8 +23,8 @@ OPTIONS = {"data": DATA, "shuffle": False, "batch_size": 3, "learning_rate": 0.0
 @pytest.fixture
 def built(monkeypatch):
     """The federations that the test's runs go on to make."""
-    federations, check = [], Federation.check
-    monkeypatch.setattr(Federation, "check", lambda *a: (federations.append(a[0]), check(*a)))
+    federations, check = [], Learner.check
+    monkeypatch.setattr(Learner, "check", lambda *a: (federations.append(a[0]), check(*a)))
     return federations
 
 

@@ -15,7 +15,7 @@ import pytest
 import fedtrain
 from fedtrain import models
 from fedtrain.backends.federated import compatibility
-from fedtrain.backends.federated.federation import FederatedData, Federation
+from fedtrain.backends.federated.learner import FederatedData, Learner
 from fedtrain.config import OPTIONS, scopes
 from fedtrain.system import reuse
 from fedtrain.system.refusals import refuse_in_a_new_run
@@ -105,9 +105,7 @@ def is_accepted(settings):
     """A quick forecast that traces nothing. The test holds it against the real thing."""
     try:
         data, config = load_data(fedtrain.Config.from_options(**options_of(settings)))
-        federation = Federation(
-            config, data.schema, FederatedData.of(data), bool(config.num_workers)
-        )
+        federation = Learner(config, data.schema, FederatedData.of(data), bool(config.num_workers))
         compatibility.check(federation.combination, federation.setup)
         refuse_in_a_new_run(*compatibility.lapses(federation.combination, federation.setup))
     except fedtrain.UserError:

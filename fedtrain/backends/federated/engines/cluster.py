@@ -12,7 +12,7 @@ from fedtrain.backends.cluster.task import serve
 from fedtrain.backends.federated import plans
 from fedtrain.backends.federated.engines.compiled import CompiledEngine
 from fedtrain.backends.federated.exchange import Exchange
-from fedtrain.backends.federated.federation import FederatedData, Federation
+from fedtrain.backends.federated.learner import FederatedData, Learner
 from fedtrain.backends.federated.loop import LoopSettings, RoundLoop
 from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast, Totals, add_totals
 from fedtrain.bridge import distribution, tf
@@ -25,12 +25,12 @@ def run_task(job: Job, connection: Connection) -> None:
         resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer="grpc")
         strategy = distribution.WorkersOnlyStrategy(resolver)
         coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
-        federation = Federation(job.config, job.schema, FederatedData(**job.arrays), True)
+        learner = Learner(job.config, job.schema, FederatedData(**job.arrays), True)
         if job.config.private:
-            noise_key.load_or_store(job.run, federation.secret_draws)
-        engine = _ClusterEngine(federation, coordinator, job, connection)
+            noise_key.load_or_store(job.run, learner.secret_draws)
+        engine = _ClusterEngine(learner, coordinator, job, connection)
         RoundLoop(
-            federation, engine, job.config.select(LoopSettings), job.run, job.start, connection
+            learner, engine, job.config.select(LoopSettings), job.run, job.start, connection
         ).run()
     elif connection.cluster.task != EVALUATOR:
         serve(connection)
@@ -41,22 +41,22 @@ class _ClusterEngine(CompiledEngine):
 
     def __init__(
         self,
-        federation: Federation,
+        learner: Learner,
         coordinator: tf.distribute.coordinator.ClusterCoordinator,
         job: Job,
         connection: Connection,
     ) -> None:
-        super().__init__(federation)
+        super().__init__(learner)
         self._coordinator, self._connection = coordinator, connection
         self._workers = len(connection.cluster.addresses["worker"])
         # Windows overlap, so only the chief holds their rows, and it sends each block's examples.
         self._sends_examples = job.schema.window is not None
-        spec = federation.blocks.block_spec
+        spec = learner.blocks.block_spec
         resident = tf.function(functools.partial(_whole_data, job), autograph=False)
         self._data = iter(coordinator.create_per_worker_dataset(resident))
         signature = [
             distribution.iterator_spec(self._data),
-            federation.blocks.broadcast_spec,
+            learner.blocks.broadcast_spec,
             spec if self._sends_examples else spec._replace(x=(), y=()),
         ]
         self._remote_train = tf.function(self._train_on_worker, signature, autograph=False)
@@ -67,7 +67,7 @@ class _ClusterEngine(CompiledEngine):
         if not self._sends_examples:
             x, y = next(data)
             block = block._replace(x=x, y=y)
-        return self._federation.blocks.train(broadcast, block)
+        return self._learner.blocks.train(broadcast, block)
 
     def _train_clients(self, broadcast: Broadcast, exchange: Exchange) -> Totals:
         """Each worker gets one block at a time, which bounds the states that are under way."""

@@ -9,7 +9,7 @@ from fedtrain.backends.federated import plans
 from fedtrain.backends.federated.blocks import BlockTraining
 from fedtrain.backends.federated.engines.base import RoundResult
 from fedtrain.backends.federated.exchange import Exchange
-from fedtrain.backends.federated.federation import Federation
+from fedtrain.backends.federated.learner import Learner
 from fedtrain.backends.federated.messages import Broadcast, Totals, add_totals
 from fedtrain.backends.federated.server import ServerState
 from fedtrain.bridge import xla
@@ -30,23 +30,23 @@ def _is_heavy(blocks: BlockTraining) -> bool:
 
 
 class CompiledEngine:
-    def __init__(self, federation: Federation) -> None:
-        self._federation = federation
-        blocks, cores, cohort = federation.blocks, kernels.cores(), federation.clients_per_round
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        blocks, cores, cohort = learner.blocks, kernels.cores(), learner.clients_per_round
         # Five heavy clients in two lanes would leave a core idle for a third of the round. With a
         # thread for each, the system shares the cores out evenly.
         self._lanes = cohort if cohort < 3 * cores and _is_heavy(blocks) else min(cores, cohort)
         self._pool = concurrent.futures.ThreadPoolExecutor(self._lanes)
         runner = runner_for(blocks, self._lanes)
         self.train_block = blocks.on_arrays(runner)
-        server = federation.server
+        server = learner.server
         self._update = runner.compile(server.update, server.state_spec, blocks.totals_spec)
 
     def initial_state(self) -> ServerState:
-        return self._federation.server.initial_state
+        return self._learner.server.initial_state
 
     def train_round(self, state: ServerState, exchange: Exchange) -> RoundResult:
-        totals = self._train_clients(self._federation.server.broadcast(state), exchange)
+        totals = self._train_clients(self._learner.server.broadcast(state), exchange)
         state, metrics = self._update(state, exchange.aggregated(totals))
         return state, {name: float(value) for name, value in metrics.items()}
 

@@ -14,7 +14,7 @@ from fedtrain.backends.federated.engines._tff import tf, tff
 from fedtrain.backends.federated.engines.base import RoundResult
 from fedtrain.backends.federated.engines.tff_worker import tff_runtime
 from fedtrain.backends.federated.exchange import Exchange
-from fedtrain.backends.federated.federation import Federation
+from fedtrain.backends.federated.learner import Learner
 from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast, Totals
 from fedtrain.backends.federated.server import ServerState
 from fedtrain.system import kernels
@@ -42,12 +42,12 @@ class Computations:
         the clients, so a round that needs their states or their own updates calls these.
     """
 
-    def __init__(self, federation: Federation, settings: TffSettings) -> None:
+    def __init__(self, learner: Learner, settings: TffSettings) -> None:
         self.settings = settings
-        server, blocks = federation.server, federation.blocks
+        server, blocks = learner.server, learner.blocks
         computation, to_type = tff.tensorflow.computation, tff.types.tensorflow_to_type
         # The worker cannot draw secret noise, and `process.next` takes nothing but the blocks.
-        self.blocks_carry_noise = bool(federation.privacy) and not blocks.has_outcomes
+        self.blocks_carry_noise = bool(learner.privacy) and not blocks.has_outcomes
         noise_spec = blocks.totals_spec.update if self.blocks_carry_noise else ()
         block_type = to_type(blocks.block_spec._replace(noise=noise_spec))
         totals_type = to_type(blocks.totals_spec)
@@ -113,26 +113,26 @@ class Computations:
 class TffEngine:
     """Holds the process and the worker that runs it. `fedtrain.learning_process` yields one."""
 
-    def __init__(self, federation: Federation, computations: Computations) -> None:
-        self._federation = federation
+    def __init__(self, learner: Learner, computations: Computations) -> None:
+        self._learner = learner
         self._computations = computations
         self.process = computations.process
         self._stack = contextlib.ExitStack()
         settings = computations.settings
-        onednn = kernels.wants_onednn(settings.model, federation.schema.input_shape)
+        onednn = kernels.wants_onednn(settings.model, learner.schema.input_shape)
         self._stack.enter_context(
             tff_runtime(onednn, settings.cluster_timeout, settings.open_ports)
         )
 
     def client_data(self, round_number: int) -> list[Block]:
         """The second argument of `process.next` for a round, counted from 1."""
-        plan = self._federation.planner.plan(round_number)
-        with contextlib.closing(self._federation.client_states()) as states:
-            return self._blocks(Exchange(self._federation, plan, states), self._lanes(plan))
+        plan = self._learner.planner.plan(round_number)
+        with contextlib.closing(self._learner.client_states()) as states:
+            return self._blocks(Exchange(self._learner, plan, states), self._lanes(plan))
 
     def evaluate(self, state: ServerState) -> Metrics:
         """The metrics of `state` on the validation split."""
-        return self._federation.validate(state.weights)
+        return self._learner.validate(state.weights)
 
     def initial_state(self) -> ServerState:
         return self.process.initialize()
@@ -140,7 +140,7 @@ class TffEngine:
     def train_round(self, state: ServerState, exchange: Exchange) -> RoundResult:
         lanes = self._lanes(exchange.plan)
         blocks = self._blocks(exchange, lanes)
-        if self._federation.blocks.has_outcomes:
+        if self._learner.blocks.has_outcomes:
             own, totals, clipped, results = self._computations.train_clients(state, blocks)
             for work, result in zip(lanes, results, strict=True):
                 exchange.receive(work, result)
@@ -168,6 +168,6 @@ class TffEngine:
             return [[work] for work in plan.work] or [[]]
         # One TFF client trains many of ours. Their number is padded to a constant, since TFF keeps
         # an executor, and its memory, for each number of clients that it has seen.
-        count = min(kernels.cores(), self._federation.clients_per_round)
+        count = min(kernels.cores(), self._learner.clients_per_round)
         lanes = plans.balance(plan.work, count)
         return lanes + [[]] * (count - len(lanes))

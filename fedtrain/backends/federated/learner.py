@@ -78,7 +78,7 @@ class FederatedData(NamedTuple):
         )
 
 
-class Federation:
+class Learner:
     """Making one builds the model and checks the algorithm. The client's step is traced later."""
 
     planner_class = Planner
@@ -224,17 +224,17 @@ class Federation:
             (*self.setup.algorithm.initial_state, *layers), len(self.clients), folder
         )
 
-    def for_finetuning(self) -> Federation:
-        """A federation of the same clients and model, whose round is a client's fine-tuning."""
+    def for_finetuning(self) -> Learner:
+        """A learner for the same clients and model, whose round is a client's fine-tuning."""
         config = self._config
         options = {name: v for name, v in config.applicable().items() if name in _FINETUNING}
         alone = Config.from_options(
             engine="compiled", clients_per_round=1, local_epochs=config.finetune_epochs, **options
         )
-        return Federation(alone.resolved(), self.schema, self.data)
+        return Learner(alone.resolved(), self.schema, self.data)
 
-    def for_baseline(self, pooled: bool) -> Federation:
-        """A federation in which each client trains alone, or one has all the rows."""
+    def for_baseline(self, pooled: bool) -> Learner:
+        """A learner under which each client trains alone, or one has all the rows."""
         config, data = self._config, self.data
         options = {n: v for n, v in config.applicable().items() if n in (*_FINETUNING, *_LENGTH)}
         if pooled:
@@ -243,7 +243,7 @@ class Federation:
                 config.local_steps and config.local_steps * config.clients_per_round
             )
         alone = Config.from_applicable(engine="compiled", clients_per_round=1, **options)
-        return Federation(alone.resolved(), self.schema, data, first_weights=self._first_weights)
+        return Learner(alone.resolved(), self.schema, data, first_weights=self._first_weights)
 
     def personal_models(self, weights: Arrays, states: ClientStates | None) -> personal.Models:
         return personal.Models(self.setup, self.forward, weights, states, self.planner.weights)
