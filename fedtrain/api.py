@@ -15,6 +15,7 @@ from fedtrain.backends.cluster import spec
 from fedtrain.config import OPTIONS, Config, sites
 from fedtrain.config.options import text
 from fedtrain.errors import RunError, UserError, first_line, suggestion
+from fedtrain.federation.local import LocalFederation
 from fedtrain.reports.comparison import Comparison, compare
 from fedtrain.runs import sweeps
 from fedtrain.runs.callbacks import Callback
@@ -24,7 +25,7 @@ from fedtrain.shipping.model import Predictor
 from fedtrain.sites import require_flower
 from fedtrain.system import kernels, memory, references, reuse
 from fedtrain.system.refusals import refuse_in_a_new_run
-from fedtrain.trainer import load_data, warm_start_lapses
+from fedtrain.trainer import Trainer, warm_start_lapses
 
 if TYPE_CHECKING:
     from fedtrain.backends.federated.engines.tff_engine import TffEngine
@@ -65,7 +66,8 @@ def learning_process(**options: object) -> Iterator[TffEngine]:
     """
     if options.setdefault("engine", "tff") != "tff":
         raise UserError("A LearningProcess runs on engine='tff'; remove engine.")
-    data, config = load_data(Config.from_options(**options))
+    prepared = LocalFederation.prepared(Config.from_options(**options))
+    data, config = prepared.data, prepared.config
     from fedtrain.backends.federated import compatibility
     from fedtrain.backends.federated.engines.tff_engine import Computations, TffEngine, TffSettings
     from fedtrain.backends.federated.learner import FederatedData, Learner
@@ -136,26 +138,27 @@ def _message(error: Exception) -> str:
 def invite(**options: object) -> dict[str, Path]:
     """Makes or changes a federation, and returns the invitation file of each of `sites`.
 
-    The options are `federation`, `address`, `sites` and `revoke`. Each file holds a secret key.
+    The options are `federation`, `address`, `sites`, `revoke` and `renew`. Each file holds a
+    secret key.
     """
     settings, _ = _for_sites("invite", options, sites.INVITE_OPTIONS, (), ("federation",))
     from fedtrain.sites.invitations import FederationFolder
 
     folder = FederationFolder(settings.federation)
-    return folder.invite(settings.address, settings.sites, settings.revoke)
+    return folder.invite(settings.address, settings.sites, settings.revoke, settings.renew)
 
 
-@memory.explaining_exhaustion()
 def serve(*, callbacks: Sequence[Callback] = (), **options: object) -> Result:
     """Like `train`, but the clients are the sites of `federation`, each of which calls `join`."""
     settings, of_run = _for_sites("serve", options, sites.SERVE_OPTIONS, OPTIONS, ("federation",))
     from fedtrain.sites.coordinator import request
+    from fedtrain.sites.coordinator.federation import SitesFederation
 
     config = request.config_from(of_run)
     kernels.choose_kernels(config.model, ())
-    from fedtrain.sites.coordinator import run  # That loads TensorFlow.
+    from fedtrain.backends.federated.remote.backend import RemoteBackend  # That loads TensorFlow.
 
-    return run.serve(config, settings, callbacks)
+    return Trainer(config, lambda: RemoteBackend, callbacks, SitesFederation(settings)).fit()
 
 
 @memory.explaining_exhaustion()

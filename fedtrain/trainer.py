@@ -1,40 +1,36 @@
-"""The one Trainer: what every backend does before and after its own loop."""
+"""The one Trainer: what every backend does around its own loop, in a simulation or across sites."""
 
 from __future__ import annotations
 
 import abc
 import contextlib
 import dataclasses
-import functools
 import logging
+import math
 import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import numpy as np
-import pandas as pd
-
-from fedtrain.config import Config, scopes
-from fedtrain.data.dataset import Dataset, prepare
-from fedtrain.data.schema import Schema
+from fedtrain import conclusion
+from fedtrain.config import Config
 from fedtrain.errors import Interrupted, RunError, UserError, first_line
+from fedtrain.federation import preparation
+from fedtrain.federation.base import Federation
+from fedtrain.federation.evaluation import Model
+from fedtrain.federation.local import LocalFederation
 from fedtrain.reports import notices
-from fedtrain.reports.findings import Findings
-from fedtrain.reports.run_page import begin_report, write_report
-from fedtrain.reports.summary import summarise
+from fedtrain.reports.findings import describe
 from fedtrain.runs import crossing, divergence, identity, migrations, noise_key, resuming, storage
 from fedtrain.runs.callbacks import Callback, Record, RunInfo
 from fedtrain.runs.checkpoints import Checkpoint, Checkpoints
 from fedtrain.runs.directory import RunDirectory
-from fedtrain.runs.early_stopping import BestModel, Stopping
+from fedtrain.runs.early_stopping import Stopping
 from fedtrain.runs.recorder import Recorder
 from fedtrain.runs.result import Result
-from fedtrain.serving import damage, exported, warm_start
-from fedtrain.serving.testing import ClientOutputs, Testing
-from fedtrain.system import kernels, memory, references, refusals
+from fedtrain.serving import damage, warm_start
+from fedtrain.system import memory, references, refusals
 from fedtrain.system.signals import StopSignals
-from fedtrain.tasks import thresholds
 from fedtrain.tasks.metrics import Metrics
 from fedtrain.tasks.scoring import Scoring, ScoringSettings
 
@@ -54,13 +50,15 @@ class Backend(abc.ABC):
     Attributes:
       config: the configuration, with every default settled.
       vetting: what was found out about the model.
+      export_holds: what the export has in place of --local_layers.
     """
 
     config: Config
     vetting: Vetting
+    export_holds = "the weighted mean of the clients' own layers"
 
     @abc.abstractmethod
-    def __init__(self, config: Config, data: Dataset) -> None: ...
+    def __init__(self, federation: Federation) -> None: ...
 
     @abc.abstractmethod
     def train(
@@ -72,50 +70,19 @@ class Backend(abc.ABC):
         """
 
     @abc.abstractmethod
-    def servable(self, checkpoint: Checkpoint) -> Servable:
-        """The model that a checkpoint holds."""
+    def trained_model(self, run: RunDirectory, checkpoint: Checkpoint) -> tuple[Servable, Model]:
+        """Returns the model that a checkpoint holds, for the export and for the clients to test."""
 
     def lapses(self) -> Iterable[str]:
         """A message for each combination of options under which a guarantee would not hold."""
         return ()
 
-    def client_outputs(self, checkpoint: Checkpoint) -> ClientOutputs:
-        """The test outputs of the clients' own models, where they have any."""
-        return ClientOutputs()
-
-    def baselines(self) -> dict[str, pd.Series]:
-        """Trains each of --baselines, and gives its headline metric for each client."""
+    def privacy_spent(self, run: RunDirectory, step: int) -> Metrics:
+        """Returns the privacy figures after a step, where its record does not have them all."""
         return {}
 
-
-def load_data(config: Config, of_format_1: bool = False) -> tuple[Dataset, Config]:
-    """Returns the data, and `config` with the data's defaults settled.
-
-    TensorFlow is not loaded, unless a user's model must be asked how it takes uint8 values.
-    """
-    if config.warm_start:
-        folder = exported.find(config.warm_start)
-        data, config = prepare(config, exported.read_schema(folder), of_format_1)
-        data = dataclasses.replace(data, fingerprint=data.fingerprint + exported.digest(folder))
-    else:
-        data, config = prepare(config, None, of_format_1)
-    kernels.choose_kernels(config.model, data.schema.input_shape)
-    return dataclasses.replace(data, schema=with_byte_scaling(data.schema, config)), config
-
-
-def with_byte_scaling(schema: Schema, config: Config) -> Schema:
-    """Settles whether uint8 examples are pixels or tokens."""
-    if schema.dtype != "uint8":
-        return schema
-    return dataclasses.replace(schema, scales_bytes=not _takes_tokens(config, schema))
-
-
-def _takes_tokens(config: Config, schema: Schema) -> bool:
-    if config.model in scopes.MODELS or config.feature_columns is not None:
-        return False
-    from fedtrain.models import ModelSettings, inspection, new_model
-
-    return inspection.takes_tokens(new_model(config.select(ModelSettings), schema), schema.shape)
+    def hand_over(self, run: RunDirectory, checkpoint: Checkpoint) -> None:  # noqa: B027
+        """Gives the final model to the clients that keep one of their own."""
 
 
 def warm_start_lapses(config: Config) -> Iterable[str]:
@@ -133,10 +100,13 @@ class Trainer:
         config: Config,
         load_backend: Callable[[], type[Backend]],
         callbacks: Sequence[Callback] = (),
+        federation: Federation | None = None,
     ) -> None:
+        """Without a `federation`, the rows are those of --data, in this process."""
         self.config = config
         self._load_backend = load_backend
         self._callbacks = tuple(callbacks)
+        self._federation = federation
 
     @memory.explaining_exhaustion()
     def fit(self) -> Result:
@@ -149,10 +119,14 @@ class Trainer:
         """
         references.refuse_while_loading()
         run = RunDirectory(self.config.run_dir) if self.config.run_dir else None
-        with refusals.waived_if(run is not None and run.is_of_earlier_release):
-            return self._fit(run)
+        federation = self._federation or LocalFederation(run is not None and run.is_of_format_1)
+        with (
+            refusals.waived_if(run is not None and run.is_of_earlier_release),
+            federation.connected(),
+        ):
+            return self._fit(federation, run)
 
-    def _fit(self, run: RunDirectory | None) -> Result:
+    def _fit(self, federation: Federation, run: RunDirectory | None) -> Result:
         started = time.perf_counter()
         config = self.config.with_defaults(**{n: run.stored_setting(n) for n in LASTING if run})
         of_format_1 = run is not None and run.is_of_format_1
@@ -160,158 +134,104 @@ class Trainer:
             config = dataclasses.replace(config, partition=None)
         if run and of_format_1:  # It clipped on a table by default.
             config = config.with_defaults(clip_norm=run.stored_setting("clip_norm"))
-        data, config = load_data(config, of_format_1)
-        if run and run.is_of_earlier_release:
-            data = migrations.data_to_continue(data, run.stored_identity()["data"])
-        this_run = identity.identity(config, data.fingerprint, of_format_1)
-        if run:
-            run.check_same_run(this_run)
-            if summary := damage.summary_if_whole(run, config.target_step):
-                log.info("%s has finished, at %s %d.", run.path, config.step_name, summary["step"])
-                history = resuming.history_of_finished(run, summary["step"], config.step_name)
-                if config.private and not run.has_secret_noise:
-                    log.warning(notices.UNPROTECTED)
-                return Result(run.path, summary, history)
+        preparation.prepare(federation, config, run)
+        if run and run.is_of_earlier_release and federation.has_rows:
+            migrations.continue_data(federation, run.stored_identity()["data"])
+        config = federation.config
+        this_run = identity.identity(config, federation.study.fingerprint, of_format_1)
+        finished = _finished(run, config, this_run) if run else None
+        if run and finished and not federation.awaits_model(run):
+            return finished
 
-        refusals.refuse_in_a_new_run(*warm_start_lapses(config))
-        backend = self._load_backend()(config, data)
-        refusals.refuse_in_a_new_run(*backend.vetting.lapses, *backend.lapses())
-        probe = backend.vetting.probe
-        if run and run.manifest.exists():
-            crossing.check(run.stored_identity().get("probe"), probe, run.path)
-        scoring = Scoring(data.schema.task, config.select(ScoringSettings))
-        scoring.try_out(data.y[data.validation], config.select_by)
-        scoring.try_out(data.test_y)
+        backend = self._checked_backend(federation, run)
         run = run or RunDirectory.new(config.backend)
-        with (
-            StopSignals() as signals,
-            run.claimed({**this_run, "probe": probe}),
-            explaining_failures(run, self.config),
-        ):
-            train = functools.partial(backend.train, run, signals=signals)
-            options = identity.portable_options(backend.config)
-            advice = functools.partial(divergence.advice_for_rows, config, data)
-            history = go_on(
-                run, backend.config, options, data.describe(), self._callbacks, train, advice
-            )
-            summary = self._conclude(backend, data, run, history, started)
+        manifest = {**this_run, "probe": backend.vetting.probe, **federation.study.stored}
+        with StopSignals() as signals, run.claimed(manifest), explaining_failures(run, self.config):
+            if not finished:
+                history = self._train(backend, federation, run, signals)
+                summary = self._conclude(backend, federation, run, history, started)
+            if federation.awaits_model(run):
+                backend.hand_over(run, conclusion.checkpoint_to_export(run, config))
+        if finished:
+            return finished
         result = Result(run.path, summary, history)
         for callback in self._callbacks:
             callback.on_end(result)
         return result
 
+    def _checked_backend(self, federation: Federation, run: RunDirectory | None) -> Backend:
+        """Builds the model, and refuses whatever would fail or mislead once training has begun."""
+        config, task = federation.config, federation.schema.task
+        refusals.refuse_in_a_new_run(*warm_start_lapses(config))
+        backend = self._load_backend()(federation)
+        refusals.refuse_in_a_new_run(*backend.vetting.lapses, *backend.lapses())
+        if run and run.manifest.exists():
+            crossing.check(run.stored_identity().get("probe"), backend.vetting.probe, run.path)
+        scoring = Scoring(task, config.select(ScoringSettings))
+        if federation.has_rows:
+            scoring.try_out(federation.data.y[federation.data.validation], config.select_by)
+            scoring.try_out(federation.data.test_y)
+        else:  # Each site tries the user's functions on its own labels.
+            scoring.try_out(task.no_rows()[0], config.select_by)
+        return backend
+
+    def _train(
+        self, backend: Backend, federation: Federation, run: RunDirectory, signals: StopSignals
+    ) -> list[Record]:
+        """Trains on from the latest checkpoint, and returns all the run's records."""
+        config, start = backend.config, Checkpoints(run.checkpoints).latest().step
+        if start > config.target_step:
+            raise UserError(
+                f"{run.path} is already at {config.step_name} {start}; ask for at least as many."
+            )
+
+        def advice() -> str:
+            if federation.has_rows:
+                return divergence.advice_for_rows(config, federation.data)
+            # The rows are not here, but a standardised input has a mean square of 1 at most.
+            return divergence.advice(config, math.prod(federation.schema.input_shape))
+
+        # Real sites count a repeated round in a ledger, and a stored key gives it the same noise.
+        needs_key = config.private and federation.has_rows and run.has_secret_noise
+        may_repeat, stopping = not needs_key or run.noise_key.exists(), config.select(Stopping)
+        resuming.roll_back(run, start, config.step_name, stopping, may_repeat)
+        options = federation.command_options(identity.portable_options(config))
+        storage.write_text(run.flags, identity.flagfile(options))
+        run.summary.unlink(missing_ok=True)  # It would describe another model than the next export.
+        recorder = Recorder(run, start, self._callbacks, stopping, config.record_confusion_matrix)
+        with contextlib.closing(recorder):
+            info = RunInfo(config, run.path, start, describe(federation.schema, federation.study))
+            for callback in self._callbacks:
+                callback.on_start(info)
+            if start < config.target_step and not recorder.stop_requested:
+                with divergence.advising(advice):
+                    backend.train(run, start, recorder, signals)
+            noise_key.delete(run)
+            recorder.announce_pending()
+        divergence.warn_if_any_diverged(recorder.history, advice)
+        return recorder.history
+
     def _conclude(
         self,
         backend: Backend,
-        data: Dataset,
+        federation: Federation,
         run: RunDirectory,
         history: list[Record],
         started: float,
-    ) -> dict[str, Any]:
-        """Exports, tests and reports. The summary comes last, and marks the run as finished."""
-        from fedtrain.serving.export import write_export
-
-        config, last = backend.config, Checkpoints(run.checkpoints).latest()
-        begin_report(history, data, config.step_name)
-        chosen = BestModel(run.checkpoints, config.select(Stopping)).read() or last
-        by_client = backend.client_outputs(chosen)
-        servable, validation = backend.servable(chosen), None
-        chooses, matrix = thresholds.is_chosen_later(config.threshold), {}
-        if chooses or (records_lack_matrix(config) and len(data.validation)):
-            outputs = by_client.validation
-            outputs = servable.outputs(data, data.validation) if outputs is None else outputs
-            if chooses:
-                data, validation = _with_chosen_thresholds(data, outputs, config)
-            else:
-                matrix = matrix_of(data.schema.task.score(data.y[data.validation], outputs))
-        holds = "the weighted mean of the clients' own layers"
-        notes = export_notes(config, backend.vetting.probe, servable.local_layers, holds)
-        write_export(run.export, servable, data.schema, notes)
-        scoring = Scoring(data.schema.task, config.select(ScoringSettings))
-        tested = Testing(run, data, scoring, by_client._replace(baselines=backend.baselines()))
-        findings, options = Findings.of(data, tested), identity.portable_options(config)
-        summary = summarise(config, run, options, history, last.step, chosen.step, findings)
-        summary["local_layers"] = notes.local_layers
-        summary["validation"] = validation or (
-            summary["validation"] and summary["validation"] | matrix
-        )
-        summary["timings"]["last_attempt_seconds"] = time.perf_counter() - started
-        write_report(
-            run, summary, history, findings, notices.announced(config, run, summary, history)
-        )
-        storage.write_json(run.summary, summary)
-        return storage.read_json(run.summary)
+    ) -> Metrics:
+        return conclusion.conclude(backend, federation, run, history, started)
 
 
-def records_lack_matrix(config: Config) -> bool:
-    return config.task == "classification" and not config.record_confusion_matrix
-
-
-def matrix_of(metrics: Metrics) -> Metrics:
-    return {name: value for name, value in metrics.items() if name == "confusion_matrix"}
-
-
-def _with_chosen_thresholds(
-    data: Dataset, outputs: np.ndarray, config: Config
-) -> tuple[Dataset, Metrics]:
-    """Takes the outputs for the validation rows, and also gives their metrics by the thresholds."""
-    task, y = data.schema.task, data.y[data.validation]
-    task = thresholds.chosen(task, str(config.threshold), task.tally_all(y, outputs))
-    data = dataclasses.replace(data, schema=dataclasses.replace(data.schema, task=task))
-    return data, Scoring(task, config.select(ScoringSettings)).score(y, outputs)
-
-
-def go_on(
-    run: RunDirectory,
-    config: Config,
-    options: dict[str, object],
-    description: dict[str, object],
-    callbacks: Sequence[Callback],
-    train: Callable[[int, Recorder], None],
-    advice: divergence.Advice,
-) -> list[Record]:
-    """Calls `train` with the step of the latest checkpoint, and returns all the run's records.
-
-    `options` go into flags.txt, and the `description` of the data goes to the callbacks.
-    `advice` names a lower learning rate, in case training diverges.
-    """
-    start = Checkpoints(run.checkpoints).latest().step
-    if start > config.target_step:
-        raise UserError(
-            f"{run.path} is already at {config.step_name} {start}; ask for at least as many."
-        )
-    # Real sites count a repeated round in their ledger, and a stored key gives it the same noise.
-    needs_key = config.private and config.engine != "sites" and run.has_secret_noise
-    may_repeat = not needs_key or run.noise_key.exists()
-    resuming.roll_back(run, start, config.step_name, config.select(Stopping), may_repeat)
-    storage.write_text(run.flags, identity.flagfile(options))
-    run.summary.unlink(missing_ok=True)  # It would describe another model than the next export.
-    recorder = Recorder(
-        run, start, callbacks, config.select(Stopping), config.record_confusion_matrix
-    )
-    with contextlib.closing(recorder):
-        for callback in callbacks:
-            callback.on_start(RunInfo(config, run.path, start, description))
-        if start < config.target_step and not recorder.stop_requested:
-            with divergence.advising(advice):
-                train(start, recorder)
-        noise_key.delete(run)
-        recorder.announce_pending()
-    divergence.warn_if_any_diverged(recorder.history, advice)
-    return recorder.history
-
-
-def export_notes(
-    config: Config, probe: crossing.Probe, local_layers: tuple[str, ...], export_holds: str
-) -> exported.Notes:
-    inherited = exported.read_notes(config.warm_start).private if config.warm_start else False
-    local = {"names": local_layers, "export_holds": export_holds}
-    has_columns = config.feature_columns is not None
-    options = identity.portable_options(config)
-    model = {name: options[name] for name in exported.MODEL_OPTIONS if name in options}
-    return exported.Notes(
-        config.private or inherited, has_columns, local if local_layers else None, probe, model
-    )
+def _finished(run: RunDirectory, config: Config, this_run: dict[str, object]) -> Result | None:
+    """Returns the result of the run in this folder if that has finished. Refuses another run."""
+    run.check_same_run(this_run)
+    if not (summary := damage.summary_if_whole(run, config.target_step)):
+        return None
+    log.info("%s has finished, at %s %d.", run.path, config.step_name, summary["step"])
+    history = resuming.history_of_finished(run, summary["step"], config.step_name)
+    if config.private and not run.has_secret_noise:
+        log.warning(notices.UNPROTECTED)
+    return Result(run.path, summary, history)
 
 
 @contextlib.contextmanager

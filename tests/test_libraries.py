@@ -160,6 +160,8 @@ def test_onnxruntime_is_told_to_send_no_telemetry_before_it_is_imported():
 
 def test_the_digest_of_data_does_not_depend_on_how_pandas_hashes_zero():
     def digest(zero):
-        return load(pd.DataFrame({"x": [zero, 1, 2, 3] * 5, "y": [0, 1] * 10})).fingerprint
+        return load(
+            pd.DataFrame({"x": [zero, 1, 2, 3] * 5, "y": [0, 1] * 10})
+        ).examples.fingerprint()
 
     assert digest(-0.0) == digest(0.0) != digest(0.5)

@@ -7,6 +7,7 @@ from sklearn import metrics as sk
 
 from fedtrain.tasks import Classification, Regression
 from fedtrain.tasks.classification import probabilities
+from tests.tasks.samples import total_in_bins
 
 
 def classification_metrics(labels, logits, classes, positive):
@@ -91,31 +92,30 @@ def test_the_merge_of_tallies_is_the_tally_of_the_whole(seed):
 
 
 @pytest.mark.parametrize("classes", [2, 5])
-@pytest.mark.parametrize("fineness", [0, 4, 16])
-def test_binned_tallies_merge_to_the_whole_within_their_uncertainty(classes, fineness):
-    rng = np.random.default_rng(classes + fineness)
+@pytest.mark.parametrize("min_count", [1, 5, 40])
+def test_binned_tallies_add_up_to_the_whole_within_their_uncertainty(classes, min_count):
+    rng = np.random.default_rng(classes + min_count)
     task = Classification(tuple(range(classes)), positive=1 if classes == 2 else None)
     y = rng.integers(classes, size=400)
     outputs = (rng.normal(size=(400, classes)) + np.eye(classes)[y]).astype(np.float32)
     outputs[:5] *= 1000  # These are sure beyond double precision.
-    parts = [
-        task.tally(y[rows], outputs[rows]).as_arrays(fineness)
-        for rows in np.split(np.arange(400), [1, 90])
-    ]
-    tallies = [task.tally_from_arrays({k: v.ravel() for k, v in part.items()}) for part in parts]
-    merged = tallies[0].merge(tallies[1]).merge(tallies[2])
+    parts = [task.tally(y[rows], outputs[rows]) for rows in np.split(np.arange(400), [1, 90])]
+    merged = total_in_bins(parts, min_count)
+    assert merged.ranking.rows.sum(axis=1).min() >= min_count
     binned, exact = merged.metrics(), task.score(y, outputs)
-    assert abs(binned.pop("auc") - exact.pop("auc")) <= merged.uncertainty() + 1e-12
-    assert (merged.uncertainty() < 1e-3) == (fineness == 16)
+    assert abs(binned.pop("auc") - exact.pop("auc")) <= merged.uncertainties()["auc"] + 1e-12
+    assert (merged.uncertainties()["auc"] < 1e-3) == (min_count == 1)
     bound = merged.uncertainties()["pr_auc"]
     assert abs(binned.pop("pr_auc") - exact.pop("pr_auc")) <= bound + 1e-12
-    for name in ("loss", "brier", "ece"):
+    assert binned.pop("ece") == pytest.approx(
+        exact.pop("ece"), abs=1e-6 if min_count == 1 else 0.05
+    )
+    for name in ("loss", "brier"):
         assert binned.pop(name) == pytest.approx(exact.pop(name))
     assert binned == exact
 
 
-def test_a_regression_tally_is_whole_as_arrays():
+def test_a_regression_tally_is_whole_as_sums():
     rng, task = np.random.default_rng(0), Regression(width=2, mean=3.0, scale=2.0)
     y, outputs = rng.normal(size=(2, 50, 2)).astype(np.float32)
-    arrays = {k: v.ravel() for k, v in task.tally(y, outputs).as_arrays(0).items()}
-    assert task.tally_from_arrays(arrays).metrics() == task.score(y, outputs)
+    assert total_in_bins([task.tally(y, outputs)]).metrics() == task.score(y, outputs)

@@ -11,9 +11,9 @@ from sklearn.metrics import recall_score
 
 import fedtrain
 from fedtrain.cli import flags
-from fedtrain.data.dataset import prepare
 from tests import reference, user_models
 from tests.helpers import NO_SPLIT, assert_close, exported_weights, slow, weights
+from tests.training import prepare
 
 
 def table(x, y):

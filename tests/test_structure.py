@@ -12,8 +12,9 @@ LAYERS = [
     {"__init__", "api"},
     {"sites"},
     {"backends"},
-    {"trainer"},
+    {"trainer", "conclusion"},
     {"reports", "shipping"},
+    {"federation"},
     {"models"},
     {"serving"},
     {"runs"},
@@ -23,7 +24,7 @@ LAYERS = [
     {"config"},
     {"bridge"},
     {"system"},
-    {"errors", "version"},
+    {"answers", "errors", "version"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 
@@ -88,7 +89,7 @@ def test_only_two_packages_touch_private_parts():
         # A private name that the module never defines is inherited, perhaps from TensorFlow.
         own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
         own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-        inherits_ours = path.parent.name in ("fast", "engines")
+        inherits_ours = path.parent.name in ("fast", "engines", "remote")
         for node in attributes:
             is_inherited = inherits_ours and ast.unparse(node.value) == "self"
             if is_private(node.attr) and node.attr not in own and not is_inherited:
@@ -114,7 +115,9 @@ def test_only_the_code_that_puts_parts_together_gets_the_whole_config():
     )
     assert [module for module in takers if module.startswith(parts)] == []
     federated = {module for module in takers if module.startswith("backends/federated")}
-    assert federated == {"backends/federated/backend", "backends/federated/learner"}
+    assert federated == {
+        f"backends/federated/{n}" for n in ("backend", "learner", "remote/backend")
+    }
 
 
 def test_no_engine_names_an_algorithm():

@@ -6,13 +6,18 @@ import fedtrain
 from fedtrain.backends import load_backend
 from fedtrain.backends.federated.backend import FederatedBackend
 from fedtrain.backends.federated.plans import Planner, PlanSettings
-from fedtrain.data.dataset import prepare
+from fedtrain.federation.local import LocalFederation
 from fedtrain.system.secret_draws import SecretDraws
-from fedtrain.trainer import load_data
+
+
+def prepare(config):
+    """Returns a run's data, and its config with every default resolved."""
+    prepared = LocalFederation.prepared(config)
+    return prepared.data, prepared.config
 
 
 class TrainingOnly(fedtrain.Trainer):
-    def _conclude(self, backend, data, run, history, started):
+    def _conclude(self, backend, federation, run, history, started):
         return {"engine": backend.config.engine, "step": history[-1]["step"]}
 
 
@@ -25,14 +30,15 @@ def fit(callbacks=(), **options):
 
 def federation(**options):
     """A federated run's parts, checked and traced but not trained."""
-    data, config = load_data(fedtrain.Config.from_options(**options))
-    return FederatedBackend(config, data).learner
+    return FederatedBackend(
+        LocalFederation.prepared(fedtrain.Config.from_options(**options))
+    ).learner
 
 
 def planner(**options):
     data, config = prepare(fedtrain.Config.from_options(**options))
     draws = SecretDraws(config.noise_seed)
-    return Planner(config.select(PlanSettings), data.clients, data.examples, draws)
+    return Planner(config.select(PlanSettings), data.clients, draws)
 
 
 def rows_of_steps(work):

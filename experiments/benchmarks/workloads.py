@@ -10,7 +10,7 @@ import numpy as np
 
 from fedtrain import Config
 from fedtrain.backends.federated.plans import Planner, PlanSettings
-from fedtrain.data.dataset import prepare
+from fedtrain.federation.local import LocalFederation
 from fedtrain.system.secret_draws import SecretDraws
 
 
@@ -61,7 +61,7 @@ def _source(workload: Workload, fashion_mnist: str) -> dict[str, object]:
 
 def write(workload: Workload, fashion_mnist: str, folder: Path) -> None:
     """Every contender gets the same clients, and the same cohort in each round."""
-    data, config = prepare(
+    prepared = LocalFederation.prepared(
         Config.from_options(
             num_clients=workload.clients,
             clients_per_round=workload.clients_per_round,
@@ -69,7 +69,8 @@ def write(workload: Workload, fashion_mnist: str, folder: Path) -> None:
             **_source(workload, fashion_mnist),
         )
     )
-    planner = Planner(config.select(PlanSettings), data.clients, data.examples, SecretDraws(None))
+    data, config = prepared.data, prepared.config
+    planner = Planner(config.select(PlanSettings), data.clients, SecretDraws(None))
     rows, test = data.clients.rows, data.test_examples
     cohorts = [
         [work.client for work in planner.plan(number).work]

@@ -11,6 +11,7 @@ from `SecretDraws`, and not from --seed.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import types
 from collections.abc import Sequence
 
@@ -35,20 +36,22 @@ class PrivacySettings:
 
 
 class Privacy:
+    sample_is_secret = True  # Only then does sampling the clients make epsilon smaller.
+
     def __init__(self, settings: PrivacySettings, population: int, draws: SecretDraws) -> None:
         import dp_accounting  # It is slow to import.
 
         self._settings, self._draws = settings, draws
         self._rdp = dp_accounting.rdp
+        rate = settings.clients_per_round / population if self.sample_is_secret else 1.0
         self._event = lambda z, rounds: dp_accounting.SelfComposedDpEvent(
-            dp_accounting.PoissonSampledDpEvent(
-                settings.clients_per_round / population, dp_accounting.GaussianDpEvent(z)
-            ),
-            rounds,
+            dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(z)), rounds
         )
         self.noise_multiplier = settings.noise_multiplier or self._calibrated(dp_accounting)
         # Renyi divergences add up over rounds, so one round's are all that is ever needed.
-        self._one_round = self._rdp.RdpAccountant().compose(self._event(self.noise_multiplier, 1))
+        self._one_round = functools.cache(
+            lambda z: self._rdp.RdpAccountant().compose(self._event(z, 1))
+        )
         spent = self.epsilon(settings.rounds)
         if settings.target_epsilon and spent > settings.target_epsilon * (1 + 1e-9):
             raise UserError(
@@ -78,10 +81,19 @@ class Privacy:
             ) from None
 
     def epsilon(self, rounds: int) -> float:
-        orders, divergences = self._one_round.orders, self._one_round.rdp
+        one_round = self._one_round(self.noise_multiplier)
+        orders, divergences = one_round.orders, one_round.rdp
         return float(
             self._rdp.compute_epsilon(orders, rounds * divergences, self._settings.delta)[0]
         )
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether another round would pass the budget. A simulation refuses that at the start."""
+        return False
+
+    def spend(self) -> None:
+        """Call this before a round's noise is drawn, if that round could be repeated with other."""
 
     def record(self, rounds: int) -> dict[str, float | None]:
         return {

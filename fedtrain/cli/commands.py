@@ -52,7 +52,7 @@ def _invite(request: Request) -> None:
     if invitations := fedtrain.invite(**request.options):
         console.show(console.table(invitations.items()))
         print("Each file holds a secret key. Hand it to its site, and no other.", file=sys.stderr)
-    if "revoke" in request.options:
+    if request.options.keys() & {"revoke", "renew"}:
         print("The revoked keys no longer count, also in a run that is under way.", file=sys.stderr)
 
 

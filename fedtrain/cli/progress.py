@@ -33,7 +33,8 @@ def _describe(data: dict[str, Any]) -> str:
         if len(columns) > _MOST_SHOWN:
             lines.append(f"  and {len(columns) - _MOST_SHOWN} more, listed in summary.json")
     if counts := list(data["class_counts"].items()):
-        classes = ", ".join(f"{printable(name)} ({n:,})" for name, n in counts[:_MOST_SHOWN])
+        sizes = [(name, "few" if n is None else f"{n:,}") for name, n in counts[:_MOST_SHOWN]]
+        classes = ", ".join(f"{printable(name)} ({size})" for name, size in sizes)
         more = ", ..." if len(counts) > _MOST_SHOWN else ""
         kind = "labels" if data["task"] == "multilabel" else "classes"
         lines.append(f"Task: {data['task']}, {len(counts)} {kind}: {classes}{more}")

@@ -27,6 +27,11 @@ def problems(config: Config) -> Iterator[str]:
 def _of_splits(config: Config) -> Iterator[str]:
     if (config.window or config.split == "time") and not config.time_column:
         yield f"{'--window' if config.window else '--split=time'} needs --time_column."
+    if config.subject_column and config.window:
+        yield (
+            "--subject_column would not hold: a --window runs over all the rows of a client. Make "
+            "each subject a client with --client_column and --split=clients instead."
+        )
     if config.folds and config.test_clients:
         yield "--folds and --test_clients both choose the test set; remove one."
     if config.test_fraction and (config.folds or config.test_clients):

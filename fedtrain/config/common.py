@@ -116,6 +116,12 @@ class DataSettings:
     weight_column: str | None = option(
         None, text, "The column with each row's weight in the loss. It is never a feature."
     )
+    subject_column: str | None = option(
+        None, text,
+        "The column that says who each row is about, such as a patient's number. A subject's rows "
+        "stay in one part of the split, and a site's --min_count counts subjects. It is never a "
+        "feature.",
+    )  # fmt: skip
     task: str = option(
         "auto", text,
         "auto classifies text, booleans, one-hot rows, class folders and up to 100 repeating whole "

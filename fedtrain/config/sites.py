@@ -8,18 +8,21 @@ from collections.abc import Iterable, Mapping
 from fedtrain.config.common import READING_OPTIONS
 from fedtrain.config.options import POSITIVE, Option, boolean, integer, names, number, option, text
 
-INVITE_OPTIONS = ("federation", "address", "sites", "revoke")
+INVITE_OPTIONS = ("federation", "address", "sites", "revoke", "renew")
 SERVE_OPTIONS = (
     "federation", "listen", "min_sites", "round_timeout", "wait_timeout", "secure_aggregation",
 )  # fmt: skip
-JOIN_OPTIONS = ("invitation", "site_dir", "min_count", "wait_timeout", "secure_aggregation")
+JOIN_OPTIONS = (
+    "invitation", "site_dir", "min_count", "share_values", "min_sites", "secure_aggregation",
+    "wait_timeout", "yes",
+)  # fmt: skip
 
 # These options of a run may name code. A site gives its own copy, and only digests travel.
 SITES_OWN_CODE = ("model", "algorithm", "loss", "metrics")
 # These options of a run are each site's own affair.
 SITES_OWN_OPTIONS = (
     "data", "test_data", "validation_data", "ignore_columns", *READING_OPTIONS, *SITES_OWN_CODE,
-    "text_encoder", "text_revision", "text_pooling",
+    "text_encoder", "text_revision", "text_pooling", "subject_column",
 )  # fmt: skip
 
 
@@ -35,17 +38,23 @@ class SiteSettings:
     )
     sites: tuple[str, ...] = option((), names, "For invite, the names of the sites to add.")
     revoke: tuple[str, ...] = option((), names, "For invite, the sites to shut out from now on.")
+    renew: bool = option(
+        False, boolean, "For invite, make a new certificate, and a new invitation for every site."
+    )
     listen: str | None = option(
         None, text,
         "For serve, the HOST:PORT to listen on, where a router forwards the invitations' address "
         "to it. Default: that address.",
     )  # fmt: skip
     min_sites: int | None = option(
-        None, integer, "For serve, the sites to wait for before it starts. Default: all.",
+        None, integer,
+        "For serve and join, the fewest sites in a total. Only with fewer than all can a run start "
+        "or go on without a site, or sample them. Default: all.",
         within=POSITIVE,
     )  # fmt: skip
     round_timeout: float = option(
-        600.0, number, "For serve, the seconds after which a site is left out of a round.",
+        600.0, number,
+        "For serve, the seconds after which a site is left out of a round, if --min_sites allows.",
         within=POSITIVE,
     )  # fmt: skip
     wait_timeout: float = option(
@@ -54,19 +63,25 @@ class SiteSettings:
         within=POSITIVE,
     )  # fmt: skip
     secure_aggregation: bool = option(
-        False, boolean,
-        "For serve, mask the updates so that only their sum is seen. For join, refuse a run that "
-        "does not.",
+        True, boolean,
+        "Mask every sum, so that the coordinator sees only totals over three sites or more. To go "
+        "without, serve and every join must all set it to false.",
     )  # fmt: skip
     invitation: str = option(None, text, "For join, the site's file from invite.")
     site_dir: str = option(
-        "site", text, "For join, the folder for the model, the audit log and the site's state."
+        "site", text, "For join, the folder for the models, the audit log and the site's state."
     )
     min_count: int = option(
         5, integer,
-        "For join, the fewest rows of which the site names a value or sends a statistic.",
+        "For join, the fewest subjects of which the site names a value or lets a sum be seen.",
         within=POSITIVE,
     )  # fmt: skip
+    share_values: tuple[str, ...] = option(
+        (), names,
+        "For join, the columns with more than 12 categories, or with a text's vocabulary, whose "
+        "common values the site may name.",
+    )  # fmt: skip
+    yes: bool = option(False, boolean, "For join, take part without asking on the terminal.")
 
 
 SITE_OPTIONS: dict[str, Option] = {

@@ -70,25 +70,28 @@ class ClientData(NamedTuple):
             profile = dataclasses.replace(profile, changes=Moments.of(changes))
         return profile
 
-    def batches(self, steps: int, batch_size: int, rng: np.random.Generator | None) -> Batches:
-        """Passes over the rows for `steps` steps, in a new order each epoch if there is an `rng`.
 
-        An epoch's last batch may be short.
-        """
-        rows, per_epoch = self.rows, -(-len(self.rows) // batch_size)
-        if steps < per_epoch:  # The rows that no step visits need not be copied.
-            used, per_epoch = steps * batch_size, steps
-            rows = rng.choice(rows, used, replace=False) if rng else rows[:used]
-        count, epochs = len(rows), -(-steps // per_epoch)
-        order = np.empty((epochs, per_epoch * batch_size), np.intp)  # NumPy shuffles these fastest.
-        visited, sizes = order[:, :count], np.full(steps, batch_size, np.int32)
-        visited[:] = np.arange(count)
-        if rng:
-            rng.permuted(visited, axis=1, out=visited)
-        if count % batch_size:
-            order[:, count:] = visited[:, -1:]
-            sizes[per_epoch - 1 :: per_epoch] = count % batch_size
-        return Batches(rows, order.reshape(-1, batch_size)[:steps], sizes)
+def draw_batches(
+    rows: np.ndarray, steps: int, batch_size: int, rng: np.random.Generator | None
+) -> Batches:
+    """Passes over a client's rows for `steps` steps. An epoch's last batch may be short.
+
+    With an `rng`, each epoch has a new order.
+    """
+    per_epoch = -(-len(rows) // batch_size)
+    if steps < per_epoch:  # The rows that no step visits need not be copied.
+        used, per_epoch = steps * batch_size, steps
+        rows = rng.choice(rows, used, replace=False) if rng else rows[:used]
+    count, epochs = len(rows), -(-steps // per_epoch)
+    order = np.empty((epochs, per_epoch * batch_size), np.intp)  # NumPy shuffles these fastest.
+    visited, sizes = order[:, :count], np.full(steps, batch_size, np.int32)
+    visited[:] = np.arange(count)
+    if rng:
+        rng.permuted(visited, axis=1, out=visited)
+    if count % batch_size:
+        order[:, count:] = visited[:, -1:]
+        sizes[per_epoch - 1 :: per_epoch] = count % batch_size
+    return Batches(rows, order.reshape(-1, batch_size)[:steps], sizes)
 
 
 @dataclasses.dataclass(frozen=True)

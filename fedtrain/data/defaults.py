@@ -11,12 +11,14 @@ from fedtrain.config.scopes import LEARNING_RATES, MODELS, SEQUENCE_MODELS
 from fedtrain.data import builtin
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import libsvm
-from fedtrain.data.schema import Schema
-from fedtrain.data.tables import texts
+from fedtrain.data.schema import Schema, TextEncoder
+from fedtrain.data.tables import sentences, texts
+from fedtrain.data.tables.hub import HubEncoder
 from fedtrain.errors import UserError
 from fedtrain.system import kernels
 
 TEST_FRACTION = 0.2
+CLIENTS = 10  # A simulation has so many clients, and so many of them in a round.
 # These shape the model's input, so a warm start must have them as the earlier run did.
 _INHERITED = ("window", "tokens", "sequence_length")
 
@@ -97,6 +99,40 @@ def with_task(config: Config, task: str, has_test_set: bool) -> Config:
     return dataclasses.replace(config, task=task).with_defaults(
         test_fraction=TEST_FRACTION * is_split
     )
+
+
+def with_cohort_size(config: Config, population: int) -> Config:
+    config = config.with_defaults(clients_per_round=min(CLIENTS, population))
+    if config.clients_per_round > population:
+        raise UserError(
+            f"--clients_per_round is {config.clients_per_round}, but there are only "
+            f"{population} clients; lower it."
+        )
+    return config
+
+
+def text_encoder_of(config: Config) -> TextEncoder | None:
+    if config.text_encoder is None:
+        return None
+    return TextEncoder(config.text_encoder, config.text_revision or "", config.text_pooling or "")
+
+
+def with_pinned_encoder(config: Config) -> Config:
+    """Pins a Hugging Face model to its present commit and its own pooling."""
+    if config.text_encoder is None:
+        return config
+    encoder = sentences.load(
+        config.text_encoder, config.text_revision or "", config.text_pooling or "auto"
+    )
+    if isinstance(encoder, HubEncoder):
+        return dataclasses.replace(
+            config, text_revision=encoder.revision or None, text_pooling=encoder.pooling
+        )
+    if config.text_revision or config.text_pooling:
+        raise UserError(
+            "--text_revision and --text_pooling would be ignored: a SavedModel has neither."
+        )
+    return config
 
 
 def with_step_size(config: Config, schema: Schema) -> Config:

@@ -6,6 +6,7 @@ unit, another coding or a lost column does, and need enough rows to tell that fr
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import math
 from collections.abc import Collection, Iterator
@@ -14,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from fedtrain.config.options import flag_text
+from fedtrain.data.examples import Examples
 from fedtrain.data.profile import present_numbers
 from fedtrain.data.schema import ARRAY_KEY, Column, Schema
 from fedtrain.errors import UserError, listing, suggestion
@@ -67,6 +69,17 @@ def check(features: pd.DataFrame | np.ndarray, schema: Schema, accepted: Collect
         f"This data is unlike what the model was trained on: {reasons}. "
         f"Correct it, or go on with --accept_differences={flag_text(tuple(problems))}."
     )
+
+
+def with_reference(
+    schema: Schema, examples: Examples, rows: np.ndarray, is_private: bool
+) -> Schema:
+    """Adds what only the training rows themselves can tell: quantiles, or an array's magnitude."""
+    if schema.is_table:
+        return schema.with_quantiles(examples.features, rows)
+    if is_private or schema.dtype == "uint8":
+        return schema  # No noise would cover the magnitude, and bytes have but one scale.
+    return dataclasses.replace(schema, magnitude=magnitude(examples.features, rows))
 
 
 def magnitude(examples: np.ndarray, rows: np.ndarray) -> float:

@@ -18,7 +18,7 @@ from fedtrain.tasks.base import Labels
 
 _BY_ROW = (
     "features", "labels", "clients", "files", "weights", "times", "is_example", "last_labels",
-    "origins",
+    "origins", "subjects",
 )  # fmt: skip
 
 # A locator turns a row's position into "FILE, line N", for messages.
@@ -102,6 +102,7 @@ class Examples:
       is_example: which rows are examples, where the others are only part of their windows.
       last_labels: for a forecast, the last label that each row's window knows.
       origins: for pieces of texts, the row from which each was cut.
+      subjects: who each row is about, by --subject_column.
     """
 
     features: Any
@@ -119,6 +120,7 @@ class Examples:
     is_example: np.ndarray | None = None
     last_labels: Labels | None = None
     origins: np.ndarray | None = None
+    subjects: pd.Categorical | None = None
 
     def __len__(self) -> int:
         return len(self.features)
@@ -176,7 +178,8 @@ class Examples:
         With `keeps_signs`, -0.0 counts as different from 0.0, and so does a negative NaN from NaN.
         """
         digest = hashlib.sha256()
-        owners = [None if part is None else part.codes for part in (self.clients, self.files)]
+        named = (self.clients, self.files, self.subjects)
+        owners = [None if part is None else part.codes for part in named]
         for part in (self.features, self.labels, *owners, self.weights, self.times):
             if isinstance(part, pd.DataFrame):
                 digest.update(repr(list(part.columns)).encode())

@@ -26,12 +26,19 @@ log = logging.getLogger(__name__)
 MOST_WHOLE_CLASSES = 100
 _PLAINLY_CLASSES = 10
 
+Guess = Callable[[np.ndarray, ColumnFormat], bool]
 
-def with_typed_labels(examples: Examples, settings: Reading) -> tuple[Examples, str]:
-    """Types the labels and settles the task. All rows stay."""
+
+def with_typed_labels(
+    examples: Examples, settings: Reading, are_classes: Guess | None = None
+) -> tuple[Examples, str]:
+    """Types the labels, and returns them with the task. A missing label becomes NaN or "".
+
+    `are_classes` takes the place of the guess that --task=auto makes about numbers.
+    """
     if examples.labels is None:
         raise UserError("The data has no labels; name their column with --label, or store `y`.")
-    labels, task = typed_labels(examples, settings)
+    labels, task = _typed_labels(examples, settings, are_classes or _are_classes)
     are_several = isinstance(examples.labels, pd.DataFrame) and task != "classification"
     names = tuple(examples.labels.columns) if are_several else ()
     return dataclasses.replace(examples, labels=labels, label_names=names), task
@@ -58,16 +65,8 @@ def read_labels(examples: Examples, settings: Reading) -> tuple[Examples, str]:
     return examples, task
 
 
-def typed_labels(
-    examples: Examples,
-    settings: Reading,
-    are_classes: Callable[[np.ndarray, ColumnFormat], bool] | None = None,
-) -> tuple[Labels, str]:
-    """The labels of all rows, with NaN or "" where there is none, and the task.
-
-    `are_classes` takes the place of the guess that --task=auto makes about numbers.
-    """
-    labels, task, are_classes = examples.labels, settings.task, are_classes or _are_classes
+def _typed_labels(examples: Examples, settings: Reading, are_classes: Guess) -> tuple[Labels, str]:
+    labels, task = examples.labels, settings.task
     if isinstance(labels, pd.DataFrame):
         return _several(examples, settings)
     if task == "multilabel":

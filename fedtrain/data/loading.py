@@ -22,7 +22,7 @@ from fedtrain.errors import UserError, listing, suggestion
 
 _TABLE_OPTIONS = (
     "label", "client_column", "ignore_columns", "categorical_columns", "text_columns",
-    "weight_column", "time_column",
+    "weight_column", "time_column", "subject_column",
 )  # fmt: skip
 _CELL_OPTIONS = ("missing_values", "first_year")
 _SEQUENCE_OPTIONS = ("window", "calendar", "tokens", "sequence_length")
@@ -33,19 +33,28 @@ _READING_OPTIONS = ("label", "task", "label_map", "column_names", "client_column
 Formats = dict[str, ColumnFormat]
 
 
-def for_training(source: Examples | Table, settings: Reading) -> tuple[Examples, Formats]:
-    """Returns the examples and, for a table, the format of each feature column."""
+def for_training(
+    source: Examples | Table, settings: Reading, agreed: Formats | None = None
+) -> Examples:
+    """Types the features. `agreed` has a table's column types, if real sites have settled them."""
     source = fit_to_train_on(source, settings)
     if isinstance(source, Examples):
-        return source, {}
-    reader = column_reader(source, settings)
-    names = feature_names(source, settings)
+        return source
+    names = list(given(agreed)) if agreed else feature_names(source, settings)
+    if agreed:
+        source = source.with_zeros_for(names) if source.absent_is_zero else source
+        source = source.named_like(names)
+        require(source, names, "a feature of the run")
+    reader = column_reader(source, settings, given(agreed or {}))
     settled = reader.formats([*names, *settings.labels_among(source.frame.columns)])
     formats = {name: settled[name] for name in names}
     time_formats = reader.formats(settings.time_column) if settings.time_column else {}
-    formats = as_the_model_takes(formats, time_formats, settings)
+    if not agreed:
+        formats = as_the_model_takes(formats, time_formats, settings)
+    elif given(agreed) != agreed:
+        formats = times.with_calendar(formats, time_formats)
     examples = from_table(source, reader, formats, settings, time_formats=time_formats)
-    return with_weights(examples, source, reader, settings), formats
+    return with_weights(examples, source, reader, settings)
 
 
 def as_the_model_takes(formats: Formats, time_formats: Formats, settings: Reading) -> Formats:
@@ -99,6 +108,10 @@ def _refuse_double_roles(roles: Mapping[str, tuple[str, ...]]) -> None:
             if name in flags:
                 raise UserError(f"--{flags[name]} and --{flag} both name {name!r}; change one.")
             flags[name] = flag
+    # A subject may well be a client.
+    for name in roles["subject_column"]:
+        if flags.get(name, "client_column") != "client_column":
+            raise UserError(f"--{flags[name]} and --subject_column both name {name!r}; change one.")
 
 
 def _with_weights_and_times(manifest: Examples, table: Table, settings: Reading) -> Examples:
@@ -114,7 +127,8 @@ def feature_names(table: Table, settings: Reading) -> list[str]:
     if settings.task == "next_token":
         return list(settings.text_columns)
     labels = settings.labels_among(table.frame.columns)
-    left_out = {settings.client_column, settings.weight_column, *settings.ignore_columns}
+    roles = {settings.client_column, settings.subject_column, settings.weight_column}
+    left_out = {*roles, *settings.ignore_columns}
     left_out = (
         left_out - {*labels} | {*settings.time_column} if settings.window else left_out | {*labels}
     )
@@ -198,6 +212,7 @@ def from_table(
         formats,
         times=found,
         time_formats=time_formats or {},
+        subjects=arrays.subjects_in(table, settings),
     )
 
 
@@ -262,7 +277,7 @@ def for_model(
         names = [column.name for column in schema.given_columns]
         names += [*settings.labels_among(source.frame.columns), *schema.time_formats]
         roles = [settings.client_column, settings.weight_column, *settings.time_column]
-        source = source.named_like([*names, *roles])
+        source = source.named_like([*names, *roles, settings.subject_column])
         if labelled or not schema.is_table:
             source = lines.without_empty_rows(source)
     if isinstance(source, Table) and not schema.is_table:

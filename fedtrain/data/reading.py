@@ -42,6 +42,7 @@ class Reading:
     task: str
     label_map: tuple[str, ...]
     client_column: str | None
+    subject_column: str | None
     ignore_columns: tuple[str, ...]
     column_names: tuple[str, ...]
     categorical_columns: tuple[str, ...]

@@ -19,7 +19,7 @@ from fedtrain.data.profile import SCALAR_KINDS, ColumnProfile, Profile, as_numbe
 from fedtrain.data.reading import ColumnFormat
 from fedtrain.data.tables import sentences
 from fedtrain.errors import UserError
-from fedtrain.tasks import NextToken, Task, tokens
+from fedtrain.tasks import Task, tokens
 from fedtrain.tasks.tokens import Tokenizer
 
 ARRAY_KEY = "x"  # A model on arrays has one input, of this name.
@@ -232,8 +232,8 @@ class Schema:
             )
             for name, column in profile.columns.items()
         )
-        task = task.reading(columns[0].tokenizer) if isinstance(task, NextToken) else task
-        return cls(task, columns, profile.shape, profile.dtype)
+        schema = cls(task, columns, profile.shape, profile.dtype)
+        return dataclasses.replace(schema, task=task.reading(schema.tokenizer))
 
     def with_window(
         self, length: int, step: float, profile: Profile, labels: Sequence[str]
@@ -330,10 +330,8 @@ def _fit_column(
         return dataclasses.replace(column, vocabulary=vocabulary)
     if column.kind == "embedding":
         assert encoder is not None
-        vectors = sentences.embed(
-            encoder.name, sorted(profile.counts) or [""], encoder.revision, encoder.pooling
-        )
-        # Real sites name no text. They send the mean square of each one's vector as moments.
+        vectors = sentences.embed(encoder.name, ["a"], encoder.revision, encoder.pooling)
+        # The moments are those of the mean square of each distinct text's vector.
         mean_square = profile.moments.mean if profile.moments.count else np.mean(vectors**2)
         scale = float(f"{np.sqrt(mean_square):.3g}") or 1.0
         return dataclasses.replace(column, size=vectors.shape[1], scale=scale).embedded_by(encoder)

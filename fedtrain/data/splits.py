@@ -44,6 +44,7 @@ def split(
     classes: np.ndarray | None = None,
     clients: pd.Categorical | None = None,
     times: np.ndarray | None = None,
+    subjects: pd.Categorical | None = None,
 ) -> Split:
     """Divides `rows`. The other arguments have a value for every row of the data."""
     tested, rows = np.zeros(0, np.int64), spill.by_row(rows)
@@ -51,27 +52,74 @@ def split(
         assert clients is not None
         is_tested = _belong_to(settings.test_clients, clients[rows])
         tested, rows = rows[is_tested], rows[~is_tested]
-    codes = None if clients is None else clients.codes[rows]
+    columns = (classes, None if clients is None else clients.codes, times)
+    strata, owners, when = (None if column is None else column[rows] for column in columns)
+    if subjects is None or settings.split == "clients":
+        parts = _split_units(settings, len(rows), strata, owners, when)
+    else:
+        parts = _split_subjects(settings, subjects.codes[rows], strata, owners, when)
+    found = (rows[parts.train], rows[parts.validation], np.append(rows[parts.test], tested))
+    if subjects is not None:
+        _refuse_divided_subjects(subjects, found)
+    return Split(*map(spill.by_row, found))
+
+
+def _split_units(
+    settings: SplitSettings,
+    count: int,
+    classes: np.ndarray | None,
+    clients: np.ndarray | None,
+    times: np.ndarray | None,
+    unit: str = "row",
+) -> Split:
+    """Divides `count` rows or subjects, each of which has a class, a client and a time."""
     shares = (settings.validation_share, settings.test_fraction)
     fold = Fold(settings.fold or 0, settings.folds) if settings.folds else None
     if settings.split == "clients":
-        assert codes is not None
-        parts = split_clients(codes, *shares, settings.data_seed, fold)
-    elif settings.split == "time":
+        assert clients is not None
+        return split_clients(clients, *shares, settings.data_seed, fold)
+    if settings.split == "time":
         assert times is not None
-        parts = split_time(
-            times[rows], codes, *shares, settings.ahead - 1 if settings.window else 0
+        return split_time(times, clients, *shares, settings.ahead - 1 if settings.window else 0)
+    if settings.window:
+        refuse_in_a_new_run(
+            "With --split=rows, windows of the test would overlap those of training, which "
+            "flatters a forecast. Remove it to test on the latest rows, or set --split=clients."
         )
-    else:
-        if settings.window:
-            refuse_in_a_new_run(
-                "With --split=rows, windows of the test would overlap those of training, which "
-                "flatters a forecast. Remove it to test on the latest rows, or set --split=clients."
-            )
-        strata = None if classes is None else classes[rows]
-        parts = split_rows(len(rows), *shares, settings.data_seed, strata, codes, fold)
-    found = (rows[parts.train], rows[parts.validation], np.append(rows[parts.test], tested))
-    return Split(*map(spill.by_row, found))
+    return split_rows(count, *shares, settings.data_seed, classes, clients, fold, unit)
+
+
+def _split_subjects(
+    settings: SplitSettings,
+    subjects: np.ndarray,
+    classes: np.ndarray | None,
+    clients: np.ndarray | None,
+    times: np.ndarray | None,
+) -> Split:
+    """Divides whole subjects. Each counts with its rarest class, and with its earliest time."""
+    _, subjects = np.unique(subjects, return_inverse=True)
+
+    def of_row_with_least(keys: np.ndarray) -> np.ndarray:
+        return pd.Series(keys).groupby(subjects).idxmin().to_numpy()
+
+    if classes is not None:
+        classes = classes[of_row_with_least(np.bincount(classes)[classes])]
+    if times is not None:
+        first = of_row_with_least(times)
+        clients, times = None if clients is None else clients[first], times[first]
+    # Under --split=rows a client need not keep a row, since it may be a single subject.
+    clients = clients if settings.split == "time" else None
+    parts = _split_units(settings, subjects.max() + 1, classes, clients, times, "subject")
+    return Split(*(np.flatnonzero(np.isin(subjects, part)) for part in vars(parts).values()))
+
+
+def _refuse_divided_subjects(subjects: pd.Categorical, parts: tuple[np.ndarray, ...]) -> None:
+    present = pd.Series(np.concatenate([np.unique(subjects.codes[rows]) for rows in parts]))
+    if len(divided := subjects.categories[present[present.duplicated()].unique()]):
+        raise UserError(
+            f"Subject(s) {listing(divided, 3)} have rows at several clients, so holding out whole "
+            "clients would divide them. Use --split=rows, or give each subject one client."
+        )
 
 
 def _belong_to(names: tuple[str, ...], clients: pd.Categorical) -> np.ndarray:
@@ -110,6 +158,7 @@ def split_rows(
     classes: np.ndarray | None = None,
     clients: np.ndarray | None = None,
     fold: Fold | None = None,
+    unit: str = "row",
 ) -> Split:
     """Holds out each class in proportion.
 
@@ -119,7 +168,7 @@ def split_rows(
     queue = _stratified_queue(strata, seeds.generator(seed, seeds.SPLIT))
     role = np.zeros(count, np.int8)
     if fold:
-        is_tested = fold.members(count, "rows")
+        is_tested = fold.members(count, f"{unit}s")
         role[queue[is_tested]], queue = 2, queue[~is_tested]
 
     kept = np.zeros(count, bool)
@@ -130,7 +179,7 @@ def split_rows(
     tested, validated = _share(test, count), _share(validation, count)
     if tested + validated > len(queue):
         raise UserError(
-            f"{count} row(s) are too few to hold any out and keep one per class and client for "
+            f"{count} {unit}(s) are too few to hold any out and keep one per class and client for "
             "training; lower --validation_fraction and --test_fraction (0 is allowed)."
         )
     role[queue[:tested]], role[queue[tested : tested + validated]] = 2, 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -16,6 +16,8 @@ from fedtrain.models import ModelSettings, agreement, cause_of, inspection
 from fedtrain.runs.crossing import Probe
 from fedtrain.tasks import NextToken
 from fedtrain.tasks.losses import Loss
+
+_RANDOM_INPUTS = 8
 
 
 class TrialData(Protocol):
@@ -58,11 +60,24 @@ def vet(
     shape = input_shape or schema.input_shape
     if shape != schema.input_shape:  # Only Estimator's own graph can make such inputs of the rows.
         x = np.random.default_rng(0).random((len(y), *shape), np.float32)
+    return _vetted(model, schema, x, _lapses_in_training(model, x, y, loss, is_federated))
+
+
+def vet_without_rows(model: tf.keras.Model, settings: ModelSettings, schema: Schema) -> Vetting:
+    """Makes the checks that need no labels, for a coordinator. Each site makes the others."""
+    if settings.is_built_in:
+        return of_no_users_model()
+    x = np.random.default_rng(0).random((_RANDOM_INPUTS, *schema.input_shape), np.float32)
+    return _vetted(model, schema, x, ())
+
+
+def _vetted(model: tf.keras.Model, schema: Schema, x: np.ndarray, more: Iterable[str]) -> Vetting:
+    shape = x.shape[1:]
     found = [*inspection.unused_parts(model), *inspection.wrong_axes(model, shape)]
     if schema.dtype == "uint8" and schema.scales_bytes:
         found += inspection.second_scalings(model, shape)
     try:
-        lapses = (*found, *_lapses(model, schema, (x, y), loss, is_federated))
+        lapses = (*found, *_lapses_of_outputs(model, schema, x), *more)
         return Vetting(inspection.probe(model, shape), lapses)
     except (UserError, MemoryError, tf.errors.ResourceExhaustedError):
         raise
@@ -70,22 +85,19 @@ def vet(
         raise UserError(f"--model cannot be trained in a graph: {cause_of(error)}") from error
 
 
-def _lapses(
-    model: tf.keras.Model,
-    schema: Schema,
-    batch: tuple[np.ndarray, np.ndarray],
-    loss: Loss,
-    is_federated: bool,
-) -> Iterator[str]:
-    x, y = batch
+def _lapses_of_outputs(model: tf.keras.Model, schema: Schema, x: np.ndarray) -> Iterator[str]:
     if schema.task.gives_logits and inspection.gives_probabilities(model, x):
         yield "--model must give logits; remove the last layer's softmax or sigmoid."
     if isinstance(schema.task, NextToken) and inspection.looks_ahead(model, schema):
         yield (
             "The outputs of --model depend on later tokens, which are its labels; use one-way "
-            "layers, "
-            'padding="causal" and use_causal_mask=True.'
+            'layers, padding="causal" and use_causal_mask=True.'
         )
+
+
+def _lapses_in_training(
+    model: tf.keras.Model, x: np.ndarray, y: np.ndarray, loss: Loss, is_federated: bool
+) -> Iterator[str]:
     if layer := agreement.layer_at_odds(Network(model), x, y, loss):
         yield (
             "On a batch of your data, --model gives another loss or gradient in a graph than under "

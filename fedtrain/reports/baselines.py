@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def summarised(findings: Findings) -> Metrics | None:
     """The rows of clients.csv, and how many clients fare better or worse than alone."""
-    clients, metric = findings.clients, findings.task.headline
+    clients, metric = findings.clients.table, findings.task.headline
     if clients is None or not {f"local_{metric}", f"pooled_{metric}"} & set(clients):
         return None
     rows = [

@@ -31,8 +31,8 @@ def of_run(summary: dict[str, Any], history: list[Record], findings: Findings) -
         results.draw(canvas, findings)
     if findings.rows:
         _label_mix(canvas, findings.rows.data)
-    if findings.clients is not None:
-        _client_bars(canvas, findings.clients, client_columns(summary), task)
+    if findings.clients.table is not None:
+        _client_bars(canvas, findings.clients.table, client_columns(summary), task)
     _step_times(canvas, history, unit)
     return canvas.charts
 

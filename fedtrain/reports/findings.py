@@ -6,11 +6,12 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from fedtrain.data.dataset import Dataset
+from fedtrain.data.schema import Schema
+from fedtrain.federation.base import Study
+from fedtrain.federation.client_results import ClientResults
 from fedtrain.serving.predictor import ExportedModel
-from fedtrain.serving.testing import Testing
 from fedtrain.tasks import Task
 from fedtrain.tasks.base import Tally
 from fedtrain.tasks.metrics import Metrics
@@ -31,29 +32,35 @@ class Findings:
 
     Attributes:
       description: what was understood of the data.
-      clients: each client's name, its number of test examples, and its score under each model.
-      spread: how those scores are spread.
-      tally: None if no site has sent one.
       rows: None where the rows stay at their sites.
     """
 
     task: Task
     description: dict[str, object]
     test: Metrics
-    clients: pd.DataFrame | None
-    spread: Metrics | None
-    tally: Tally | None
-    rows: Rows | None = None
+    clients: ClientResults
+    tally: Tally
+    rows: Rows | None
 
-    @classmethod
-    def of(cls, data: Dataset, tested: Testing) -> Findings:
-        rows = Rows(data, tested.labels, tested.logits, tested.model)
-        return cls(
-            data.schema.task,
-            data.describe(),
-            tested.metrics,
-            tested.clients,
-            tested.spread,
-            tested.tally,
-            rows,
-        )
+
+def describe(schema: Schema, study: Study) -> dict[str, object]:
+    """Returns what was understood of the data, as plain values."""
+    task, sizes = schema.task, study.client_sizes
+    return {
+        "rows": dict(study.rows),
+        "input_shape": list(schema.input_shape),
+        "columns": [
+            {"name": c.name, "kind": c.kind, "missing": c.missing, "inputs": c.width,
+             "read_as": c.format.description}
+            for c in schema.columns
+        ],
+        "task": task.name,
+        **({"vocabulary": len(schema.tokenizer.vocabulary)} if schema.tokenizer else {}),
+        "class_counts": dict(zip(map(str, task.classes), study.class_counts, strict=True)),
+        "clients": None if sizes is None else {
+            "count": len(sizes),
+            "smallest": int(sizes.min()),
+            "median": float(np.median(sizes)),
+            "largest": int(sizes.max()),
+        },
+    }  # fmt: skip

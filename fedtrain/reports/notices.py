@@ -37,6 +37,7 @@ def announced(
     notices = [
         *_of_the_guard(config, summary),
         *_of_privacy(summary),
+        *_of_sites(summary),
         *_of_the_loss_curve(config, run, summary, history),
     ]
     for level, text in notices:
@@ -56,6 +57,19 @@ def _of_the_guard(config: Config, summary: Metrics) -> Iterator[Notice]:
 def _of_privacy(summary: Metrics) -> Iterator[Notice]:
     if summary["privacy"] and not summary["privacy"]["protected"]:
         yield Notice(logging.WARNING, UNPROTECTED)
+
+
+def _of_sites(summary: Metrics) -> Iterator[Notice]:
+    if rounded_to := summary.get("test", {}).get("rounded_to"):
+        yield Notice(
+            logging.INFO,
+            f"A count of the test is below {rounded_to}, so it is withheld and the others are "
+            "rounded. Precision, recall and F1 are approximate for that reason.",
+        )
+    for name, site in summary.get("sites", {}).items():
+        if any(warning["code"] == "tested_on_training_rows" for warning in site["warnings"]):
+            text = f"The test is not a fair one: {name} was tested on its training rows."
+            yield Notice(logging.WARNING, text)
 
 
 def _of_the_loss_curve(

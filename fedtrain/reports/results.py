@@ -22,13 +22,13 @@ _MOST_POINTS, _MOST_FORECASTS, _MOST_CURVES, _MOST_COLUMNS = 3000, 150, 10, 15
 
 def draw(canvas: Canvas, findings: Findings) -> None:
     task, rows, tally = findings.task, findings.rows, findings.tally
-    if tally and tally.ranking and tally.calibration is not None:
+    if tally.ranking:
         _ranking_curves(canvas, task, tally.ranking, findings)
-        _calibration(canvas, task, tally.calibration)
+        _calibration(canvas, task, tally.ranking.calibration())
     # With fewer classes the page shows a table instead.
     if len(findings.test.get("confusion_matrix", ())) > 30:
         axes = canvas.new("Confusion matrix", "predicted", "true")
-        axes.imshow(findings.test["confusion_matrix"], "Blues")
+        axes.imshow(np.array(findings.test["confusion_matrix"], float), "Blues")
     if rows is None:
         return
     if isinstance(task, Regression):
@@ -54,7 +54,9 @@ def _of_first(task: Regression) -> str:
 def _ranking_curves(canvas: Canvas, task: Task, ranking: Ranking, findings: Findings) -> None:
     """Draws the commonest classes. A dot marks where the model's decision lies."""
     scores = list(findings.test["per_class"].values())
-    columns = sorted(enumerate(task.scored_classes), key=lambda pair: -scores[pair[1]]["support"])
+    # The steps of a curve would show the size of a class whose count is withheld.
+    columns = [(n, k) for n, k in enumerate(task.scored_classes) if scores[k]["support"]]
+    columns.sort(key=lambda pair: -scores[pair[1]]["support"])
     curves = {k: ranking.levels(column) for column, k in sorted(columns[:_MOST_CURVES])}
     curves = {k: levels for k, levels in curves.items() if levels.has_both}
     if not curves:
@@ -74,8 +76,8 @@ def _ranking_curves(canvas: Canvas, task: Task, ranking: Ranking, findings: Find
             color=colour,
             label=label,
         )
-        if task.decided_classes and scores[k]["tp"] + scores[k]["fp"]:
-            own = scores[k]
+        own = scores[k]
+        if task.decided_classes and None not in own.values() and own["tp"] + own["fp"]:
             roc.plot(own["fp"] / (own["fp"] + own["tn"]), own["recall"], "o", color=colour)
             precision.plot(own["recall"], own["precision"], "o", color=colour)
     precision.set_ylim(-0.03, 1.03)

@@ -57,12 +57,10 @@ def write_report(
 
 def _worst_clients(findings: Findings, summary: dict[str, Any]) -> list[list[object]]:
     """A header and up to ten rows, unless the table of the baselines shows every client."""
-    if findings.clients is None or (
-        summary["baselines"] and len(findings.clients) <= _MOST_BASELINES
-    ):
+    task, clients = findings.task, findings.clients.table
+    if clients is None or (summary["baselines"] and len(clients) <= _MOST_BASELINES):
         return []
-    task = findings.task
-    worst_first = findings.clients.sort_values(task.headline, ascending=task.higher_is_better)
+    worst_first = clients.sort_values(task.headline, ascending=task.higher_is_better)
     columns = {"client": "client", "test_examples": "test examples", **client_columns(summary)}
     rows = worst_first[:10].astype(object).where(worst_first[:10].notna(), None)[list(columns)]
     return [list(columns.values()), *rows.to_numpy().tolist()]

@@ -8,6 +8,7 @@ import statistics
 from typing import Any
 
 from fedtrain.config import Config
+from fedtrain.federation.base import Study
 from fedtrain.reports import baselines
 from fedtrain.reports.findings import Findings
 from fedtrain.runs.callbacks import Record
@@ -23,6 +24,7 @@ def summarise(
     step: int,
     exported_step: int,
     findings: Findings,
+    study: Study,
 ) -> dict[str, Any]:
     by_step = {record["step"]: record for record in history}
     privacy = by_step.get(step, {}).get("privacy")
@@ -37,7 +39,7 @@ def summarise(
         "classes": list(findings.task.classes) or None,
         "test": findings.test,
         "validation": by_step.get(exported_step, {}).get("validation"),
-        "per_client": findings.spread,
+        "per_client": findings.clients.spread,
         "baselines": baselines.summarised(findings),
         "privacy": privacy and {**privacy, "protected": run.has_secret_noise},
         "stability_guard": config.stability_guard,
@@ -51,7 +53,25 @@ def summarise(
             **{name: importlib.metadata.version(name) for name in libraries},
         },
         "timings": {"train_seconds": sum(record["seconds"] for record in history)},
+        **(_of_sites(study, findings, history) if study.site_rows else {}),
     }
+
+
+def _of_sites(study: Study, findings: Findings, history: list[Record]) -> dict[str, object]:
+    sites = {
+        site: {
+            "rows": rows,
+            "rounds": sum(site in record["sites"]["reported"] for record in history),
+            "test": findings.clients.by_site.get(site),
+            "warnings": [
+                {"code": each.code, "column": each.column or None, "text": each.text}
+                for each in study.warnings
+                if each.client == site
+            ],
+        }
+        for site, rows in study.site_rows.items()
+    }
+    return {"sites": sites, "approximate": findings.tally.uncertainties()}
 
 
 def _guarded_mean(history: list[Record], name: str) -> float | None:

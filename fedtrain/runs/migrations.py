@@ -7,11 +7,12 @@ fills in the value under which the older runs were trained. The files stay as th
 from __future__ import annotations
 
 import dataclasses
+import re
+import shutil
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from pathlib import Path
 
-if TYPE_CHECKING:
-    from fedtrain.data.dataset import Dataset
+from fedtrain.runs import storage
 
 Settings = dict[str, object]
 
@@ -44,15 +45,34 @@ def had_noise_from_seed(manifest: Mapping[str, object], version: int) -> bool:
     return version <= 2 and "agreement" not in manifest
 
 
-def data_to_continue(data: Dataset, stored_digest: str) -> Dataset:
-    """Takes the data of a run of format 1 or 2 as it is read today, and returns it as it was."""
+def continue_data(federation, stored_digest: str) -> None:  # type: ignore[no-untyped-def]  # noqa: ANN001
+    """Takes the data of a run of format 1 or 2 as it is read today, and makes it as it was."""
+    data, client = federation.data, federation.pooled
     columns = tuple(
         dataclasses.replace(c, words=_WORDS_OF_FORMAT_2) if c.kind == "text" else c
         for c in data.schema.columns
     )
-    digest = data.fingerprint
+    digest = federation.study.fingerprint
     if digest != stored_digest:  # Under pandas 2, the digest told -0.0 from 0.0.
         for part in (data.examples, data.test_examples):
             digest = digest.replace(part.fingerprint(), part.fingerprint(keeps_signs=True))
-    schema = dataclasses.replace(data.schema, columns=columns)
-    return dataclasses.replace(data, schema=schema, fingerprint=digest)
+    federation.schema = client.schema = dataclasses.replace(data.schema, columns=columns)
+    client.data = dataclasses.replace(data, schema=client.schema)
+    federation.study = dataclasses.replace(federation.study, fingerprint=digest)
+
+
+def site_folder(path: Path, studies: Path) -> list[str]:
+    """Gives each study of a site's folder a place under `studies`, and keeps the originals.
+
+    Format 2 had one export, which the next study replaced, and sent digests without a key.
+
+    Returns:
+      The digests that its audit log shows as sent.
+    """
+    if not studies.exists():
+        with storage.replacing_folder(studies) as partial:
+            for states in path.glob("states/*"):
+                shutil.copytree(states, partial / states.name / "states")
+            if (path / "export").exists():
+                shutil.copytree(path / "export", partial / "earlier/export")
+    return sorted({*re.findall(r'"digest": "([0-9a-f]{64})"', (path / "audit.jsonl").read_text())})

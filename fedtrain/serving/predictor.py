@@ -120,7 +120,8 @@ class ExportedModel:
         labels = examples.labels.take(rows, axis=0)
         task.report_unseen(labels, "the data")
         last_y = None if last is None else task.encode(last.take(rows, axis=0))
-        return scoring.test(task.encode(labels), self.logits(examples, rows), last_y)[0]
+        results = scoring.results(task.encode(labels), self.logits(examples, rows), last_y)
+        return results.metrics(with_intervals=True)
 
     def _request(self, data: object, reading: dict[str, object]) -> Request:
         settings = loading.settings_for(self.schema, self._config(reading).select(Reading))

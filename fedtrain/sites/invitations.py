@@ -60,6 +60,11 @@ class Invitation:
             raise UserError(
                 f"{path} is no invitation, or is damaged; ask the coordinator for it again."
             ) from None
+        if problem := keys.validity_problem(invitation.certificate):
+            raise UserError(
+                f"The coordinator's certificate in {path} {problem}. Ask for a new invitation, "
+                "which `fedtrain invite --renew` makes."
+            )
         if path.stat().st_mode & 0o077:
             log.warning("Other users of this machine can read the key in %s; chmod 600 it.", path)
         return invitation
@@ -112,18 +117,22 @@ class FederationFolder:
         return self._last_read[1]
 
     def invite(
-        self, address: str | None, sites: Sequence[str], revoke: Sequence[str]
+        self, address: str | None, sites: Sequence[str], revoke: Sequence[str], renew: bool
     ) -> dict[str, Path]:
         """Revokes, then adds. Returns the invitation of each of `sites`.
 
-        A site that is invited already keeps its key, unless it is also in `revoke`.
+        A site that is invited already keeps its key, unless it is also in `revoke`. To `renew` is
+        to make a new certificate, and so a new invitation for every site. Its old key is revoked.
         """
-        if not sites and not revoke:
-            raise UserError("invite needs --sites or --revoke.")
+        if not (sites or revoke or renew):
+            raise UserError("invite needs --sites, --revoke or --renew.")
         _check(self._changeable_register(address), sites, revoke)
         with self._locked():
             register = self._changeable_register(address)
-            if not self._register.exists():
+            if renew:
+                staying = [name for name in register.invited.values() if name not in revoke]
+                sites, revoke = [*dict.fromkeys([*staying, *sites])], [*staying, *revoke]
+            if renew or not self._register.exists():
                 self._make_coordinator(register.address)
             for key, name in list(register.invited.items()):
                 if name in revoke:

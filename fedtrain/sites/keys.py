@@ -46,3 +46,13 @@ def certificate(private_key: str, host: str) -> str:
         .add_extension(x509.SubjectAlternativeName([reached_as]), critical=False)
     )
     return builder.sign(key, hashes.SHA384()).public_bytes(_PEM).decode()
+
+
+def validity_problem(pem: str) -> str:
+    """Says why a certificate is not valid at this machine's time, or nothing if it is."""
+    found, now = x509.load_pem_x509_certificate(pem.encode()), datetime.datetime.now(datetime.UTC)
+    if now > found.not_valid_after_utc:
+        return f"expired on {found.not_valid_after_utc:%Y-%m-%d}"
+    if now < found.not_valid_before_utc:
+        return f"is valid only from {found.not_valid_before_utc:%Y-%m-%d}, so a clock is wrong"
+    return ""

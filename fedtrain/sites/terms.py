@@ -7,12 +7,12 @@ import json
 
 from fedtrain.config import Config
 from fedtrain.config.common import OptimizerSettings, SequenceSettings
-from fedtrain.config.sites import SITES_OWN_CODE
-from fedtrain.data.dataset import text_encoder_of
+from fedtrain.config.sites import SITES_OWN_CODE, SiteSettings
+from fedtrain.data.defaults import text_encoder_of
 from fedtrain.data.tables import sentences
 from fedtrain.runs.identity import is_code
 from fedtrain.sites.messages import Terms
-from fedtrain.system import fingerprints
+from fedtrain.system import fingerprints, refusals
 from fedtrain.version import __version__
 
 # A site takes no other option from its coordinator. None of these can name a file or any code,
@@ -20,7 +20,7 @@ from fedtrain.version import __version__
 SENT = (
     "backend", "seed", "data_seed", "label", "task", "validation_fraction", "test_fraction",
     "ignore_columns", "categorical_columns", "text_columns", "label_map", "input_shape",
-    "weight_column", "split", "folds", "fold",
+    "weight_column", "subject_column", "split", "folds", "fold",
     *(field.name for field in dataclasses.fields(SequenceSettings)),
     "baselines", "threshold", "early_stopping", "select_by", "eval_every", "positive_class",
     "model", "hidden_units", "dropout",
@@ -45,12 +45,16 @@ def digests_of(config: Config) -> dict[str, str]:
     return digests
 
 
-def terms_of(config: Config, secure_aggregation: bool) -> Terms:
+def terms_of(config: Config, settings: SiteSettings, study: str, sites: int) -> Terms:
     digests = digests_of(config)
     options = {n: v for n, v in config.applicable().items() if n in SENT and n not in digests}
     return Terms(
         version=__version__,
+        study=study,
         options=json.loads(json.dumps(options)),
         digests=digests,
-        secure_aggregation=secure_aggregation,
+        secure_aggregation=settings.secure_aggregation,
+        sites=sites,
+        min_sites=settings.min_sites or sites,
+        has_begun=refusals.are_waived(),
     )

@@ -8,19 +8,21 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, ClassVar, Self, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from fedtrain.errors import UserError
-from fedtrain.tasks.intervals import Interval
+from fedtrain.tasks import small_counts
+from fedtrain.tasks.intervals import Covariances, Interval
 from fedtrain.tasks.metrics import Metrics
 from fedtrain.tasks.moments import Moments
-from fedtrain.tasks.rankings import Ranking
+from fedtrain.tasks.rankings import Bins, Ranking, Scores
 
 if TYPE_CHECKING:
     from fedtrain.bridge import tf
+    from fedtrain.tasks.tokens import Tokenizer
 
 # Classes and texts are a categorical Series. Numeric targets and the marks of several labels are a
 # (rows, outputs) float64 array.
@@ -65,11 +67,11 @@ class Tally(abc.ABC):
 
     Attributes:
       ranking: the scores of the task's `scored_classes`, if it has any.
-      calibration: what `calibration.binned` gives for them.
+      spread: how the figures of single rows vary, which gives the intervals.
     """
 
     ranking: Ranking | None
-    calibration: np.ndarray | None
+    spread: Covariances
 
     @abc.abstractmethod
     def merge(self, other: Self) -> Self: ...
@@ -81,17 +83,36 @@ class Tally(abc.ABC):
     def intervals(self, inflation: float = 1.0) -> dict[str, Interval]:
         """95% intervals of some metrics. `inflation` rows count as one independent row."""
 
-    @abc.abstractmethod
-    def as_arrays(self, fineness: int) -> NamedArrays:
-        """The tally as a real site sends it: sums, and scores in bins of width 2 ** -fineness."""
+    def for_a_total(self, bins: Bins, is_counted: np.ndarray, keeps_spread: bool) -> Self:
+        """Returns the sums in a shape that is the same at every site, with no single row's score.
+
+        Args:
+          bins: those into which the scores go.
+          is_counted: marks one row of each subject.
+          keeps_spread: whether the total is going to give intervals.
+        """
+        ranking, spread = self.ranking, self.spread
+        return dataclasses.replace(  # type: ignore[type-var]
+            self,
+            ranking=ranking.binned(bins, is_counted) if isinstance(ranking, Scores) else None,
+            spread=spread if keeps_spread else Covariances.of(np.zeros((0, len(spread.mean)))),
+        )
+
+    def cells(self) -> np.ndarray:
+        """Returns the counts of rows that the metrics show or give away."""
+        return np.zeros(0, np.int64)
+
+    def rounded(self, min_count: int) -> Self:
+        """Returns the sums such that their metrics hide small `cells`, as `small_counts` says."""
+        return self
+
+    def fewest_rows_behind(self) -> dict[str, int]:
+        """For each metric that tells of a group smaller than all rows, the size of that group."""
+        return {}
 
     def uncertainties(self) -> dict[str, float]:
         """The most by which binning can have changed each metric that it affects."""
         return self.ranking.uncertainties() if self.ranking else {}
-
-    def uncertainty(self) -> float:
-        """That bound for AUC."""
-        return self.uncertainties().get("auc", 0.0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,12 +123,14 @@ class Task(abc.ABC):
     row for each example.
 
     Attributes:
+      label_kind: what a typed label is: a class, numbers, zeros and ones, or a text.
       headline: the metric that is shown for each validation and each client.
       gives_logits: whether the outputs become probabilities.
       has_unbounded_gradients: whether the loss's gradient by the outputs can grow without limit.
     """
 
     name: ClassVar[str]
+    label_kind: ClassVar[Literal["class", "numbers", "marks", "text"]]
     headline: ClassVar[str]
     higher_is_better: ClassVar[bool]
     gives_logits: ClassVar[bool] = True
@@ -124,6 +147,10 @@ class Task(abc.ABC):
         """Applies --positive_class, or refuses it."""
         if spelling:
             raise self._needs_classes("--positive_class")
+        return self
+
+    def reading(self, tokenizer: Tokenizer | None) -> Self:
+        """Takes the tokenizer of the model's input, for a task whose labels are tokens too."""
         return self
 
     @property
@@ -145,7 +172,7 @@ class Task(abc.ABC):
         return self
 
     @abc.abstractmethod
-    def can_predict(self, labels: Labels) -> bool:
+    def can_predict(self, labels: LabelProfile) -> bool:
         """Whether a model for this task has outputs for all of these labels."""
 
     @property
@@ -179,15 +206,16 @@ class Task(abc.ABC):
     def report_unseen(self, labels: Labels, subject: str) -> None:  # noqa: B027
         """Warns of labels that the model cannot predict, or refuses them if they are the rule."""
 
-    def class_counts(self, y: np.ndarray) -> np.ndarray:
+    def class_counts(self, labels: LabelProfile) -> np.ndarray:
+        """Returns how many of the labels are of each class."""
         return np.zeros(0, np.int64)
 
     def strata(self, y: np.ndarray) -> np.ndarray:
         """One value for each example, by which a partition tells like labels from unlike ones."""
         return y.reshape(len(y), math.prod(y.shape[1:]))[:, 0]
 
-    def class_weights(self, setting: tuple[str, ...], y: np.ndarray) -> np.ndarray:
-        """The weights that --class_weights asks for, given the training labels; empty for none."""
+    def class_weights(self, setting: tuple[str, ...], counts: np.ndarray) -> np.ndarray:
+        """Returns the weights that --class_weights asks for, given the `class_counts`."""
         if setting:
             raise self._needs_classes("--class_weights")
         return np.zeros(0, np.float32)
@@ -220,10 +248,6 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def tally(self, y: np.ndarray, outputs: np.ndarray) -> Tally: ...
 
-    @abc.abstractmethod
-    def tally_from_arrays(self, arrays: NamedArrays) -> Tally:
-        """Takes `Tally.as_arrays`, flattened. Others raise a KeyError, TypeError or ValueError."""
-
     def slices(self, rows: int) -> Iterator[slice]:
         """Scoring goes a slice at a time, which bounds the memory of double precision."""
         size = max(1, min(_ROWS_PER_TALLY, _VALUES_PER_TALLY // math.prod(self.output_shape)))
@@ -233,10 +257,14 @@ class Task(abc.ABC):
         tallies = (self.tally(y[rows], outputs[rows]) for rows in self.slices(len(y)))
         return functools.reduce(lambda a, b: a.merge(b), tallies)
 
-    def empty_tally(self) -> Tally:
+    def no_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns `y` and `outputs` for no examples."""
         spec = self.label_spec()
         y = np.zeros((0, *spec.shape[1:]), spec.dtype.name)
-        return self.tally(y, np.zeros((0, *self.output_shape), np.float32))
+        return y, np.zeros((0, *self.output_shape), np.float32)
+
+    def empty_tally(self) -> Tally:
+        return self.tally(*self.no_rows())
 
     def score(self, y: np.ndarray, outputs: np.ndarray) -> Metrics:
         return self.tally_all(y, outputs).metrics()
@@ -247,6 +275,11 @@ class Task(abc.ABC):
 
     def headline_from_ratios(self, ratios: pd.DataFrame) -> pd.Series:
         return ratios[0]
+
+    def headline_from_sums(self, sums: np.ndarray) -> float:
+        """Takes the sums of `headline_parts` over some rows."""
+        with np.errstate(all="ignore"):
+            return self.headline_from_ratios(pd.DataFrame([sums[:-1] / sums[-1]])).iloc[0]
 
     def headline_by_group(
         self, y: np.ndarray, outputs: np.ndarray, groups: pd.Categorical
@@ -299,14 +332,6 @@ class Task(abc.ABC):
         return []
 
 
-def counts_in(array: np.ndarray, *shape: int) -> np.ndarray:
-    """Checks counts that a real site has sent."""
-    counts = array.astype(np.int64, casting="safe").reshape(shape)
-    if (counts < 0).any():
-        raise ValueError("these are not counts")
-    return counts
-
-
 def per_class_scores(tp: np.ndarray, fp: np.ndarray, fn: np.ndarray) -> NamedArrays:
     """A score whose denominator is zero is 0."""
     return {
@@ -317,14 +342,25 @@ def per_class_scores(tp: np.ndarray, fp: np.ndarray, fn: np.ndarray) -> NamedArr
 
 
 def per_class_table(
-    classes: tuple[ClassName, ...], rows: int, tp: np.ndarray, fp: np.ndarray, fn: np.ndarray
+    classes: tuple[ClassName, ...], rows: int, outcomes: np.ndarray, rounded_to: int
 ) -> Metrics:
-    scores = per_class_scores(tp, fp, fn)
+    """`outcomes` has the true positives, false positives and false negatives of each class."""
+    tp, fp, fn = outcomes
+    scores = per_class_scores(*small_counts.blurred(outcomes, rounded_to))
     counts = {"support": tp + fn, "tp": tp, "fp": fp, "tn": rows - tp - fp - fn, "fn": fn}
+    columns = {key: values.tolist() for key, values in scores.items()}
+    columns |= {key: small_counts.shown(values, rounded_to) for key, values in counts.items()}
     return {
-        str(name): {key: values[k].item() for key, values in (scores | counts).items()}
+        str(name): {key: values[k] for key, values in columns.items()}
         for k, name in enumerate(classes)
     }
+
+
+def right_rows(right: int, rows: int, rounded_to: int) -> float:
+    """Returns the number of rows that are right, unless it or that of the others is small."""
+    if not small_counts.are_small([right, rows - right], rounded_to).any():
+        return right
+    return rounded_to / 2 if right < rows / 2 else rows - rounded_to / 2
 
 
 def with_row_weights(y: np.ndarray, weights: np.ndarray | None) -> np.ndarray:

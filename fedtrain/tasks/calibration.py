@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from fedtrain.tasks.metrics import mean
@@ -9,14 +11,15 @@ from fedtrain.tasks.metrics import mean
 BINS = 10
 
 
-def binned(came_true: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-    """For each column and bin: the rows, their probabilities' sum, their hits."""
-    columns = probabilities.shape[1]
-    bins = np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], probabilities)
-    places = (bins + BINS * np.arange(columns)).ravel()
-    summed = (None, probabilities.ravel(), came_true.ravel())
-    sums = [np.bincount(places, values, columns * BINS) for values in summed]
-    return np.stack(sums, axis=-1).reshape(columns, BINS, 3).astype(np.float64)
+def binned(probabilities: np.ndarray, summed: Sequence[np.ndarray | None]) -> np.ndarray:
+    """Returns for each tenth of probability its rows, their probabilities' sum and their hits.
+
+    Args:
+      probabilities: that of each row, or the mean of each group of rows.
+      summed: those three figures for each row or group. None stands for ones.
+    """
+    places = np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], probabilities)
+    return np.column_stack([np.bincount(places, values, BINS) for values in summed]).astype(float)
 
 
 def expected_error(bins: np.ndarray) -> float | None:

@@ -5,27 +5,27 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 import pandas as pd
 
+from fedtrain.answers import Part, Stays, Sums
 from fedtrain.config.options import as_mapping
 from fedtrain.errors import UserError, listing
-from fedtrain.tasks import calibration, intervals, rankings, thresholds
+from fedtrain.tasks import calibration, intervals, rankings, small_counts, thresholds
 from fedtrain.tasks.base import (
     ClassName,
     LabelProfile,
-    NamedArrays,
     Tally,
     Task,
-    counts_in,
     per_class_scores,
     per_class_table,
+    right_rows,
 )
 from fedtrain.tasks.intervals import Covariances, Interval
 from fedtrain.tasks.metrics import Metrics, finite, mean
-from fedtrain.tasks.rankings import Histogram, Scores
+from fedtrain.tasks.rankings import Bins, Histogram, Scores
 
 if TYPE_CHECKING:
     from fedtrain.bridge import tf
@@ -40,6 +40,7 @@ class Classification(Task):
     """An encoded label is its class's index. One that training never saw lies past the last."""
 
     name = "classification"
+    label_kind = "class"
     headline = "accuracy"
     higher_is_better = True
 
@@ -94,8 +95,8 @@ class Classification(Task):
         is_positive = margin >= thresholds.as_logits(self.thresholds_in_use)
         return np.where(is_positive, self.positive, 1 - self.positive)
 
-    def can_predict(self, labels: pd.Series) -> bool:
-        return bool(self.is_known(self.encode(labels)).all())
+    def can_predict(self, labels: LabelProfile) -> bool:
+        return bool(self.is_known(self._indices(list(labels.counts))).all())
 
     @property
     def num_outputs(self) -> int:
@@ -135,15 +136,15 @@ class Classification(Task):
             )
         log.warning("%s. They count as wrong.", message)
 
-    def class_counts(self, y: np.ndarray) -> np.ndarray:
-        return np.bincount(y)
+    def class_counts(self, labels: LabelProfile) -> np.ndarray:
+        indices, counts = self._indices(list(labels.counts)), list(labels.counts.values())
+        return np.bincount(indices, counts, len(self.classes)).astype(np.int64)
 
-    def class_weights(self, setting: tuple[str, ...], y: np.ndarray) -> np.ndarray:
+    def class_weights(self, setting: tuple[str, ...], counts: np.ndarray) -> np.ndarray:
         if not setting:
             return np.zeros(0, np.float32)
         if setting == ("balanced",):
-            counts = np.bincount(y, minlength=len(self.classes)).clip(1)
-            return (len(y) / (len(counts) * counts)).astype(np.float32)
+            return (counts.sum() / (len(counts) * counts.clip(1))).astype(np.float32)
         weights = np.ones(len(self.classes), np.float32)
         for name, text in as_mapping(setting).items():
             weight = pd.to_numeric(text, errors="coerce")
@@ -178,29 +179,12 @@ class Classification(Task):
         squares = ((probability - came_true) ** 2).sum(axis=1)
         if self.positive is None:
             squares += ~seen  # The model gives an unseen class the probability 0.
-            came_true = (outputs.argmax(axis=1) == y)[:, None]
-            probability = probability.max(axis=1, keepdims=True)
         return ClassificationTally(
             self,
             confusion=np.bincount(cells, minlength=rows * known).reshape(rows, known),
             sums=np.array([losses.sum(), squares.sum()]),
             spread=Covariances.of(np.stack([losses, squares, seen], axis=1)),
             ranking=_scores(y, outputs, scored, log_probabilities.max(axis=1)),
-            calibration=calibration.binned(came_true, probability),
-        )
-
-    def tally_from_arrays(self, arrays: NamedArrays) -> ClassificationTally:
-        confusion = counts_in(arrays["confusion"], -1, len(self.classes))
-        if len(confusion) < len(self.classes):
-            raise ValueError("these are not counts for this task")
-        rows = int(confusion.sum())
-        return ClassificationTally(
-            self,
-            confusion,
-            arrays["sums"].reshape(2),
-            Covariances.from_array(arrays["spread"], rows, 3),
-            Histogram.from_arrays(arrays, rows),
-            arrays["calibration"].reshape(1, calibration.BINS, 3),
         )
 
     def headline_parts(self, y: np.ndarray, outputs: np.ndarray) -> np.ndarray:
@@ -266,15 +250,15 @@ class ClassificationTally(Tally):
       confusion: a row for each true label, unseen ones last, and a column per class.
       sums: those of the rows' losses and of their Brier scores.
       spread: how those two vary, beside whether a row's label was seen in training.
-      calibration: that of the positive class, or else that of each row's likeliest one.
+      rounded_to: the k of `small_counts`.
     """
 
-    task: Classification
-    confusion: np.ndarray
-    sums: np.ndarray
-    spread: Covariances
-    ranking: Scores | Histogram
-    calibration: np.ndarray
+    task: Annotated[Classification, Stays()]
+    confusion: Annotated[np.ndarray, Sums()]
+    sums: Annotated[np.ndarray, Sums()]
+    spread: Annotated[Covariances, Sums()]
+    ranking: Annotated[Scores | Histogram, Part()]
+    rounded_to: Annotated[int, Stays()] = 1
 
     def merge(self, other: ClassificationTally) -> ClassificationTally:
         shorter, longer = sorted((self.confusion, other.confusion), key=len)
@@ -283,26 +267,38 @@ class ClassificationTally(Tally):
             longer + np.pad(shorter, ((0, len(longer) - len(shorter)), (0, 0))),
             self.sums + other.sums,
             self.spread.merge(other.spread),
-            self.ranking.merge(other.ranking),  # type: ignore[arg-type]
-            self.calibration + other.calibration,
+            self.ranking.merge(other.ranking),  # type: ignore[arg-type, union-attr]
         )
 
-    def as_arrays(self, fineness: int) -> NamedArrays:
-        assert isinstance(self.ranking, Scores)
-        return {
-            "confusion": self.confusion,
-            "sums": self.sums,
-            "spread": self.spread.as_array(),
-            "calibration": self.calibration,
-            **self.ranking.binned(fineness).as_arrays(),
-        }
+    def for_a_total(
+        self, bins: Bins, is_counted: np.ndarray, keeps_spread: bool
+    ) -> ClassificationTally:
+        sums = super().for_a_total(bins, is_counted, keeps_spread)
+        return dataclasses.replace(sums, confusion=self.cells())
 
-    def _outcomes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def cells(self) -> np.ndarray:
+        """Returns the confusion matrix, with one last row for all the unseen labels."""
+        known = len(self.task.classes)
+        return np.vstack([self.confusion[:known], self.confusion[known:].sum(axis=0)])
+
+    def rounded(self, min_count: int) -> ClassificationTally:
+        return dataclasses.replace(self, rounded_to=min_count)
+
+    def fewest_rows_behind(self) -> dict[str, int]:
+        """Where nearly all rows are of one class, every metric counts the few others."""
+        sizes = self.confusion.sum(axis=1)
+        behind = dict.fromkeys(self.metrics(), int(sizes.sum() - sizes.max()))
+        if self.task.positive is not None:  # Together these three give the whole matrix.
+            smallest = self.confusion[self.confusion > 0].min(initial=behind["f1"])
+            behind |= dict.fromkeys(("precision", "recall", "f1"), int(smallest))
+        return behind
+
+    def _outcomes(self) -> np.ndarray:
         """The true positives, false positives and false negatives of each true label."""
         unseen = (0, len(self.confusion) - len(self.task.classes))
         hits = np.pad(self.confusion.diagonal(), unseen)
         predicted = np.pad(self.confusion.sum(axis=0), unseen)
-        return hits, predicted - hits, self.confusion.sum(axis=1) - hits
+        return np.array([hits, predicted - hits, self.confusion.sum(axis=1) - hits])
 
     def _means(self) -> tuple[float | None, float | None]:
         """The loss and the Brier score."""
@@ -311,7 +307,9 @@ class ClassificationTally(Tally):
         return loss, brier
 
     def metrics(self) -> Metrics:
-        task, count, (tp, fp, fn) = self.task, int(self.confusion.sum()), self._outcomes()
+        task, count, outcomes = self.task, int(self.confusion.sum()), self._outcomes()
+        tp, fp, fn = small_counts.blurred(outcomes, self.rounded_to)
+        right = right_rows(int(outcomes[0].sum()), count, self.rounded_to)
         averaged = (
             np.flatnonzero(tp + fp + fn) if task.positive is None else np.array([task.positive])
         )
@@ -320,23 +318,27 @@ class ClassificationTally(Tally):
         return {
             "num_examples": count,
             "loss": loss,
-            "accuracy": int(tp.sum()) / count if count else None,
+            "accuracy": right / count if count else None,
             **{name: mean(values[averaged]) if count else None for name, values in scores.items()},
             **rankings.areas(self.ranking, occurring),
             "brier": brier,
-            "ece": calibration.expected_error(self.calibration),
+            "ece": calibration.expected_error(self.ranking.calibration()),
             **({} if task.threshold is None else {"threshold": task.threshold}),
             "positive_class": None if task.positive is None else task.classes[task.positive],
-            "per_class": per_class_table(task.classes, count, tp, fp, fn),
-            "confusion_matrix": self.confusion[: len(task.classes)].tolist(),
+            "per_class": per_class_table(task.classes, count, outcomes, self.rounded_to),
+            "confusion_matrix": small_counts.shown(
+                self.confusion[: len(task.classes)], self.rounded_to
+            ),
         }
 
     def intervals(self, inflation: float = 1.0) -> dict[str, Interval]:
         rows, (loss, brier) = self.confusion.sum() / inflation, self._means()
-        tp, fp, fn = (counts / inflation for counts in self._outcomes())
+        outcomes = self._outcomes()
+        tp, fp, fn = small_counts.blurred(outcomes, self.rounded_to) / inflation
+        right = right_rows(outcomes[0].sum(), self.confusion.sum(), self.rounded_to)
         found = {
             "loss": intervals.around(loss, self.spread.error_of_ratio(0, 2, rows), "log"),
-            "accuracy": intervals.of_share(tp.sum(), rows),
+            "accuracy": intervals.of_share(right / inflation, rows),
             "brier": intervals.around(brier, self.spread.error_of_ratio(1, None, rows), "log"),
         }
         if (k := self.task.positive) is not None:
@@ -379,10 +381,12 @@ def _scores(y: np.ndarray, logits: np.ndarray, scored: list[int], likeliest: np.
 
     def of_column(column: int) -> tuple[np.ndarray, np.ndarray]:
         with np.errstate(all="ignore"):
+            if column == len(scored):
+                return logits.argmax(axis=1) == y, np.exp(likeliest)
             shifted = logits[:, scored[column]].astype(np.float64) - largest
             return y == scored[column], np.exp(shifted + likeliest)
 
-    return Scores(len(scored), (of_column,))
+    return Scores(len(scored), (of_column,), has_likeliest=len(scored) > 1)
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

@@ -40,17 +40,17 @@ class Covariances:
             mean = self.mean + gap * other.count / count
         return Covariances(count, mean, self.products + other.products + between)
 
-    def as_array(self) -> np.ndarray:
-        """What a real site sends. Of too few rows that is nothing."""
-        if self.count < FEWEST_ROWS:
-            return np.zeros(0)
-        return np.concatenate([self.mean, self.products.ravel()])
+    def to_sums(self) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            products = self.products + self.count * np.outer(self.mean, self.mean)
+            return np.concatenate([[self.count], self.count * self.mean, products.ravel()])
 
-    @classmethod
-    def from_array(cls, array: np.ndarray, count: int, width: int) -> Covariances:
-        if not array.size:
-            return cls.of(np.zeros((0, width)))
-        return cls(count, array[:width], array[width:].reshape(width, width))
+    def from_sums(self, sums: np.ndarray) -> Covariances:
+        count, width, sums = int(sums[0]), len(self.mean), sums.astype(float)
+        mean, products = sums[1 : 1 + width] / max(count, 1), sums[1 + width :]
+        with np.errstate(all="ignore"):
+            products = products.reshape(width, width) - count * np.outer(mean, mean)
+        return Covariances(count, mean, products)
 
     def standard_error(self, gradient: np.ndarray, rows: float) -> float:
         """That of a function of the means over `rows` rows, by the delta method."""

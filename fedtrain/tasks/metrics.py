@@ -16,7 +16,7 @@ BUILT_IN = (
     "num_examples", "loss", "accuracy", "precision", "recall", "f1", "auc", "positive_class",
     "per_class", "confusion_matrix", "rmse", "mae", "r2", "model_fn", "pr_auc", "brier", "ece",
     "intervals", "threshold", "micro_f1", "perplexity", "num_tokens", "per_target",
-    "last_value_rmse", "last_value_accuracy", "last_value_micro_f1",
+    "last_value_rmse", "last_value_accuracy", "last_value_micro_f1", "rounded_to",
 )  # fmt: skip
 # A user's function could return these before they were built in, so its own figure wins.
 YIELDING = ("pr_auc", "brier", "ece", "threshold", "micro_f1", "perplexity", "num_tokens")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from fractions import Fraction
 
 import numpy as np
 
@@ -44,3 +45,22 @@ class Moments:
     @property
     def variance(self) -> np.ndarray:
         return self.squared_deviations / max(self.count, 1)
+
+    def to_sums(self) -> np.ndarray:
+        """Returns the count, the sums and the sums of squares as fractions, which lose no digit."""
+        means, deviations = np.ravel(self.mean), np.ravel(self.squared_deviations)
+        if not np.isfinite([means, deviations]).all():
+            return np.array([self.count, *[np.nan] * (2 * len(means))], object)
+        sums = [self.count * Fraction(mean) for mean in means.tolist()]
+        squares = [
+            Fraction(deviation) + self.count * Fraction(mean) ** 2
+            for mean, deviation in zip(means.tolist(), deviations.tolist())
+        ]
+        return np.array([self.count, *sums, *squares], object)
+
+    def from_sums(self, sums: np.ndarray) -> Moments:
+        count, shape = int(sums[0]), np.shape(self.mean)
+        totals, squares = sums[1:].reshape(2, -1)
+        means = totals / max(count, 1)
+        deviations = (squares - totals * means).astype(float).clip(0)
+        return Moments(count, means.astype(float).reshape(shape), deviations.reshape(shape))

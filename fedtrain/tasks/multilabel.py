@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
+from fedtrain.answers import Part, Stays, Sums
 from fedtrain.errors import UserError
-from fedtrain.tasks import calibration, intervals, rankings, thresholds
+from fedtrain.tasks import calibration, intervals, rankings, small_counts, thresholds
 from fedtrain.tasks.base import (
     ClassName,
     LabelProfile,
     Labels,
-    NamedArrays,
     Tally,
     Task,
-    counts_in,
     per_class_scores,
     per_class_table,
+    right_rows,
 )
 from fedtrain.tasks.intervals import Covariances, Interval
 from fedtrain.tasks.metrics import Metrics, finite, mean
@@ -35,6 +35,7 @@ class Multilabel(Task):
     """Its `classes` are the labels' names, and an encoded label is a row of zeros and ones."""
 
     name = "multilabel"
+    label_kind = "marks"
     headline = "micro_f1"
     higher_is_better = True
 
@@ -63,8 +64,8 @@ class Multilabel(Task):
     def predicted(self, outputs: np.ndarray) -> np.ndarray:
         return outputs >= thresholds.as_logits(self.thresholds_in_use)
 
-    def can_predict(self, labels: Labels) -> bool:
-        return labels.shape[1] == len(self.classes)
+    def can_predict(self, labels: LabelProfile) -> bool:
+        return np.shape(labels.moments.mean) == (len(self.classes),)
 
     @property
     def label_names(self) -> tuple[str, ...]:
@@ -75,24 +76,24 @@ class Multilabel(Task):
         return len(self.classes)
 
     def encode(self, labels: Labels) -> np.ndarray:
-        if not self.can_predict(labels):
+        if labels.shape[1] != len(self.classes):
             raise UserError(f"There are {labels.shape[1]} labels; expected {len(self.classes)}.")
         return labels.astype(np.float32)
 
-    def class_counts(self, y: np.ndarray) -> np.ndarray:
-        return y.sum(axis=0, dtype=np.float64).astype(np.int64)
+    def class_counts(self, labels: LabelProfile) -> np.ndarray:
+        return np.rint(labels.moments.mean * labels.moments.count).astype(np.int64)
 
     def strata(self, y: np.ndarray) -> np.ndarray:
         """Each combination of labels has a number of its own, which does not depend on the rows."""
         return pd.util.hash_pandas_object(pd.DataFrame(y), index=False).to_numpy()
 
-    def class_weights(self, setting: tuple[str, ...], y: np.ndarray) -> np.ndarray:
+    def class_weights(self, setting: tuple[str, ...], counts: np.ndarray) -> np.ndarray:
         if setting:
             raise UserError(
                 "--class_weights needs one class for each row. For several labels, use --threshold "
                 "or --weight_column."
             )
-        return super().class_weights(setting, y)
+        return super().class_weights(setting, counts)
 
     def label_spec(self) -> tf.TensorSpec:
         from fedtrain.bridge import tf
@@ -127,19 +128,6 @@ class Multilabel(Task):
                 np.column_stack([losses, squares, self.headline_parts(y, outputs)])
             ),
             ranking=Scores(len(self.classes), (of_label,)),
-            calibration=calibration.binned(truth, probabilities),
-        )
-
-    def tally_from_arrays(self, arrays: NamedArrays) -> MultilabelTally:
-        rows, labels = counts_in(arrays["rows"], 2), len(self.classes)
-        return MultilabelTally(
-            self,
-            rows,
-            counts_in(arrays["outcomes"], 3, labels),
-            arrays["sums"].reshape(2),
-            Covariances.from_array(arrays["spread"], int(rows[0]), 4),
-            Histogram.from_arrays(arrays, int(rows[0])),
-            arrays["calibration"].reshape(labels, calibration.BINS, 3),
         )
 
     def headline_parts(self, y: np.ndarray, outputs: np.ndarray) -> np.ndarray:
@@ -188,15 +176,16 @@ class MultilabelTally(Tally):
       outcomes: each label's true positives, false positives and false negatives.
       sums: those of the rows' losses and of their Brier scores.
       spread: how those two vary, beside the two parts of `micro_f1`.
+      rounded_to: the k of `small_counts`.
     """
 
-    task: Multilabel
-    rows: np.ndarray
-    outcomes: np.ndarray
-    sums: np.ndarray
-    spread: Covariances
-    ranking: Scores | Histogram
-    calibration: np.ndarray
+    task: Annotated[Multilabel, Stays()]
+    rows: Annotated[np.ndarray, Sums()]
+    outcomes: Annotated[np.ndarray, Sums()]
+    sums: Annotated[np.ndarray, Sums()]
+    spread: Annotated[Covariances, Sums()]
+    ranking: Annotated[Scores | Histogram, Part()]
+    rounded_to: Annotated[int, Stays()] = 1
 
     def merge(self, other: MultilabelTally) -> MultilabelTally:
         return MultilabelTally(
@@ -205,28 +194,25 @@ class MultilabelTally(Tally):
             self.outcomes + other.outcomes,
             self.sums + other.sums,
             self.spread.merge(other.spread),
-            self.ranking.merge(other.ranking),  # type: ignore[arg-type]
-            self.calibration + other.calibration,
+            self.ranking.merge(other.ranking),  # type: ignore[arg-type, union-attr]
         )
 
-    def as_arrays(self, fineness: int) -> NamedArrays:
-        assert isinstance(self.ranking, Scores)
-        return {
-            "rows": self.rows,
-            "outcomes": self.outcomes,
-            "sums": self.sums,
-            "spread": self.spread.as_array(),
-            "calibration": self.calibration,
-            **self.ranking.binned(fineness).as_arrays(),
-        }
+    def cells(self) -> np.ndarray:
+        rows, right = self.rows
+        return np.array([right, rows - right, *self.outcomes.flat, *rows - self.outcomes.sum(0)])
+
+    def rounded(self, min_count: int) -> MultilabelTally:
+        return dataclasses.replace(self, rounded_to=min_count)
 
     def metrics(self) -> Metrics:
         task, (count, right) = self.task, self.rows.tolist()
-        table = per_class_table(task.classes, count, *self.outcomes)
+        right = right_rows(right, count, self.rounded_to)
+        outcomes = small_counts.blurred(self.outcomes, self.rounded_to)
+        table = per_class_table(task.classes, count, self.outcomes, self.rounded_to)
         for scores, threshold in zip(table.values(), task.thresholds_in_use, strict=True):
             scores["threshold"] = threshold
-        by_label = per_class_scores(*self.outcomes)
-        pooled = per_class_scores(*self.outcomes.sum(axis=1))
+        by_label = per_class_scores(*outcomes)
+        pooled = per_class_scores(*outcomes.sum(axis=1))
         return {
             "num_examples": count,
             "loss": finite(self.sums[0] / count) if count else None,
@@ -235,12 +221,13 @@ class MultilabelTally(Tally):
             **{name: mean(values) if count else None for name, values in by_label.items()},
             **rankings.areas(self.ranking, task.scored_classes),
             "brier": finite(self.sums[1] / count) if count else None,
-            "ece": calibration.expected_error(self.calibration),
+            "ece": calibration.expected_error(self.ranking.calibration()),
             "per_class": table,
         }
 
     def intervals(self, inflation: float = 1.0) -> dict[str, Interval]:
-        metrics, (rows, right) = self.metrics(), self.rows / inflation
+        metrics, rows = self.metrics(), self.rows[0] / inflation
+        right = right_rows(self.rows[1], self.rows[0], self.rounded_to) / inflation
         error = self.spread.error_of_ratio
         found = {
             "loss": intervals.around(metrics["loss"], error(0, None, rows), "log"),

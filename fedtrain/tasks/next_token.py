@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 
+from fedtrain.answers import Part, Sums
 from fedtrain.tasks import intervals
-from fedtrain.tasks.base import LabelProfile, Labels, NamedArrays, Tally, Task, counts_in
+from fedtrain.tasks.base import LabelProfile, Labels, Tally, Task
 from fedtrain.tasks.classification import log_softmax, probabilities
 from fedtrain.tasks.intervals import Covariances, Interval
 from fedtrain.tasks.metrics import Metrics, finite
@@ -27,6 +28,7 @@ class NextToken(Task):
     """
 
     name = "next_token"
+    label_kind = "text"
     headline = "accuracy"
     higher_is_better = True
 
@@ -39,14 +41,15 @@ class NextToken(Task):
         """The vocabulary is that of the text column, and comes with `reading`."""
         return cls()
 
-    def reading(self, tokenizer: Tokenizer) -> NextToken:
+    def reading(self, tokenizer: Tokenizer | None) -> NextToken:
+        assert tokenizer is not None
         return NextToken((), tokenizer.unit, tokenizer.length, tokenizer.vocabulary)
 
     @property
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer(self.unit, self.length, self.vocabulary)
 
-    def can_predict(self, labels: Labels) -> bool:
+    def can_predict(self, labels: LabelProfile) -> bool:
         return True
 
     @property
@@ -104,11 +107,6 @@ class NextToken(Task):
         spread = Covariances.of(np.column_stack([losses, parts]))
         return NextTokenTally(np.array([len(y), *parts.sum(axis=0)]), float(losses.sum()), spread)
 
-    def tally_from_arrays(self, arrays: NamedArrays) -> NextTokenTally:
-        counts = counts_in(arrays["counts"], 3)
-        spread = Covariances.from_array(arrays["spread"], int(counts[0]), 3)
-        return NextTokenTally(counts, arrays["loss_sum"].item(), spread)
-
     def headline_parts(self, y: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         return np.stack([self.predicted(outputs) == y, y != PADDING], axis=1).sum(axis=2)
 
@@ -162,19 +160,14 @@ class NextTokenTally(Tally):
         are not independent, so the intervals count in sequences.
     """
 
-    counts: np.ndarray
-    loss_sum: float
-    spread: Covariances
-    ranking: None = None
-    calibration: None = None
+    counts: Annotated[np.ndarray, Sums()]
+    loss_sum: Annotated[float, Sums()]
+    spread: Annotated[Covariances, Sums()]
+    ranking: Annotated[None, Part()] = None
 
     def merge(self, other: NextTokenTally) -> NextTokenTally:
         spread = self.spread.merge(other.spread)
         return NextTokenTally(self.counts + other.counts, self.loss_sum + other.loss_sum, spread)
-
-    def as_arrays(self, fineness: int) -> NamedArrays:
-        loss_sum, spread = np.array(self.loss_sum), self.spread.as_array()
-        return {"counts": self.counts, "loss_sum": loss_sum, "spread": spread}
 
     def metrics(self) -> Metrics:
         rows, hits, count = self.counts.tolist()

@@ -6,16 +6,17 @@ AUC, average precision, their curves and the choice of a threshold all follow fr
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterable
+from typing import Annotated, NamedTuple, Self
 
 import numpy as np
-from scipy import special
 
-from fedtrain.tasks import intervals
+from fedtrain.answers import Counts, Stays, Sums
+from fedtrain.tasks import calibration, intervals
 from fedtrain.tasks.intervals import Interval
 
-_LARGEST_LOGIT = 800  # Beyond this a probability is 0 or 1 in double precision.
+# For each column of scores, the lower edges of its bins. They ascend from 0.
+Bins = tuple[np.ndarray, ...]
 
 
 class Levels(NamedTuple):
@@ -102,13 +103,23 @@ class Scores:
     """For each example and each scored class, whether it is of that class, and the probability.
 
     They are worked out for a class at a time, so a thousand classes take no more memory than one.
+
+    Attributes:
+      classes: how many classes are scored. They are the first columns.
+      has_likeliest: whether a last column has the probability of each example's likeliest class.
+        The calibration is then that column's, and not the classes'.
     """
 
-    columns: int
+    classes: int
     parts: tuple[_Part, ...]
+    has_likeliest: bool = False
+
+    @property
+    def columns(self) -> int:
+        return self.classes + self.has_likeliest
 
     def merge(self, other: Self) -> Scores:
-        return Scores(self.columns, self.parts + other.parts)
+        return dataclasses.replace(self, parts=self.parts + other.parts)
 
     def _column(self, column: int) -> tuple[np.ndarray, np.ndarray]:
         is_positive, probabilities = zip(*(part(column) for part in self.parts), strict=True)
@@ -128,63 +139,87 @@ class Scores:
     def uncertainties(self) -> dict[str, float]:
         return {}
 
-    def binned(self, fineness: int) -> Histogram:
-        """A bin is 2 ** -fineness wide in the logit, so confident scores stay apart."""
-        each = zip(*map(self._column, range(self.columns)), strict=True)
-        is_positive, probabilities = (np.stack(values, axis=1) for values in each)
-        logits = special.logit(probabilities).clip(-_LARGEST_LOGIT, _LARGEST_LOGIT)
-        bins = np.floor(logits * 2**fineness)
-        columns = np.broadcast_to(np.arange(bins.shape[1]), bins.shape)
-        cells = np.stack([columns, bins, ~is_positive, is_positive], axis=-1)
-        return Histogram.of(len(bins), cells[~np.isnan(bins)].astype(np.int64), fineness)
+    def calibration(self) -> np.ndarray:
+        each = map(self._column, _calibrated_columns(self))
+        return np.stack([calibration.binned(p, (None, p, is_true)) for is_true, p in each])
+
+    def binned(self, bins: Bins, is_counted: np.ndarray) -> Histogram:
+        """Returns the histogram of the scores. `is_counted` marks one row of each subject."""
+        subjects, rows, probabilities, unscored = [], [], [], []
+        for column, edges in enumerate(bins):
+            is_positive, scores = self._column(column)
+            is_scored = ~np.isnan(scores)
+            places = edges.searchsorted(scores[is_scored], "right") - 1
+            counted, negatives, positives, total = (
+                np.bincount(places, values[is_scored], len(edges))
+                for values in (is_counted, ~is_positive, is_positive, scores)
+            )
+            subjects.append(counted)
+            rows.append(np.column_stack([negatives, positives]))
+            probabilities.append(np.column_stack([negatives + positives, total]))
+            unscored.append((~is_scored).sum())
+        return Histogram(
+            bins,
+            self.classes,
+            self.has_likeliest,
+            np.concatenate(subjects).astype(np.int64),
+            np.concatenate(rows).astype(np.int64),
+            np.concatenate(probabilities).astype(np.float32),
+            np.array(unscored, np.int64),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Histogram:
-    """Counts of examples by their score. Those in one bin count as tied.
+    """Counts of examples by their score, as real sites give them. Those in one bin count as tied.
+
+    The arrays have a row for each bin, with one column of `Scores` after another.
 
     Attributes:
-      cells: a row of (column, bin, negatives, positives) for each bin that is not empty, in order.
+      rows: the negative and the positive examples.
+      probabilities: the number of probabilities that were added up, and their sum.
+      unscored: for each column, the examples whose score is NaN.
     """
 
-    examples: int
-    cells: np.ndarray
-    fineness: int
+    bins: Annotated[Bins, Stays()]
+    classes: Annotated[int, Stays()]
+    has_likeliest: Annotated[bool, Stays()]
+    subjects: Annotated[np.ndarray, Counts()]
+    rows: Annotated[np.ndarray, Sums(over="subjects")]
+    probabilities: Annotated[np.ndarray, Sums(over="subjects")]
+    unscored: Annotated[np.ndarray, Sums()]
 
-    @classmethod
-    def of(cls, examples: int, cells: np.ndarray, fineness: int) -> Histogram:
-        """Takes cells in any order, and adds up those of the same bin."""
-        places, indices = np.unique(cells[:, :2], axis=0, return_inverse=True)
-        counts = np.zeros((len(places), 2), np.int64)
-        np.add.at(counts, indices.reshape(-1), cells[:, 2:])
-        return cls(examples, np.hstack([places, counts]), fineness)
-
-    def as_arrays(self) -> dict[str, np.ndarray]:
-        return {"histogram": self.cells, "fineness": np.array(self.fineness)}
-
-    @classmethod
-    def from_arrays(cls, arrays: dict[str, np.ndarray], examples: int) -> Histogram:
-        cells = arrays["histogram"].reshape(-1, 4).astype(np.int64)
-        if (cells[:, 2:] < 0).any() or not cells[:, 2:].sum(axis=1).all():
-            raise ValueError("these are not counts")
-        return cls.of(examples, cells, int(arrays["fineness"].item()))
-
-    def merge(self, other: Self) -> Histogram:
-        cells = np.vstack([self.cells, other.cells])
-        return Histogram.of(self.examples + other.examples, cells, self.fineness)
+    def _places(self, column: int) -> slice:
+        first = sum(map(len, self.bins[:column]))
+        return slice(first, first + len(self.bins[column]))
 
     def levels(self, column: int) -> Levels:
-        first, end = self.cells[:, 0].searchsorted([column, column + 1])
-        bins, negatives, positives = self.cells[first:end, 1:][::-1].T.astype(np.float64)
-        if negatives.sum() + positives.sum() < self.examples:  # A score was NaN.
-            return _NO_LEVELS
-        return Levels(special.expit(bins / 2.0**self.fineness), negatives, positives)
+        """There are none if a score is NaN."""
+        rows = self.rows[self._places(column)]
+        is_used = rows.any(axis=1) & (self.unscored[column] == 0)
+        return Levels(self.bins[column][is_used][::-1], *rows[is_used][::-1].T.astype(np.float64))
+
+    def calibration(self) -> np.ndarray:
+        def of_column(column: int) -> np.ndarray:
+            places, edges = self._places(column), self.bins[column]
+            rows, (added, total) = self.rows[places], self.probabilities[places].T.astype(float)
+            # Without masks, a site leaves out the probabilities of a bin in which it has few rows.
+            centres = (edges + np.append(edges[1:], 1)) / 2
+            means = np.where(added > 0, total / np.maximum(added, 1), centres)
+            means = means * np.nan if self.unscored[column] else means
+            return calibration.binned(means, (rows.sum(1), means * rows.sum(1), rows[:, 1]))
+
+        return np.stack([of_column(column) for column in _calibrated_columns(self)])
 
     def uncertainties(self) -> dict[str, float]:
-        """The most by which the means over the columns can differ from the exact ones."""
-        each = map(self.levels, np.unique(self.cells[:, 0]))
+        """The most by which the means over the classes can differ from the exact ones."""
+        each = map(self.levels, range(self.classes))
         bounds = [levels.unknown_order() for levels in each if levels.has_both]
         return dict(zip(("auc", "pr_auc"), np.mean(bounds, axis=0).tolist())) if bounds else {}
+
+
+def _calibrated_columns(ranking: Scores | Histogram) -> Iterable[int]:
+    return [ranking.classes] if ranking.has_likeliest else range(ranking.classes)
 
 
 Ranking = Scores | Histogram

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 import pandas as pd
 
+from fedtrain.answers import Part, Stays, Sums
 from fedtrain.errors import UserError
 from fedtrain.tasks import intervals
-from fedtrain.tasks.base import LabelProfile, Labels, NamedArrays, Tally, Task, counts_in
+from fedtrain.tasks.base import LabelProfile, Labels, Tally, Task
 from fedtrain.tasks.intervals import Covariances, Interval
 from fedtrain.tasks.metrics import Metrics, finite, mean
 from fedtrain.tasks.moments import Moments
@@ -33,6 +34,7 @@ class Regression(Task):
     """
 
     name = "regression"
+    label_kind = "numbers"
     headline = "rmse"
     higher_is_better = False
     gives_logits = False
@@ -53,8 +55,8 @@ class Regression(Task):
             return cls(mean=means.item(), scale=scales.item())
         return cls((), len(means), tuple(means.tolist()), tuple(scales.tolist()), labels.names)
 
-    def can_predict(self, labels: Labels) -> bool:
-        return labels.shape[1] == self.width
+    def can_predict(self, labels: LabelProfile) -> bool:
+        return np.shape(labels.moments.mean) == (self.width,)
 
     @property
     def label_names(self) -> tuple[str, ...]:
@@ -104,15 +106,6 @@ class Regression(Task):
     def _has_intervals(self) -> bool:
         return self.width <= _MOST_TARGETS_WITH_INTERVALS
 
-    def tally_from_arrays(self, arrays: NamedArrays) -> RegressionTally:
-        names = ("mean", "squared_deviations", "squared_errors", "absolute_errors")
-        means, deviations, squared, absolute = (arrays[name].reshape(self.width) for name in names)
-        count = counts_in(arrays["count"]).item()
-        if np.any(np.array([deviations, squared, absolute]) < 0):
-            raise ValueError("these are not sums for this task")
-        spread = Covariances.from_array(arrays["spread"], count, 4 * self.width)
-        return RegressionTally(self, Moments(count, means, deviations), squared, absolute, spread)
-
     def headline_parts(self, y: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         squared_errors = (self.unscaled(outputs) - self.unscaled(y)) ** 2
         if not self.names:  # The targets of an array share one unit, so their errors are pooled.
@@ -152,13 +145,12 @@ class RegressionTally(Tally):
         squares.
     """
 
-    task: Regression
-    targets: Moments
-    squared_errors: np.ndarray
-    absolute_errors: np.ndarray
-    spread: Covariances
-    ranking: None = None
-    calibration: None = None
+    task: Annotated[Regression, Stays()]
+    targets: Annotated[Moments, Sums()]
+    squared_errors: Annotated[np.ndarray, Sums()]
+    absolute_errors: Annotated[np.ndarray, Sums()]
+    spread: Annotated[Covariances, Sums()]
+    ranking: Annotated[None, Part()] = None
 
     def merge(self, other: RegressionTally) -> RegressionTally:
         return RegressionTally(
@@ -168,16 +160,6 @@ class RegressionTally(Tally):
             self.absolute_errors + other.absolute_errors,
             self.spread.merge(other.spread),
         )
-
-    def as_arrays(self, fineness: int) -> NamedArrays:
-        return {
-            "count": np.array(self.targets.count),
-            "mean": self.targets.mean,
-            "squared_deviations": self.targets.squared_deviations,
-            "squared_errors": self.squared_errors,
-            "absolute_errors": self.absolute_errors,
-            "spread": self.spread.as_array(),
-        }
 
     @property
     def _loss_units(self) -> np.ndarray:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from typing import Annotated
 
 import numpy as np
 
+from fedtrain.answers import Counts, Part, Stays, Sums
 from fedtrain.system import mistakes, references
 from fedtrain.tasks import intervals
 from fedtrain.tasks.base import Tally, Task
@@ -17,9 +19,8 @@ from fedtrain.tasks.metrics import (
     Metrics,
     Selection,
     finite,
-    mean,
-    objective,
 )
+from fedtrain.tasks.moments import Moments
 
 _MOST_TRIED_VALUES = 2**24
 
@@ -28,6 +29,45 @@ _MOST_TRIED_VALUES = 2**24
 class ScoringSettings:
     loss: str | Callable[..., object] | None
     metrics: str | Callable[..., object] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    """A model's results on some rows. Those of several clients add up.
+
+    Attributes:
+      subjects_in_cells: what `sums.cells()` would be with one row of each subject.
+      custom_loss: the rows' losses under --loss, if that is given.
+      last_value: for a forecast, the sums of `headline_parts` if the last known label is repeated.
+      inflation: how many rows are worth one independent row, as a mean over the rows.
+      own_metrics: what --metrics gives. It needs all the rows at once, so it does not add up.
+    """
+
+    task: Annotated[Task, Stays()]
+    subjects: Annotated[np.ndarray, Counts()]
+    sums: Annotated[Tally, Part(over="subjects")]
+    subjects_in_cells: Annotated[np.ndarray | None, Sums(over="subjects")]
+    custom_loss: Annotated[Moments | None, Sums(over="subjects")]
+    last_value: Annotated[np.ndarray | None, Sums(over="subjects")]
+    inflation: Annotated[Moments, Sums(over="subjects")]
+    own_metrics: Annotated[Metrics, Stays()]
+
+    def metrics(self, with_intervals: bool = False, min_count: int = 1) -> Metrics:
+        """Returns the metrics. They give away no count of fewer than `min_count` subjects."""
+        sums, subjects = self.sums, self.subjects_in_cells
+        is_rounded = subjects is not None and min_count > 1
+        is_rounded = is_rounded and bool((np.asarray(subjects)[sums.cells() > 0] < min_count).any())
+        sums = sums.rounded(min_count) if is_rounded else sums
+        metrics = sums.metrics() | ({"rounded_to": min_count} if is_rounded else {})
+        if (losses := self.custom_loss) is not None:
+            metrics[CUSTOM_LOSS] = finite(losses.mean) if losses.count else None
+        if self.last_value is not None:
+            name = f"last_value_{self.task.headline}"
+            metrics[name] = finite(self.task.headline_from_sums(self.last_value))
+        if with_intervals:
+            found = sums.intervals(max(1.0, float(self.inflation.mean)))
+            metrics["intervals"] = {n: v for n, v in found.items() if n not in self.own_metrics}
+        return metrics | self.own_metrics
 
 
 class Scoring:
@@ -40,32 +80,38 @@ class Scoring:
 
             self._loss = Loss(task, np.zeros(0), settings.loss)
 
-    def score(self, y: np.ndarray, outputs: np.ndarray) -> Metrics:
-        metrics = self._with_custom_loss(y, outputs)
-        return metrics | self.own_metrics(y, outputs, taken=metrics)
-
-    def own_metrics(self, y: np.ndarray, outputs: np.ndarray, taken: Metrics) -> Metrics:
-        """What --metrics gives. The names in `taken` are not free."""
-        if not self._metrics or not len(y):
-            return {}
-        return self._custom_metrics(self._metrics, y, outputs, taken)
-
-    def test(
+    def results(
         self, y: np.ndarray, outputs: np.ndarray, last_y: np.ndarray | None = None
-    ) -> tuple[Metrics, Tally]:
-        """Also gives intervals. For a forecast, `last_y` has the last known label of each row."""
-        task, tally = self._task, self._task.tally_all(y, outputs)
-        metrics = self._with_custom_loss(y, outputs, tally)
-        own, inflation = self.own_metrics(y, outputs, metrics), 1.0
+    ) -> Results:
+        """For a forecast's test, `last_y` has the last known label of each row."""
+        task, last_value, inflation = self._task, None, 1.0
         if last_y is not None:
-            metrics |= last_value_metrics(task, task.tally_all(y, task.outputs_for(last_y)))
-            inflation = inflation_of(task, y, outputs)
-        ends = {name: ends for name, ends in tally.intervals(inflation).items() if name not in own}
-        return metrics | {"intervals": ends} | own, tally
+            last_value = task.headline_parts(y, task.outputs_for(last_y)).sum(axis=0, dtype=float)
+            # Forecasts that follow each other err alike, so they are worth fewer independent rows.
+            inflation = intervals.inflation_of(task.headline_parts(y, outputs)[:, 0])
+        results = Results(
+            task,
+            subjects=np.array(len(y)),
+            sums=task.tally_all(y, outputs),
+            subjects_in_cells=None,
+            custom_loss=self._custom_losses(y, outputs),
+            last_value=last_value,
+            inflation=Moments(len(y), np.array(inflation), np.zeros(())),
+            own_metrics={},
+        )
+        if not self._metrics or not len(y):
+            return results
+        own = self._custom_metrics(self._metrics, y, outputs, results.metrics())
+        return dataclasses.replace(results, own_metrics=own)
+
+    def score(self, y: np.ndarray, outputs: np.ndarray) -> Metrics:
+        return self.results(y, outputs).metrics()
 
     def objective(self, y: np.ndarray, outputs: np.ndarray) -> float | None:
         """The mean of the loss that is trained on."""
-        return objective(self._with_custom_loss(y, outputs))
+        if (losses := self._custom_losses(y, outputs)) is not None:
+            return finite(losses.mean) if losses.count else None
+        return self._task.score(y, outputs)["loss"]
 
     def try_out(self, y: np.ndarray, select_by: str | None = None) -> None:
         """Scores made-up outputs, so that a mistake in a user's function shows before training."""
@@ -77,18 +123,16 @@ class Scoring:
         if select_by:
             Selection.of(select_by).check(metrics)
 
-    def _with_custom_loss(
-        self, y: np.ndarray, outputs: np.ndarray, tally: Tally | None = None
-    ) -> Metrics:
-        metrics = (tally or self._task.tally_all(y, outputs)).metrics()
-        if self._loss:
-            from fedtrain.bridge import tf
+    def _custom_losses(self, y: np.ndarray, outputs: np.ndarray) -> Moments | None:
+        if not self._loss:
+            return None
+        from fedtrain.bridge import tf
 
-            known = self._task.is_known(y)
-            tensors = (tf.constant(values[known]) for values in (y, outputs))
-            losses = self._loss.per_example(*tensors).numpy() if known.any() else np.zeros(0)
-            metrics[CUSTOM_LOSS] = mean(losses.astype(np.float64))
-        return metrics
+        known = self._task.is_known(y)
+        tensors = (tf.constant(values[known]) for values in (y, outputs))
+        losses = self._loss.per_example(*tensors).numpy() if known.any() else np.zeros(0)
+        with np.errstate(all="ignore"):  # The losses of a model that has diverged are not finite.
+            return Moments.of(losses)
 
     def _custom_metrics(
         self, function: Callable[..., object], y: np.ndarray, outputs: np.ndarray, taken: Metrics
@@ -111,13 +155,3 @@ class Scoring:
                 raise mistakes.wrong_result(function, "--metrics", problem)
             figures[str(name)] = finite(number.item())
         return figures
-
-
-def last_value_metrics(task: Task, tally: Tally) -> Metrics:
-    """Takes the tally of the forecast that repeats the last known label."""
-    return {f"last_value_{task.headline}": tally.metrics()[task.headline]}
-
-
-def inflation_of(task: Task, y: np.ndarray, outputs: np.ndarray) -> float:
-    """Forecasts that follow each other err alike, so they are worth fewer independent rows."""
-    return intervals.inflation_of(task.headline_parts(y, outputs)[:, 0])

@@ -44,8 +44,13 @@ def before_training(task: Task, rule: str | None) -> Task:
     return task.with_thresholds(fixed)
 
 
-def chosen(task: Task, rule: str, validation: Tally, warns: bool = True) -> Task:
-    """The task with the threshold for each class that meets `rule` on the validation rows."""
+def chosen(
+    task: Task, rule: str, validation: Tally, warns: bool = True, min_count: int = 1
+) -> Task:
+    """Returns the task with a threshold for each class that meets `rule` on the validation rows.
+
+    Its warnings show no count below `min_count`.
+    """
     assert validation.ranking is not None
     thresholds = []
     for column, name in enumerate(task.decided_classes):
@@ -55,19 +60,19 @@ def chosen(task: Task, rule: str, validation: Tally, warns: bool = True) -> Task
         if lapse and warns:
             log.warning("--threshold=%s cannot be met for %r: %s.", rule, str(name), lapse)
         elif warns and rule.startswith("recall:"):
-            _warn_of_few_rows(rule, str(name), int(levels.positives.sum()))
+            _warn_of_few_rows(rule, str(name), int(levels.positives.sum()), min_count)
     return task.with_thresholds(tuple(thresholds))
 
 
-def _warn_of_few_rows(rule: str, name: str, positives: int) -> None:
+def _warn_of_few_rows(rule: str, name: str, positives: int, min_count: int) -> None:
     """The recall on new rows scatters around that on the validation rows."""
     recall = float(rule.partition(":")[2])
-    margin = 1.96 * np.sqrt(recall * (1 - recall) / positives)
+    margin = 1.96 * np.sqrt(recall * (1 - recall) / max(positives, min_count))
     if margin > _WIDEST_QUIET_MARGIN:
         log.warning(
-            "--threshold=%s rests on %d validation rows of %r, so the recall on new rows may be "
+            "--threshold=%s rests on %s validation rows of %r, so the recall on new rows may be "
             "off by %.2f; a larger --validation_fraction narrows that.",
-            rule, positives, name, margin,
+            rule, positives if positives >= min_count else "a few", name, margin,
         )  # fmt: skip
 
 
@@ -99,9 +104,9 @@ def warn_of_neglected_classes(task: Task, test: Metrics) -> None:
     neglected = {
         name: scores
         for name, scores in per_class.items()
-        if scores["support"] >= _FEWEST_TO_JUDGE
+        if (scores["support"] or 0) >= _FEWEST_TO_JUDGE
         and scores["recall"] < 0.2
-        and scores["tp"] + scores["fp"] < scores["support"] / 3
+        and (scores["tp"] or 0) + (scores["fp"] or 0) < scores["support"] / 3
     }
     rows = sum(scores["support"] for scores in neglected.values())
     if not neglected or (
@@ -116,8 +121,8 @@ def warn_of_neglected_classes(task: Task, test: Metrics) -> None:
         if task.decided_classes and name != str(task.decided_classes[0]):
             remedies[0] += f" with --positive_class={name}"
     log.warning(
-        "The model all but never predicts %s: of the %d test rows of %r it finds %d (recall %.2f). "
+        "The model all but never predicts %s: of the %d test rows of %r it finds %s (recall %.2f). "
         "If those matter, try %s.",
-        listing(neglected), scores["support"], name, scores["tp"], scores["recall"],
-        ", or ".join(remedies),
+        listing(neglected), scores["support"], name,
+        "a few" if scores["tp"] is None else scores["tp"], scores["recall"], ", or ".join(remedies),
     )  # fmt: skip

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from fedtrain import Config
 from fedtrain.data import loading
-from fedtrain.data.dataset import prepare
 from fedtrain.data.labels import read_labels
 from fedtrain.data.reading import Reading
 from tests.helpers import NO_SPLIT
+from tests.training import prepare
 
 
 def saved(data, name="t.csv"):

@@ -8,9 +8,9 @@ import pytest
 
 from fedtrain import Config, UserError
 from fedtrain.data import builtin
-from fedtrain.data.dataset import prepare
 from fedtrain.data.tables.encoding import expand
 from tests.helpers import NO_SPLIT
+from tests.training import prepare
 
 
 def load(data, **options):

@@ -2,7 +2,6 @@
 
 import datetime
 import decimal
-import functools
 
 import numpy as np
 import openpyxl
@@ -11,12 +10,9 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import fedtrain
-from fedtrain import Config, UserError
-from fedtrain.data.examples import Table
-from fedtrain.data.reading import Reading
-from fedtrain.data.tables import dates, formats
+from fedtrain import UserError
+from fedtrain.data.tables import dates
 from fedtrain.data.tables.cells import TEXT
-from fedtrain.data.tables.columns import ColumnReader
 from tests.data.helpers import cells, kinds, later, load, saved
 from tests.helpers import ROOT
 
@@ -222,26 +218,6 @@ SPELLINGS = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_the_profiles_of_parts_settle_the_formats_of_the_whole(seed):
-    rng = np.random.default_rng(seed)
-    drawn = {
-        f"c{i}": rng.choice(options, 40, p=rng.dirichlet([0.5] * len(options)))
-        for i, options in enumerate(SPELLINGS)
-    }
-    frame, settings = pd.DataFrame(drawn, dtype=TEXT), Config().select(Reading)
-
-    def profiles(rows):
-        reader = ColumnReader(Table(frame.iloc[rows], str), settings)
-        return {name: reader.profile(name) for name in frame}
-
-    parts = [profiles(rows) for rows in np.split(np.arange(40), [1, 1, 5, 20])]
-    merged = {n: functools.reduce(formats.CellProfile.merge, (p[n] for p in parts)) for n in frame}
-    assert merged == profiles(np.arange(40))
-    whole = ColumnReader(Table(frame, str), settings).formats(frame)
-    assert formats.settle(merged, settings, {}) == whole
-
-
 def test_a_stored_run_refuses_options_that_its_release_lacked():
     model = fedtrain.load_model(ROOT / "tests/runs/format-1/fedavg")
     with pytest.raises(UserError, match="--missing_values"):
@@ -252,7 +228,7 @@ def test_a_stored_run_refuses_options_that_its_release_lacked():
 
 def test_the_run_says_how_it_read_each_column():
     data = load("y;a;b;c;d;e\nu;1,5 kg;5 %;13.02.2024;1:30;x\nv;2 kg;7 %;;2:00;z\n")
-    assert [column["read_as"] for column in data.describe()["columns"]] == [
+    assert [column.format.description for column in data.schema.columns] == [
         "in kg, decimal comma", "% as a fraction, decimal comma", "dmy", "seconds, decimal comma",
         "",
     ]  # fmt: skip

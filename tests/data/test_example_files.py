@@ -7,8 +7,8 @@ from PIL import Image
 
 import fedtrain
 from fedtrain.data import spill
-from fedtrain.data.dataset import prepare
 from tests.helpers import NO_SPLIT, assert_close, is_mapped, weights
+from tests.training import prepare
 
 
 def load(data, **options):

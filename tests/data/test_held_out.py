@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import fedtrain
-from fedtrain.data.dataset import prepare
 from tests.tasks.samples import FORECAST, OTHER_BACKENDS, only, readings, tagged
+from tests.training import prepare
 
 FRAME = only(tagged(203), "rare", "site")
 

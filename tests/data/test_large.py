@@ -10,11 +10,11 @@ import pytest
 
 import fedtrain
 from fedtrain.data import spill
-from fedtrain.data.dataset import prepare
 from fedtrain.main import main
 from fedtrain.runs import spreadsheet
 from tests import pinned
 from tests.helpers import is_mapped
+from tests.training import prepare
 
 OPTIONS = {"data": "table.csv", "label": "price", "client_column": "site"}
 
@@ -50,7 +50,8 @@ def test_a_table_on_disk_is_the_table_in_memory(shrink, caplog, label):
     shrink()
     large, _ = prepare(fedtrain.Config.from_options(**options))
     assert caplog.messages == told and len(told) > 1
-    assert (large.schema, large.fingerprint) == (small.schema, small.fingerprint)
+    assert large.schema == small.schema
+    assert large.examples.fingerprint() == small.examples.fingerprint()
     np.testing.assert_array_equal(large.x, expected)
     for name in ("y", "train", "validation", "test"):
         np.testing.assert_array_equal(getattr(large, name), getattr(small, name))

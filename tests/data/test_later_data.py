@@ -12,10 +12,10 @@ import pytest
 import fedtrain
 from fedtrain import UserError
 from fedtrain.bridge import tf
-from fedtrain.data.dataset import prepare
 from fedtrain.serving.composition import composed
 from tests.data.helpers import cells, later, load, saved
 from tests.helpers import NO_SPLIT, slow
+from tests.training import prepare
 
 GERMAN = "y;price;day\nu;1.234,50;25/12/2023\nv;7,25;03/04/2023\n"
 
@@ -67,14 +67,14 @@ def test_one_odd_column_does_not_change_how_the_others_are_read():
     assert cells(later(trained, "a;b;c\n2.5;3.750;0,5\n")) == {"a": [2.5], "b": [3750], "c": [0.5]}
 
 
-def test_a_warm_start_stores_its_own_ways_of_reading():
-    earlier = load(GERMAN).schema
+def test_a_warm_start_stores_its_own_ways_of_reading(train):
+    earlier = train(data=saved(GERMAN), label="y", rounds=1, **NO_SPLIT).run_dir
     options = {
         "data": saved("y,price,day\nu,2.5,\nv,-200,\n"),
         "missing_values": "-200",
         **NO_SPLIT,
     }
-    data, _ = prepare(fedtrain.Config.from_options(**options), earlier)
+    data, _ = prepare(fedtrain.Config.from_options(warm_start=earlier, **options))
     assert cells(later(data, "price,day\n3.750,\n-200,\n"))["price"] == [3.75, None]
 
 

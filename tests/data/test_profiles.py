@@ -7,12 +7,12 @@ import pytest
 from fedtrain import Config, UserError
 from fedtrain.data import clients, loading, readers
 from fedtrain.data.clients import ClientData
-from fedtrain.data.dataset import prepare
 from fedtrain.data.labels import read_labels
 from fedtrain.data.profile import Profile
 from fedtrain.data.reading import Reading
 from fedtrain.data.schema import Schema
 from fedtrain.tasks import TASKS
+from tests.training import prepare
 
 
 def drawn_table(rng, rows=120):
@@ -34,8 +34,8 @@ def drawn_table(rng, rows=120):
 
 def typed(table):
     settings = Config(label="y", text_columns=("note",)).select(Reading)
-    examples, kinds = loading.for_training(readers.read(table, settings), settings)
-    return *read_labels(examples, settings), kinds
+    examples = loading.for_training(readers.read(table, settings), settings)
+    return *read_labels(examples, settings), examples.formats
 
 
 def assert_same_schema(ours, whole):

@@ -3,7 +3,7 @@ import pytest
 
 from fedtrain import Config, UserError
 from fedtrain.data import partitions, splits
-from fedtrain.data.dataset import prepare
+from tests.training import prepare
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -22,7 +22,8 @@ from tests.helpers import wait_for
 NAMES = ("east", "north", "south", "west")
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["fedtrain.sites.coordinator.run", "fedtrain.sites.site.run", "fedtrain.sites.site.client",
+    ["fedtrain.sites.coordinator.federation", "fedtrain.backends.federated.remote.backend",
+     "fedtrain.sites.site.run", "fedtrain.backends.federated.remote.client",
      "fedtrain.reports.charts", "fedtrain.reports.pages", "fedtrain.api", "fedtrain.main"]
 )  # fmt: skip
 
@@ -108,7 +109,10 @@ class Command:
 
 
 class Fleet:
-    """A federation in the current folder. Each site's rows are in rows/NAME.csv."""
+    """A federation in the current folder. Each site's rows are in rows/NAME.csv.
+
+    Two sites cannot mask their sums, so there both commands turn that off.
+    """
 
     def __init__(self, names=NAMES):
         self.names, self.port, self._commands = names, free_port(), []
@@ -147,6 +151,7 @@ class Fleet:
             command.kill()
 
     def _start(self, verb, name, options, change):
+        options = {"secure_aggregation": False if len(self.names) < 3 else None} | options
         flags = [f"--{k}={flag_text(v)}" for k, v in options.items() if v is not None]
         log = Path(f"{len(self._commands)}-{name}.log").absolute()
         self._commands.append(Command([verb, *flags], log, change))

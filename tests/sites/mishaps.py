@@ -1,5 +1,6 @@
 """What befalls a process of a test. Each function runs in that process, before its command."""
 
+import dataclasses
 import functools
 import os
 import signal
@@ -7,9 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from fedtrain.backends.federated.remote.client import ClientLearner
 from fedtrain.runs.recorder import Recorder
+from fedtrain.sites import wire
+from fedtrain.sites.coordinator.totals import Collector
 from fedtrain.sites.flower import server
-from fedtrain.sites.site.client import Client
 
 
 def mishap(function):
@@ -27,20 +30,18 @@ def _befall(name, arguments):
 
 
 def _after_training(then):
-    train = Client.train
-    Client.train = lambda self, question, values: then(
-        question.round, *train(self, question, values)
-    )
+    train = ClientLearner.train
+    ClientLearner.train = lambda self, question: then(question.number, train(self, question))
 
 
 @mishap
 def site_gets(number, in_round):
     """The signal comes when the round's state is on disk, but its report has not left."""
 
-    def then(round_number, report, vector):
+    def then(round_number, sums):
         if round_number == in_round:
             os.kill(os.getpid(), number)
-        return report, vector
+        return sums
 
     _after_training(then)
 
@@ -50,37 +51,43 @@ def site_waits_for(file, in_round):
     """It makes `file` with the ending .reached, and goes on once `file` itself is there."""
     from tests.helpers import wait_for
 
-    def then(round_number, report, vector):
+    def then(round_number, sums):
         if round_number == in_round:
             Path(f"{file}.reached").touch()
             wait_for(Path(file).exists)
-        return report, vector
+        return sums
 
     _after_training(then)
 
 
 @mishap
 def site_spoils_its_updates():
-    def then(round_number, report, vector):
+    """Its gate would stop a wrong shape, so that is changed afterwards."""
+    to_bytes, now = wire.Vector.to_bytes, {}
+
+    def then(round_number, sums):
+        now["round"] = round_number
         spoilt = {
-            1: vector[:-1],
-            2: vector * np.float32("nan"),
-            3: vector * np.float32(1000),
-            4: np.zeros(2**20, np.float32),
+            2: {"values": sums.values * np.float32("nan")},
+            3: {"values": sums.values * np.float32(1000)},
+            5: {"weight": 1e6},
         }
-        if round_number == 5:
-            report = report.model_copy(update={"weight": 1e6})
-        return report, spoilt.get(round_number, vector)
+        return dataclasses.replace(sums, **spoilt.get(round_number, {}))
+
+    def spoilt_bytes(vector):
+        whole = to_bytes(vector)
+        return {1: whole[:-4], 4: bytes(2**22)}.get(now.pop("round", None), whole)
 
     _after_training(then)
+    wire.Vector.to_bytes = spoilt_bytes
 
 
 @mishap
 def site_keeps_its_updates_in(file):
-    def then(round_number, report, vector):
+    def then(round_number, sums):
         with open(file, "ab") as kept:
-            kept.write(vector.tobytes())
-        return report, vector
+            kept.write(sums.values.tobytes())
+        return sums
 
     _after_training(then)
 
@@ -101,11 +108,20 @@ def coordinator_is_killed(in_round):
 @mishap
 def coordinator_keeps_requests_in(file):
     """That is every byte that a site has sent, as it is once TLS has been taken off."""
-    handle = server._Gate.once_authenticated
+    handle = server._Admission.once_authenticated
 
-    async def listening(self, request, go_on):
+    async def listening(self, request, proceed):
         with open(file, "ab") as kept:
             kept.write(request.state.protobuf_request.SerializeToString())
-        return await handle(self, request, go_on)
+        return await handle(self, request, proceed)
 
-    server._Gate.once_authenticated = listening
+    def keeping_masked_updates(self, *arguments):
+        for site, (part, masked) in stage(self, *arguments):
+            if self.question.kind == "report":
+                with open("masked", "ab") as kept:
+                    kept.write(masked)
+            yield site, (part, masked)
+
+    stage = Collector._masking_stage
+    Collector._masking_stage = keeping_masked_updates
+    server._Admission.once_authenticated = listening

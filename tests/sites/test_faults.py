@@ -29,8 +29,7 @@ def test_a_killed_site_and_a_killed_coordinator_end_on_the_unbroken_weights(
     options = {
         "backend": "fedprox", "algorithm": algorithm, "rounds": 9, "checkpoint_every": 3, **NO_SPLIT
     }  # fmt: skip
-    served = {"secure_aggregation": masked, **options}
-    coordinator = fleet.serve(mishaps.coordinator_is_killed(6), **served)
+    coordinator = fleet.serve(mishaps.coordinator_is_killed(6), **options)
     others = [fleet.join(name) for name in fleet.names[1:]]
     fleet.join("east", mishaps.site_gets(signal.SIGKILL, 2)).ends(-9)
     coordinator.says("Waiting for east to train round 2.")
@@ -38,7 +37,7 @@ def test_a_killed_site_and_a_killed_coordinator_end_on_the_unbroken_weights(
     east = fleet.join("east")
     coordinator.ends(-9)
     east.says("Waiting for the coordinator")
-    fleet.serve(**served).ends()
+    fleet.serve(**options).ends()
     for site in (east, *others):
         site.ends()
 
@@ -49,9 +48,11 @@ def test_a_killed_site_and_a_killed_coordinator_end_on_the_unbroken_weights(
 
 def test_a_frozen_site_is_left_out_until_it_is_back(new_fleet):
     fleet = new_fleet(2)
-    coordinator = fleet.serve(rounds=40, algorithm="scaffold", round_timeout=6, **NO_SPLIT)
-    east = fleet.join("east", mishaps.site_gets(signal.SIGSTOP, 2))
-    fleet.join("north", mishaps.site_waits_for("go", 4))
+    coordinator = fleet.serve(
+        rounds=40, algorithm="scaffold", round_timeout=6, min_sites=1, **NO_SPLIT
+    )
+    east = fleet.join("east", mishaps.site_gets(signal.SIGSTOP, 2), min_sites=1)
+    fleet.join("north", mishaps.site_waits_for("go", 4), min_sites=1)
     coordinator.says("east failed to train round 2 within --round_timeout=6 s")
     wait_for(Path("go.reached").exists)
     os.kill(east.pid, signal.SIGCONT)
@@ -66,10 +67,10 @@ def test_a_frozen_site_is_left_out_until_it_is_back(new_fleet):
 def test_a_masked_round_survives_the_loss_of_one_of_four_sites(new_fleet, simulate):
     fleet = new_fleet(4)
     options = {"rounds": 2, **NO_SPLIT}
-    coordinator = fleet.serve(secure_aggregation=True, round_timeout=12, **options)
-    fleet.join("west", mishaps.site_gets(signal.SIGKILL, 1))
+    coordinator = fleet.serve(min_sites=3, round_timeout=12, **options)
+    fleet.join("west", mishaps.site_gets(signal.SIGKILL, 1), min_sites=3)
     for name in fleet.names[:3]:
-        fleet.join(name)
+        fleet.join(name, min_sites=3)
     coordinator.ends(saying="The final model has not reached west")
     assert reported() == [["east", "north", "south"]] * 2
 
@@ -80,10 +81,24 @@ def test_a_masked_round_survives_the_loss_of_one_of_four_sites(new_fleet, simula
     assert_close(weights("real"), weights(simulate(algorithm=WithoutWest, **options)))
 
     # The same two commands then hand the model over.
-    coordinator = fleet.serve(secure_aggregation=True, **options)
-    fleet.join("west").ends()
+    coordinator = fleet.serve(min_sites=3, **options)
+    fleet.join("west", min_sites=3).ends()
     coordinator.ends()
     assert_close(exported_weights("sites/west"), weights("real"), atol=0)
+
+
+def test_by_default_a_total_waits_for_every_site_and_the_run_resumes(new_fleet, simulate):
+    fleet, options = new_fleet(4), {"rounds": 3, **NO_SPLIT}
+    coordinator = fleet.serve(round_timeout=1, **options)
+    others = [fleet.join(name) for name in fleet.names[:3]]
+    fleet.join("west", mishaps.site_gets(signal.SIGKILL, 2)).ends(-9)
+    coordinator.says("Waiting for west to train round 2.").kill()
+    coordinator = fleet.serve(wait_timeout=8, **options)
+    for command in (coordinator, *others):
+        command.ends(1, "west failed to join within 8 s")
+    fleet.run(**options)
+    assert reported() == [list(fleet.names)] * 3
+    assert_close(weights("real"), weights(simulate(**options)))
 
 
 def test_a_lost_link_costs_no_round(new_fleet, simulate):
@@ -126,9 +141,12 @@ def test_a_site_that_comes_back_with_other_data_or_no_state_is_refused(new_fleet
 
 def test_a_run_begins_without_a_late_site_if_min_sites_allows(new_fleet):
     fleet = new_fleet(3)
-    coordinator = fleet.serve(rounds=2, min_sites=2)
-    fleet.join("east", mishaps.site_waits_for("go", 1))
-    fleet.join("north")
+    coordinator = fleet.serve(rounds=2, min_sites=2, secure_aggregation=False)
+    weaker = {"min_sites": 2, "secure_aggregation": False}
+    fleet.join("east", secure_aggregation=False).ends(2, "join with --min_sites=2")
+    coordinator.says("east refuses totals of so few sites")
+    fleet.join("east", mishaps.site_waits_for("go", 1), **weaker)
+    fleet.join("north", **weaker)
     coordinator.says("Waiting for south to join.")
     wait_for(Path("go.reached").exists)
     fleet.join("south").ends(2, "This run began without south")
@@ -141,16 +159,16 @@ def test_nobody_waits_for_ever(new_fleet):
     fleet = new_fleet(2)
     fleet.join("east", wait_timeout=1).ends(1, "has not answered for 1 s")
     east = fleet.join("east")
-    fleet.serve(wait_timeout=3).ends(1, "north did not join within 3 s")
-    east.ends(1, "The coordinator says: north did not join")
+    fleet.serve(wait_timeout=3).ends(1, "north failed to join within 3 s")
+    east.ends(1, "The coordinator says: north failed to join")
     assert not Path("real").exists()
 
 
 def test_a_bad_update_is_dropped_and_named(new_fleet, simulate):
     fleet, options = new_fleet(2), {"rounds": 5, "update_clip_norm": 1.0, **NO_SPLIT}
-    coordinator = fleet.serve(**options)
-    fleet.join("east", mishaps.site_spoils_its_updates())
-    fleet.join("north")
+    coordinator = fleet.serve(min_sites=1, **options)
+    fleet.join("east", mishaps.site_spoils_its_updates(), min_sites=1)
+    fleet.join("north", min_sites=1)
     coordinator.ends()
     faults = (
         "has the wrong shape", "is not finite", "is too large", "is too large",
@@ -168,9 +186,9 @@ def test_a_bad_update_is_dropped_and_named(new_fleet, simulate):
 
 def test_a_site_that_is_revoked_under_way_is_shut_out_at_once(new_fleet):
     fleet = new_fleet(2)
-    coordinator = fleet.serve(rounds=4)
-    east = fleet.join("east", mishaps.site_waits_for("go", 2))
-    fleet.join("north")
+    coordinator = fleet.serve(rounds=4, min_sites=1)
+    east = fleet.join("east", mishaps.site_waits_for("go", 2), min_sites=1)
+    fleet.join("north", min_sites=1)
     wait_for(Path("go.reached").exists)
     fedtrain.invite(federation="fed", revoke="east")
     Path("go").touch()

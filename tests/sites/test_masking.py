@@ -4,22 +4,34 @@ import numpy as np
 import pytest
 from flwr.common.secure_aggregation.secaggplus_constants import Key, Stage
 
+from fedtrain.federation.base import Refused
 from fedtrain.sites.flower import masking
+from fedtrain.sites.wire import Vector
 
 
-def masked_sum(vectors, lost=(), at_stage=None, tamper=lambda part: part):
-    sites, gone = [masking.SiteMasking(number) for number in range(len(vectors))], set()
+def masked_sum(vectors, lost=(), at_stage=None, tamper=lambda part: part, min_sites=(3, 3)):
+    """`min_sites` has the coordinator's and the sites'. Returns who counted, and their refusals."""
+    sites, gone, refusals = [masking.SiteMasking(min_sites[1]) for _ in vectors], set(), []
+    digits = np.arange(2**32 - 9, 2**32, dtype="<u4")
+    own = [Vector(digits, vector) for vector in vectors]
 
     def exchange(parts):
         if next(iter(parts.values()))[Key.STAGE] == at_stage:
             gone.update(lost)
-        return {
-            n: sites[n].step(tamper(part), vectors[n] if masking.takes_vectors(part) else None)
-            for n, part in parts.items()
-            if n not in gone
-        }
+        replies = {}
+        for n, part in parts.items():
+            try:
+                if n not in gone:
+                    vector = own[n] if masking.takes_vectors(part) else None
+                    replies[n] = sites[n].step(tamper(part), vector, 1.0)
+            except Refused:
+                refusals.append(part[Key.STAGE])
+        return replies
 
-    return masking.open_sum(range(len(vectors)), exchange)
+    opened = masking.open_sum(range(len(vectors)), min_sites[0], own[0], 1.0, exchange)
+    if opened:
+        np.testing.assert_array_equal(opened[1].digits, len(opened[0]) * digits.astype(np.int64))
+    return opened and (opened[0], opened[1].floats), set(refusals)
 
 
 def vectors_of(sites):
@@ -29,21 +41,30 @@ def vectors_of(sites):
 @pytest.mark.parametrize("stage", [None, *Stage.all()])
 def test_the_sum_is_that_of_the_sites_whose_vectors_came(stage):
     vectors = vectors_of(4)
-    counted, total = masked_sum(vectors, [1], stage)
+    (counted, total), _ = masked_sum(vectors, [1], stage)
     assert counted == ([0, 1, 2, 3] if stage in (None, Stage.UNMASK) else [0, 2, 3])
     np.testing.assert_allclose(total, vectors[counted].sum(axis=0), rtol=0, atol=1e-8)
 
 
 @pytest.mark.parametrize("stage", Stage.all())
 def test_no_sum_of_two_is_opened(stage):
-    assert masked_sum(vectors_of(3), [1], stage) is None
+    assert masked_sum(vectors_of(3), [1], stage) == (None, set())
+
+
+@pytest.mark.parametrize("stage", Stage.all())
+def test_by_default_no_sum_is_opened_without_one_of_the_sites(stage):
+    assert masked_sum(vectors_of(5), [1], stage, min_sites=(5, 5)) == (None, set())
+
+
+def test_a_site_holds_the_coordinator_to_its_own_min_sites():
+    assert masked_sum(vectors_of(5), min_sites=(4, 5)) == (None, {Stage.SETUP})
 
 
 def test_a_site_refuses_a_lower_threshold():
     def lower(part):
         return part | {Key.THRESHOLD: 2} if Key.THRESHOLD in part else part
 
-    assert masked_sum(vectors_of(4), tamper=lower) is None
+    assert masked_sum(vectors_of(4), tamper=lower) == (None, {Stage.SETUP})
 
 
 def test_a_site_does_not_help_to_open_a_sum_of_two():
@@ -53,20 +74,7 @@ def test_a_site_does_not_help_to_open_a_sum_of_two():
         active = part[Key.ACTIVE_NODE_ID_LIST]
         return part | {Key.ACTIVE_NODE_ID_LIST: active[:2], Key.DEAD_NODE_ID_LIST: active[2:]}
 
-    refusals = []
-
-    class Watched(masking.SiteMasking):
-        def step(self, part, vector=None):
-            try:
-                return super().step(part, vector)
-            except ValueError:
-                refusals.append(part[Key.STAGE])
-                raise
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(masking, "SiteMasking", Watched)
-        assert masked_sum(vectors_of(4), tamper=two_only) is None
-    assert refusals == [Stage.UNMASK]
+    assert masked_sum(vectors_of(4), tamper=two_only) == (None, {Stage.UNMASK})
 
 
 def test_masks_depend_on_the_whole_seed():

@@ -23,9 +23,11 @@ from tests.helpers import ROOT
         ({"noise_seed": 1, "noise_multiplier": 1}, "serve cannot take --noise_seed"),
         ({"min_sites": 4}, "there are 3 sites"),
         ({"clients_per_round": 4}, "clients_per_round"),
-        ({"secure_aggregation": True, "aggregator": "median"}, "hides the single updates"),
-        ({"secure_aggregation": True, "clients_per_round": 2}, "needs 3 sites in each round"),
-        ({"secure_aggregation": True, "min_sites": 2}, "raise --min_sites"),
+        ({"aggregator": "median"}, "hides the single updates"),
+        ({"clients_per_round": 2}, "needs 3 sites in each total"),
+        ({"clients_per_round": 2, "secure_aggregation": False}, "with --min_sites=2"),
+        ({"stragglers": 0.3, "secure_aggregation": False}, "with --min_sites=2"),
+        ({"min_sites": 2}, "raise --min_sites"),
         ({"model": "absent.py:build"}, "absent.py"),
         ({"algorithm": "qffl", "noise_multiplier": 1, "update_clip_norm": 1}, "privacy"),
         ({"algorithm": f"{ROOT}/tests/user_algorithms.py:Absent"}, "Absent"),
@@ -42,7 +44,7 @@ def test_serve_refuses_before_it_waits(new_fleet, options, message):
 
 
 def test_a_port_that_is_taken_is_named(new_fleet):
-    port = new_fleet(2).port
+    port = new_fleet(3).port
     message = f"Cannot listen on 127.0.0.1:{port}"
     with (
         socket.create_server(("127.0.0.1", port)),

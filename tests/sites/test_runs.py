@@ -1,7 +1,7 @@
 """Whole runs across real processes, against the simulation and against scikit-learn."""
 
 import json
-import re
+import os
 import shutil
 from pathlib import Path
 
@@ -37,7 +37,7 @@ def test_sites_reach_the_simulations_weights_and_scikit_learns_figures(new_fleet
     for site in sites:
         site.says(f"Waiting for the coordinator at 127.0.0.1:{fleet.port}")
     coordinator = fleet.serve(**options)
-    sites[0].says("Round 1: asked for an update")
+    sites[0].says("Asked to train round 1")
     assert [listening_ports(site) for site in sites] == [[], [], []]
     assert listening_ports(coordinator) == [("127.0.0.1", fleet.port)]
     coordinator.ends(saying="so the AUC is within")
@@ -68,7 +68,9 @@ def test_sites_reach_the_simulations_weights_and_scikit_learns_figures(new_fleet
         assert result["test"]["intervals"][name] == pytest.approx(whole[name], abs=1e-3)
 
     clients, page = pd.read_csv("real/clients.csv"), Path("real/report.html").read_text()
-    assert list(clients.client) == list(fleet.names) and "two figures are approximate" in page
+    assert (
+        list(clients.client) == list(fleet.names) and "are approximate: the AUC is within" in page
+    )
     for name, accuracy in zip(fleet.names, clients.accuracy):
         own = fedtrain.load_model(f"sites/{name}").predict(tests[name])
         assert (own.prediction == tests[name].y).mean() == pytest.approx(accuracy)
@@ -78,9 +80,11 @@ def test_sites_reach_the_simulations_weights_and_scikit_learns_figures(new_fleet
     lines = audit("east")
     assert [line["round"] for line in lines if line["kind"] == "report"] == [1, 2, 3, 4, 5, 6]
     assert all(line["bytes"] > line["unmasked_update_bytes"] for line in lines)
-    [profile] = [line["content"] for line in lines if line["kind"] == "profile"]
-    mean_age = pd.read_csv("rows/east.csv").age.mean()
-    assert profile["columns"]["age"]["spread"]["mean"] == [pytest.approx(mean_age)]
+    assert {line["study"] for line in lines if line["question"]} == set(
+        os.listdir("sites/east/studies")
+    )
+    [sums] = {str(line["sums"].get("moments")) for line in lines if line["sums"].get("moments")}
+    assert sums == "masked"
     stored = b"".join(path.read_bytes() for path in Path("real").rglob("*") if path.is_file())
     assert b"PRIVATE KEY" not in stored
 
@@ -94,7 +98,7 @@ def test_a_value_that_one_row_holds_is_in_no_message(new_fleet):
     fleet.give("north", table(150, seed=1).assign(note="sleeps badly and feels tired"))
     change = mishaps.coordinator_keeps_requests_in("wire")
     coordinator = fleet.run(change=change, rounds=2, text_columns="note")
-    assert "east leaves out 1 row(s)" in coordinator.output
+    assert "1 row(s) are left out" in Path("1-east.log").read_text()
     wire = Path("wire").read_bytes()
     assert b"lung" in wire and b"well" in wire
     seen = wire + coordinator.output.encode() + Path("sites/east/audit.jsonl").read_bytes()
@@ -119,9 +123,7 @@ def test_only_masks_keep_an_update_out_of_the_messages(new_fleet, simulate, mask
     assert [pair.tobytes() in wire for pair in pairs] == [not masked] * len(pairs)
     if masked:
         # Without masks every value would be below 2 ** 53. With them, all 62 bits look random.
-        found = re.finditer(rb"'descr': '<i8'.*?'shape': \((\d\d+),\), } *\n", wire)
-        vectors = [np.frombuffer(wire, "<i8", int(each[1]), each.end()) for each in found]
-        assert len(vectors) == 4 * 3
+        vectors = np.split(np.fromfile("masked", "<i8"), 4 * 3)
         bits = np.concatenate(vectors)[:, None] >> np.arange(62) & 1
         assert np.abs(bits.mean(axis=0) - 0.5).max() < 6 * 0.5 / len(bits) ** 0.5
         assert {line["unmasked_update_bytes"] for line in audit("east")} == {0}
@@ -142,7 +144,7 @@ def test_a_users_code_runs_from_each_sites_own_copy(new_fleet, simulate):
     changed = code | {"algorithm": "changed.py:Witness"}
     fleet.join("east", **changed).ends(2, "--algorithm differs from the coordinator's")
     for name in fleet.names:
-        fleet.join(name, test_data="test.csv", **code)
+        fleet.join(name, test_data="test.csv", min_count=1, **code)
     coordinator.ends(saying="east has no matching copy of --algorithm")
 
     assert_close(weights("real"), weights(simulate(test_fraction=0, **options)))
@@ -150,7 +152,7 @@ def test_a_users_code_runs_from_each_sites_own_copy(new_fleet, simulate):
     chance = fedtrain.load_model("real").predict(test)["probability_well"]
     brier = metrics.brier_score_loss(test.y == "well", chance)
     assert list(pd.read_csv("real/clients.csv").own_brier) == [pytest.approx(brier, rel=1e-5)] * 2
-    assert len(list(Path("sites/east/states").glob("*/round-*.npz"))) >= 1
+    assert len(list(Path("sites/east/studies").glob("*/states/round-*.npz"))) >= 1
 
 
 def test_regression_on_arrays_with_sampling_stragglers_and_a_robust_aggregator(new_fleet, simulate):
@@ -162,10 +164,11 @@ def test_regression_on_arrays_with_sampling_stragglers_and_a_robust_aggregator(n
         "local_epochs": 3, "aggregator": "median", "server_optimizer": "adam", "label": None,
         "task": "regression", "track_global_loss": True, **NO_SPLIT,
     }  # fmt: skip
-    coordinator = fleet.serve(**options)
+    weaker = {"secure_aggregation": False, "min_sites": 3}
+    coordinator = fleet.serve(**options, **weaker)
     for number, name in enumerate(fleet.names):
         np.savez(f"{name}.npz", x=x[owner == number], y=y[owner == number])
-        fleet.join(name, data=f"{name}.npz")
+        fleet.join(name, data=f"{name}.npz", **weaker)
     coordinator.ends()
     simulated = simulate(data=(x, y, owner), partition=None, **options)
     assert_close(weights("real"), weights(simulated))
@@ -206,6 +209,34 @@ def test_private_noise_ignores_the_seed_and_a_repeated_round_spends_again(new_fl
     assert spread == pytest.approx(0.25 * 8**0.5, rel=0.15)
 
 
+def test_sampling_sites_earns_no_smaller_epsilon(new_fleet, simulate):
+    """The records say which sites were in a round."""
+    options = {"rounds": 4, "noise_multiplier": 1.0, "update_clip_norm": 0.5, **NO_SPLIT}
+    new_fleet(2).run({"min_sites": 1}, min_sites=1, clients_per_round=1, **options)
+    everyone = simulate(clients_per_round=2, **options).history[-1]["privacy"]["epsilon"]
+    assert summary("real")["privacy"]["epsilon"] == pytest.approx(everyone)
+    assert "lacks all of one client's updates" in Path("real/report.html").read_text()
+
+
+def test_each_study_keeps_its_model_and_a_sites_warnings_reach_the_report(new_fleet):
+    fleet = new_fleet(2)
+    fleet.run(rounds=1)
+    first = exported_weights("sites/east")
+    coordinator = fleet.serve(rounds=2, run_dir="second")
+    sites = [fleet.join("east", test_data="rows/east.csv"), fleet.join("north")]
+    for command in (*sites, coordinator):
+        command.ends()
+
+    studies = [json.loads(Path(run, "run.json").read_text()) for run in ("real", "second")]
+    studies = [f"sites/east/studies/{each['agreement']['run_id']}" for each in studies]
+    assert_close(exported_weights(studies[0]), first, atol=0)
+    assert_close(exported_weights(studies[1]), weights("second"), atol=0)
+    assert_close(exported_weights("sites/east"), weights("second"), atol=0)
+    codes = [[w["code"] for w in site["warnings"]] for site in summary("second")["sites"].values()]
+    assert codes == [["tested_on_training_rows"], []]
+    assert "east was tested on its training rows" in Path("second/report.html").read_text()
+
+
 def test_a_run_of_format_2_continues_with_its_sites_folders(new_fleet):
     fleet = new_fleet(2)
     shutil.copytree(ROOT / "tests/runs/format-2/served", ".", dirs_exist_ok=True)
@@ -215,7 +246,12 @@ def test_a_run_of_format_2_continues_with_its_sites_folders(new_fleet):
         pd.testing.assert_frame_equal(predicted, pd.read_csv(expected), atol=1e-5)
 
     assert_predicts("real.csv")
+    shutil.copytree("real/export", "sites/east/export")  # That release kept the latest one there.
     coordinator = fleet.run(algorithm="scaffold", rounds=5)
     assert_predicts("real-continued.csv")
     factor = summary("real")["guard_factor"]
     assert 0 < factor < 1 and f"scaled the gradients by {factor:.3g}" in coordinator.output
+    assert_close(exported_weights("sites/east"), weights("real"), atol=0)
+    earlier = fedtrain.load_model("sites/east/studies/earlier").predict("rows/east.csv")
+    pd.testing.assert_frame_equal(earlier, pd.read_csv("real.csv"), atol=1e-5)
+    assert len(list(Path("sites/east/states").glob("*/*.npz"))) == 2

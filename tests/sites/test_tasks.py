@@ -29,7 +29,7 @@ def test_several_labels_with_weights(new_fleet, simulate, label):
     fleet = filled(new_fleet(2), lambda seed: only(tagged(80, seed), *label.split(","), "w"))
     options = {"label": label, "weight_column": "w", "rounds": 3, "validation_fraction": 0}
     only(tagged(90, 7), *label.split(",")).to_csv("test.csv", index=False)
-    fleet.run({"test_data": "test.csv"}, **options)
+    fleet.run({"test_data": "test.csv", **ALL_NAMED}, **options)
     assert_close(weights("real"), weights(simulate(test_fraction=0, **options)))
     expected = fedtrain.load_model("sites/east").evaluate("test.csv")
     for name in {"loss", "micro_f1", "rmse", "ece"} & set(expected):
@@ -55,8 +55,8 @@ def test_sites_whose_rows_are_not_equally_far_apart_are_named(new_fleet):
     fleet = filled(new_fleet(2), lambda seed: readings(200, "a").drop(columns="site")[:: 1 + seed])
     coordinator = fleet.serve(label="level", time_column="when", window=4)
     sites = [fleet.join(name) for name in fleet.names]
-    for command in (coordinator, *sites):
-        command.ends(2, "1:00:00 at east, 2:00:00 at north")
+    coordinator.ends(2, "is 1:00:00 at east but 2:00:00 at north")
+    assert "1:00:00" not in sites[1].ends(2, "is 2:00:00 here").output
 
 
 @pytest.mark.parametrize(
@@ -65,14 +65,15 @@ def test_sites_whose_rows_are_not_equally_far_apart_are_named(new_fleet):
 def test_tokens_equal_the_simulation(new_fleet, simulate, make, own):
     fleet = filled(new_fleet(2), lambda seed: make(40, seed).drop(columns="site"))
     options = {"model": "gru", "hidden_units": 8, "rounds": 2, **NO_SPLIT, **own}
-    fleet.run(ALL_NAMED, **options)
+    fleet.run(ALL_NAMED | {"share_values": "text"}, **options)
     assert_close(weights("real"), weights(simulate(**options)))
 
 
 def test_a_word_of_one_long_text_is_never_sent(new_fleet):
     texts = ["the dog ran"] * 60 + ["the secret dog " * 90]
     fleet = filled(new_fleet(2), lambda seed: pd.DataFrame({"text": texts}))
-    fleet.run(label=None, model="gru", hidden_units=8, rounds=1, tokens="words", **LANGUAGE)
+    options = {"label": None, "model": "gru", "hidden_units": 8, "rounds": 1, "tokens": "words"}
+    fleet.run({"share_values": "text"}, **options, **LANGUAGE)
     assert "dog" in str(audit("east")) and "secret" not in str(audit("east"))
     assert summary("real")["data"]["vocabulary"] == 3 and summary("real")["test"]["perplexity"] > 1
 

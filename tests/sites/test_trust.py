@@ -13,11 +13,12 @@ from flwr.proto.fleet_pb2 import ActivateNodeRequest
 from flwr.superlink.routers.fleet.router import router
 
 import fedtrain
+from fedtrain.config.sites import SiteSettings
 from fedtrain.sites import keys
 from fedtrain.sites.flower.link import Link
 from fedtrain.sites.flower.server import serving
 from fedtrain.sites.invitations import FederationFolder, Invitation
-from fedtrain.sites.messages import Done, Notice, Terms
+from fedtrain.sites.messages import Notice, Reply, Terms
 from fedtrain.sites.site.policy import Policy
 
 EAST = Path("fed/invitations/east.json")
@@ -29,10 +30,10 @@ def fleet(new_fleet):
 
 
 @pytest.fixture
-def mailroom(fleet):
+def queue(fleet):
     folder = FederationFolder("fed")
-    with serving(folder, folder.register().address) as mailroom:
-        yield mailroom
+    with serving(folder, folder.register().address) as queue:
+        yield queue
 
 
 def join(invitation=EAST):
@@ -40,10 +41,10 @@ def join(invitation=EAST):
 
 
 @contextlib.contextmanager
-def connected(mailroom, invitation=EAST):
+def connected(queue, invitation=EAST):
     with contextlib.closing(Link(Invitation.read(invitation), 5)) as link:
         link.connect()
-        assert mailroom.next_event(5).site == invitation.stem
+        assert queue.next_event(5).site == invitation.stem
         yield link
 
 
@@ -53,15 +54,15 @@ def test_secrets_are_for_their_owner_alone(fleet):
     assert {stat.S_IMODE(path.stat().st_mode) for path in secrets} == {0o600}
 
 
-def test_a_stranger_is_refused(mailroom, caplog):
+def test_a_stranger_is_refused(queue, caplog):
     forged = json.loads(EAST.read_text()) | {"private_key": keys.new_private_key()}
     Path("forged.json").write_text(json.dumps(forged))
     with pytest.raises(fedtrain.UserError, match="this key is not invited"):
         join("forged.json")
-    assert "whose key is not invited" in caplog.text and not mailroom.has_events
+    assert "whose key is not invited" in caplog.text and not queue.has_events
 
 
-def test_a_sites_public_key_is_no_use_without_its_private_one(mailroom):
+def test_a_sites_public_key_is_no_use_without_its_private_one(queue):
     invitation = Invitation.read(EAST)
     with contextlib.closing(Link(invitation, 5)) as link:
         [signer] = link.client._interceptors
@@ -71,36 +72,36 @@ def test_a_sites_public_key_is_no_use_without_its_private_one(mailroom):
         )
         with pytest.raises(httpx.HTTPStatusError, match="401"):
             link.client.ActivateNode(request)
-    assert not mailroom.has_events
+    assert not queue.has_events
 
 
-def test_a_revoked_site_is_refused_until_it_has_a_new_invitation(mailroom):
+def test_a_revoked_site_is_refused_until_it_has_a_new_invitation(queue):
     old = EAST.rename("old.json")
     fedtrain.invite(federation="fed", revoke="east", sites="east")
     with pytest.raises(fedtrain.UserError, match="refuses east: its invitation is revoked"):
         join(old)
-    with connected(mailroom) as link:
+    with connected(queue) as link:
         assert link.node.node_id
 
 
 def test_a_wrong_coordinator_is_refused_before_anything_is_sent(fleet):
     fedtrain.invite(federation="other", address=f"127.0.0.1:{fleet.port}", sites="east")
     folder = FederationFolder("other")
-    with serving(folder, folder.register().address) as mailroom:
+    with serving(folder, folder.register().address) as queue:
         with pytest.raises(fedtrain.UserError, match="is not the coordinator of this invitation"):
             join()
-        assert not mailroom.has_events and Path("site/audit.jsonl").read_text() == ""
+        assert not queue.has_events and Path("site/audit.jsonl").read_text() == ""
 
 
-def test_the_port_serves_nothing_but_the_fleet(fleet, mailroom):
+def test_the_port_serves_nothing_but_the_fleet(fleet, queue):
     """Even an invited site, with a good signature, gets no code and registers nobody."""
     shut = {route.path for route in router.routes if "fab" in route.path or "reg" in route.path}
     assert len(shut) >= 2
     others = {"/", "/docs", "/openapi.json", "/health", "/v1/control/start-run", "/v1/runtime/x"}
-    with connected(mailroom) as link:
+    with connected(queue) as link:
         signed = []
         link.client._client.event_hooks["request"].append(signed.append)
-        mailroom.send({"east": Notice(text="Hello.").parcel()}, 0)
+        queue.send({"east": Notice(text="Hello.").payload()}, 0)
         link.receive()
         headers = {name: value for name, value in signed[0].headers.items() if "flwr" in name}
         assert headers
@@ -114,18 +115,18 @@ def test_the_port_serves_nothing_but_the_fleet(fleet, mailroom):
             assert not plain.recv(100).startswith(b"HTTP")
 
 
-def test_a_site_cannot_answer_in_anothers_place(mailroom):
-    with connected(mailroom) as east, connected(mailroom, EAST.with_stem("north")) as north:
-        tickets = mailroom.send({"east": Notice(text="Hello.").parcel()}, 0)
+def test_a_site_cannot_answer_in_anothers_place(queue):
+    with connected(queue) as east, connected(queue, EAST.with_stem("north")) as north:
+        tickets = queue.send({"east": Notice(text="Hello.").payload()}, 0)
         east.receive()
         north.question = east.question
-        north.reply(Done().parcel(b"north"))
-        assert not mailroom.has_events
-        east.reply(Done().parcel(b"east"))
-        assert mailroom.next_event(5)[:3] == ("east", tickets["east"], Done().parcel(b"east"))
+        north.reply(Reply().payload(b"north"))
+        assert not queue.has_events
+        east.reply(Reply().payload(b"east"))
+        assert queue.next_event(5)[:3] == ("east", tickets["east"], Reply().payload(b"east"))
 
 
-def test_a_clock_that_is_ahead_gets_a_plain_message(mailroom, monkeypatch):
+def test_a_clock_that_is_ahead_gets_a_plain_message(queue, monkeypatch):
     import datetime
 
     from flwr.supernode import node_auth_http_interceptor as signing
@@ -147,14 +148,26 @@ def test_a_clock_that_is_ahead_gets_a_plain_message(mailroom, monkeypatch):
     ],
 )
 def test_a_site_takes_no_code_and_no_path_from_its_coordinator(options, message):
-    terms = Terms(
-        version=fedtrain.__version__, options=options, digests={}, secure_aggregation=False
-    )
     with pytest.raises(fedtrain.UserError, match=message):
-        Policy({"data": "iris"}, needs_masks=False).config_under(terms)
+        Policy({"data": "iris"}, SiteSettings()).config_under(terms(options=options))
 
 
-def test_a_site_may_insist_on_masks():
-    terms = Terms(version=fedtrain.__version__, options={}, digests={}, secure_aggregation=False)
-    with pytest.raises(fedtrain.UserError, match="does not mask the updates"):
-        Policy({"data": "iris"}, needs_masks=True).config_under(terms)
+def terms(**changes):
+    usual = {"options": {}, "digests": {}, "secure_aggregation": True, "sites": 5, "min_sites": 5}
+    return Terms(version=fedtrain.__version__, study="0" * 16, **usual | changes)
+
+
+@pytest.mark.parametrize(
+    "study, own, message",
+    [
+        ({"secure_aggregation": False}, {}, "does not mask its sums"),
+        ({"min_sites": 4}, {}, "as few as 4 sites, and this site needs 5"),
+        ({"min_sites": 3}, {"min_sites": 4}, "as few as 3 sites, and this site needs 4"),
+        ({}, {"min_sites": 6}, "this site needs 6"),
+    ],
+)
+def test_a_site_refuses_a_study_that_is_weaker_than_its_own_flags(study, own, message):
+    with pytest.raises(fedtrain.UserError, match=message):
+        Policy({"data": "iris"}, SiteSettings(**own)).config_under(terms(**study))
+    weaker = SiteSettings(secure_aggregation=False, min_sites=3)
+    assert Policy({"data": "iris"}, weaker).config_under(terms(**study)).data == "iris"

@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from fedtrain import answers
+from fedtrain.federation import score_bins
 from tests.helpers import slow
 
 # Each backend that is not the quick one, with flags that make it a short run.
@@ -68,3 +70,32 @@ def verses(rows=80, seed=0):
 
 
 LANGUAGE = {"task": "next_token", "text_columns": "text", "sequence_length": 12}
+
+
+def total_in_bins(parts, min_count=None):
+    """Adds up the metric sums of several sites by what they declare, as a coordinator would.
+
+    Without a `min_count`, the bins are so fine that hardly any holds two scores.
+    """
+
+    def in_bins(part, bins):
+        scores = part.ranking
+        rows = len(scores.parts[0](0)[0]) if scores else 0
+        return part.for_a_total(bins, np.ones(rows, bool), keeps_spread=True)
+
+    def count(bins):
+        return sum(in_bins(part, bins).ranking.subjects for part in parts)
+
+    ranking = parts[0].ranking
+    bins = (np.arange(2**18) / 2**18,) * ranking.columns if ranking else ()
+    if ranking and min_count:
+        bins = score_bins.find(count, ranking.columns, (), min_count)
+    sent = [list(answers.fields(in_bins(part, bins), over=("subjects",))) for part in parts]
+    total = {}
+    for fields in zip(*sent):
+        first, values = fields[0], [field.value for field in fields]
+        if isinstance(first.value, answers.Summable):
+            total[first.path] = first.value.from_sums(sum(value.to_sums() for value in values))
+        elif not isinstance(first.rule, answers.Stays):
+            total[first.path] = sum(values)
+    return answers.replaced(in_bins(parts[0], bins), total)

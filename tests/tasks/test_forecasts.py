@@ -7,10 +7,10 @@ from sklearn import metrics
 
 import fedtrain
 from fedtrain.bridge import tf
-from fedtrain.data.dataset import prepare
 from fedtrain.data.tables import times
 from tests.helpers import MODELS, NO_SPLIT, assert_close, exported_weights, slow
 from tests.tasks.samples import FORECAST, OTHER_BACKENDS, readings
+from tests.training import prepare
 
 
 def prepared(frame, **options):
@@ -37,7 +37,10 @@ def test_no_window_crosses_a_client_or_a_gap_and_the_rows_may_come_in_any_order(
         [10.5, 11.5, 13.5],
     ]
     assert data.x.shape == (13, 2) and data.schema.input_shape == (2, 2)
-    assert data.fingerprint == prepared(frame, window=2, ahead=2, **NO_SPLIT).fingerprint
+    assert (
+        data.examples.fingerprint()
+        == prepared(frame, window=2, ahead=2, **NO_SPLIT).examples.fingerprint()
+    )
 
 
 def test_the_latest_rows_are_held_out_and_nothing_of_them_is_in_the_encoding():

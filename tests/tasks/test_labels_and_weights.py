@@ -6,9 +6,9 @@ from scipy import special
 from sklearn import linear_model, metrics
 
 import fedtrain
-from fedtrain.data.dataset import prepare
 from tests.helpers import NO_SPLIT, assert_close, weights
 from tests.tasks.samples import OTHER_BACKENDS, only, tagged
+from tests.training import prepare
 
 LABELS = ["calm", "loud", "rare"]
 FULL_STEP = {"batch_size": 0, "optimizer": "sgd", "learning_rate": 0.5, "clip_norm": 0, **NO_SPLIT}

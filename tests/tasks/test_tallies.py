@@ -11,6 +11,7 @@ from sklearn import calibration, metrics
 
 from fedtrain.tasks import Classification, Multilabel, NextToken, Regression
 from fedtrain.tasks.scoring import Scoring, ScoringSettings
+from tests.tasks.samples import total_in_bins
 
 
 def binary(rng, rows):
@@ -135,7 +136,7 @@ def assert_alike(ours, theirs):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(3))
-def test_tallies_merge_to_the_whole_and_travel_as_arrays(kind, seed):
+def test_tallies_merge_to_the_whole_and_add_up_as_sums(kind, seed):
     rng = np.random.default_rng(seed)
     task, y, outputs = kind(rng, 240)
     whole = task.tally(y, outputs)
@@ -143,11 +144,7 @@ def test_tallies_merge_to_the_whole_and_travel_as_arrays(kind, seed):
     here, sent = (
         [task.tally(y[p], outputs[p]) for p in np.split(rng.permutation(240), c)] for c in cuts
     )
-    sent = [
-        task.tally_from_arrays({k: v.ravel() for k, v in t.as_arrays(16).items()}) for t in sent
-    ]
-    for parts in (here, sent):
-        merged = functools.reduce(lambda a, b: a.merge(b), parts)
+    for merged in (functools.reduce(lambda a, b: a.merge(b), here), total_in_bins(sent)):
         assert_alike(merged.metrics(), whole.metrics())
         assert_alike(merged.intervals(), whole.intervals())
 
@@ -199,7 +196,7 @@ def test_the_intervals_of_a_forecast_allow_for_errors_that_follow_each_other():
 
     def draw():
         errors = signal.lfilter([0.6], [1, -0.8], rng.normal(size=2100))[100:, None].astype("f4")
-        return scoring.test(0 * errors, errors, last_y=errors)[0]["intervals"]
+        return scoring.results(0 * errors, errors, errors).metrics(with_intervals=True)["intervals"]
 
     found = coverage(draw, {"loss": 1, "rmse": 1, "mae": np.sqrt(2 / np.pi)}, 800)
     assert len(found) == 3 and all(0.92 <= share <= 0.98 for share in found.values()), found

@@ -10,11 +10,11 @@ from scipy import special
 import fedtrain
 from fedtrain import models
 from fedtrain.bridge import tf
-from fedtrain.data.dataset import prepare
 from fedtrain.data.tables.encoding import Encoder
 from fedtrain.models import inspection
 from tests.helpers import MODELS, NO_SPLIT, assert_close, exported_weights, slow, weights
 from tests.tasks.samples import LANGUAGE, OTHER_BACKENDS, sentences, verses
+from tests.training import prepare
 
 BIGRAMS = {"model": f"{MODELS}:bigrams", "task": "next_token", "text_columns": "text"}
 FULL_STEP = {"batch_size": 0, "optimizer": "sgd", "learning_rate": 2, **NO_SPLIT}

@@ -15,12 +15,12 @@ from fedtrain.backends.estimator.training import Training
 from fedtrain.backends.estimator.variables import from_groups
 from fedtrain.bridge import tf
 from fedtrain.bridge.estimator import without_deprecation_warnings
-from fedtrain.config import Config
-from fedtrain.data.dataset import Dataset
 from fedtrain.data.loading import raw_inputs
 from fedtrain.data.schema import ARRAY_KEY
 from fedtrain.data.tables.encoding import raw_specs
 from fedtrain.errors import UserError, first_line
+from fedtrain.federation.base import Federation
+from fedtrain.federation.local_model import LocalModel
 from fedtrain.runs.checkpoints import Checkpoint
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.recorder import Recorder
@@ -32,7 +32,8 @@ from fedtrain.trainer import Backend
 
 class EstimatorBackend(Backend):
     @without_deprecation_warnings()
-    def __init__(self, config: Config, data: Dataset) -> None:
+    def __init__(self, federation: Federation) -> None:
+        config, data = federation.config, federation.data
         self._cluster = spec.from_environment(config)
         if not self._cluster and (config.num_workers or config.num_ps):
             config = config.with_defaults(num_workers=1, num_ps=1)
@@ -119,6 +120,9 @@ class EstimatorBackend(Backend):
         )
 
     @without_deprecation_warnings()
-    def servable(self, checkpoint: Checkpoint) -> Servable:
+    def trained_model(
+        self, run: RunDirectory, checkpoint: Checkpoint
+    ) -> tuple[Servable, LocalModel]:
         self._graph.load(from_groups(checkpoint.groups))
-        return self._graph.servable()
+        servable = self._graph.servable()
+        return servable, LocalModel(run, servable)

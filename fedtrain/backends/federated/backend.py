@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
-
-import pandas as pd
 
 from fedtrain.algorithms import catalog
 from fedtrain.algorithms.base import Algorithm
@@ -14,25 +13,27 @@ from fedtrain.backends.cluster import spec
 from fedtrain.backends.cluster.job import Job, refuse_closures
 from fedtrain.backends.cluster.supervisor import run_tasks
 from fedtrain.backends.federated import baselines, compatibility, finetuning, personal
+from fedtrain.backends.federated.baselines import BaselineSettings
 from fedtrain.backends.federated.engines.base import Engine
 from fedtrain.backends.federated.engines.compiled import CompiledEngine
 from fedtrain.backends.federated.learner import FederatedData, Learner
 from fedtrain.backends.federated.loop import LoopSettings, RoundLoop
 from fedtrain.config import Config
-from fedtrain.data.dataset import Dataset
 from fedtrain.errors import UserError
+from fedtrain.federation.base import Federation
+from fedtrain.federation.local_model import ClientOutputs, LocalModel
 from fedtrain.runs import noise_key
 from fedtrain.runs.checkpoints import Checkpoint
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.recorder import Recorder
 from fedtrain.serving.export import Servable
-from fedtrain.serving.testing import ClientOutputs
 from fedtrain.system.signals import StopSignals
 from fedtrain.trainer import Backend
 
 
 class FederatedBackend(Backend):
-    def __init__(self, config: Config, data: Dataset) -> None:
+    def __init__(self, federation: Federation) -> None:
+        config, data = federation.config, federation.data
         self._cluster = spec.from_environment(config)
         self._on_cluster = bool(self._cluster or config.num_workers)
         if self._on_cluster:
@@ -75,37 +76,29 @@ class FederatedBackend(Backend):
 
         return TffEngine(self.learner, self._computations)
 
-    def servable(self, checkpoint: Checkpoint) -> Servable:
-        learner = self.learner
-        with self._models(checkpoint) as models:
-            learner.network.set_weights(models.averaged)
-        servable = Servable.of_keras(learner.network.model, learner.schema)
-        names = tuple(layer.name for layer in learner.local_layers)
-        return dataclasses.replace(servable, local_layers=names)
-
-    def client_outputs(self, checkpoint: Checkpoint) -> ClientOutputs:
-        data, own_layers, finetuned, validation = self._data, None, None, None
-        clients = data.client_numbers(data.test_owners, len(data.test))
-        with self._models(checkpoint) as models:
-            if self.learner.local_layers:
-                own_layers = models.outputs(data.test_x, data.test, clients)
-                owners = self.learner.data.validation_clients
-                validation = models.outputs(data.x, data.validation, owners)
-            if self.config.finetune_epochs and data.test_owners is not None:
-                finetuned = finetuning.outputs(self.learner, data, models)
-        return ClientOutputs(own_layers, finetuned, validation)
-
-    def baselines(self) -> dict[str, pd.Series]:
-        settings = self.config.select(baselines.BaselineSettings)
-        return baselines.scores(self.learner, self._data, settings)
-
-    @contextlib.contextmanager
-    def _models(self, checkpoint: Checkpoint) -> Iterator[personal.Models]:
-        learner = self.learner
-        with contextlib.closing(learner.client_states(checkpoint.path.parent)) as states:
+    def trained_model(
+        self, run: RunDirectory, checkpoint: Checkpoint
+    ) -> tuple[Servable, LocalModel]:
+        learner, data = self.learner, self._data
+        with contextlib.closing(learner.client_states(run.checkpoints)) as states:
             if learner.local_layers:
                 checkpoint.load_client_states(states)
-            yield learner.personal_models(tuple(checkpoint.groups["weights"]), states)
+            models = learner.personal_models(tuple(checkpoint.groups["weights"]), states)
+            by_client = self._client_outputs(models)
+        servable, settings = learner.servable(models.averaged), self.config.select(BaselineSettings)
+        train_baselines = functools.partial(baselines.scores, learner, data, settings)
+        return servable, LocalModel(run, servable, by_client, train_baselines)
+
+    def _client_outputs(self, models: personal.Models) -> ClientOutputs:
+        data, test, validation, finetuned = self._data, None, None, None
+        if self.learner.local_layers:
+            clients = data.client_numbers(data.test_owners, len(data.test))
+            test = models.outputs(data.test_x, data.test, clients)
+            owners = self.learner.data.validation_clients
+            validation = models.outputs(data.x, data.validation, owners)
+        if self.config.finetune_epochs and data.test_owners is not None:
+            finetuned = finetuning.outputs(self.learner, data, models)
+        return ClientOutputs(test, validation, finetuned)
 
 
 def _portable(config: Config) -> Config:

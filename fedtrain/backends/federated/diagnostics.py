@@ -1,4 +1,4 @@
-"""Figures about a round that training itself does not need."""
+"""Figures about a simulated round that training itself does not need."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from fedtrain.backends.federated.variables import Subset
 from fedtrain.bridge import Arrays, graphs, layers, tf
 from fedtrain.bridge.randomness import FixedDraws
 from fedtrain.data.tables.encoding import expand
+from fedtrain.runs.callbacks import Record
 from fedtrain.runs.client_states import ClientStates
 from fedtrain.tasks.metrics import finite
 
@@ -28,6 +29,8 @@ class DiagnosticsSettings:
 
 
 class Diagnostics:
+    """The `Observer` of a simulation."""
+
     def __init__(self, learner: Learner, settings: DiagnosticsSettings) -> None:
         self._learner = learner
         self._settings = settings
@@ -36,10 +39,19 @@ class Diagnostics:
             block = learner.blocks.block_spec
             self._gradient = graphs.trace(self._summed_gradient, block.x, block.y)
 
-    def traffic(self, plan: Round) -> dict[str, int | None]:
-        """The payload that real clients would exchange with the server, without any protocol's."""
+    def figures_of(self, plan: Round) -> Record:
+        """The bytes are those that real clients would exchange, without any protocol's."""
         up = None if self._bytes_up is None else self._bytes_up * len(plan.work)
-        return {"bytes_down": self._bytes_down * plan.sampled, "bytes_up": up}
+        traffic = {"bytes_down": self._bytes_down * plan.sampled, "bytes_up": up}
+        return {"train": {**self._learner.guard_record(plan.work, plan.learning_rate), **traffic}}
+
+    def validation_of(self, number: int, weights: Arrays, states: ClientStates) -> Record:
+        record: Record = {}
+        if len(self._learner.data.validation):
+            record["validation"] = self._learner.validate(weights, states)
+        if tracked := self._tracked(weights, states):
+            record["global"] = tracked
+        return record
 
     def _bytes_per_client(self) -> tuple[int, int | None]:
         properties, aggregator = self._learner.setup.properties, self._settings.tff_aggregator
@@ -61,7 +73,7 @@ class Diagnostics:
             setup.network.variables
         )
 
-    def of(self, weights: Arrays, states: ClientStates) -> dict[str, float | None]:
+    def _tracked(self, weights: Arrays, states: ClientStates) -> dict[str, float | None]:
         """The FedProx paper's two curves, over all clients.
 
         With p_k a client's share of the examples, the loss is f = sum of p_k F_k, and the

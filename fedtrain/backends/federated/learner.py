@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,12 +26,12 @@ from fedtrain.bridge.network import Network
 from fedtrain.config import Config
 from fedtrain.data.clients import Clients
 from fedtrain.data.dataset import Dataset
-from fedtrain.data.examples import Examples
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
 from fedtrain.models import vetting
 from fedtrain.models.forward import Forward
 from fedtrain.runs.client_states import ClientStates
+from fedtrain.serving.export import Servable
 from fedtrain.system.secret_draws import SecretDraws
 from fedtrain.tasks.losses import Loss
 from fedtrain.tasks.metrics import Metrics
@@ -78,26 +79,40 @@ class FederatedData(NamedTuple):
         )
 
 
-class Learner:
-    """Making one builds the model and checks the algorithm. The client's step is traced later."""
+class ClientSizes(NamedTuple):
+    """All that a coordinator knows of its sites' rows."""
 
-    planner_class = Planner
+    sizes: np.ndarray
+    class_weights: np.ndarray
+
+
+class Learner:
+    """Making one builds the model and checks the algorithm. The client's step is traced later.
+
+    Attributes:
+      data: the rows. Like `clients`, it is there only if the learner was given them.
+    """
 
     def __init__(
         self,
         config: Config,
         schema: Schema,
-        data: FederatedData,
+        data: FederatedData | ClientSizes,
         on_cluster: bool = False,
         first_weights: Arrays | None = None,
     ) -> None:
         """`first_weights` take the place of those that the model is built with."""
         self._config, self._on_cluster = config, on_cluster
         self.schema = schema
-        self.data = data = FederatedData(*map(np.ascontiguousarray, data))
-        self.clients_per_round = config.clients_per_round
-        population = len(data.client_starts) - 1
-        self.clients = Clients(np.arange(population), data.client_rows, data.client_starts)
+        self.clients_per_round, self._class_weights = config.clients_per_round, data.class_weights
+        if isinstance(data, FederatedData):
+            self.data = FederatedData(*map(np.ascontiguousarray, data))
+            names = np.arange(len(data.client_starts) - 1)
+            self.clients = Clients(names, self.data.client_rows, self.data.client_starts)
+        clients: Clients | np.ndarray = (
+            data.sizes if isinstance(data, ClientSizes) else self.clients
+        )
+        self.population = len(clients)
 
         model_settings = config.select(models.ModelSettings)
         self.network = network = Network(models.build_model(model_settings, schema))
@@ -115,11 +130,8 @@ class Learner:
         self.aggregator = aggregators.create(config.select(aggregators.AggregatorSettings))
         algorithm = self.setup.algorithm
         sample = algorithm.sample if "sample" in algorithm.overridden else None
-        examples = Examples(data.x, data.y)
         self.secret_draws = SecretDraws(config.noise_seed)
-        self.planner = self.planner_class(
-            config.select(PlanSettings), self.clients, examples, self.secret_draws, sample
-        )
+        self.planner = Planner(config.select(PlanSettings), clients, self.secret_draws, sample)
         self.combination = config.select(compatibility.Combination)
         self.engine = compatibility.choose_engine(self.combination, self.setup, on_cluster)
 
@@ -139,7 +151,7 @@ class Learner:
             self.schema,
             self.network,
             variables,
-            Loss(task, self.data.class_weights, config.loss, bool(self.schema.mean_weight)),
+            Loss(task, self._class_weights, config.loss, bool(self.schema.mean_weight)),
             algorithm,
             find_properties(algorithm, specs_of(weights), batch),
         )
@@ -191,7 +203,7 @@ class Learner:
     def privacy(self) -> Privacy | None:
         if not self._config.private:
             return None
-        return Privacy(self._config.select(PrivacySettings), len(self.clients), self.secret_draws)
+        return Privacy(self._config.select(PrivacySettings), self.population, self.secret_draws)
 
     @functools.cached_property
     def blocks(self) -> BlockTraining:
@@ -220,9 +232,17 @@ class Learner:
         The local layers start from `weights`, or else from the model's.
         """
         layers = self.setup.variables.local.of(weights or self.server.initial_state.weights)
-        return ClientStates(
-            (*self.setup.algorithm.initial_state, *layers), len(self.clients), folder
-        )
+        return ClientStates((*self.setup.algorithm.initial_state, *layers), self.population, folder)
+
+    @property
+    def clients_keep_states(self) -> bool:
+        return bool(self.setup.algorithm.initial_state or self.local_layers)
+
+    def servable(self, weights: Arrays) -> Servable:
+        self.network.set_weights(weights)
+        names = tuple(layer.name for layer in self.local_layers)
+        servable = Servable.of_keras(self.network.model, self.schema)
+        return dataclasses.replace(servable, local_layers=names)
 
     def for_finetuning(self) -> Learner:
         """A learner for the same clients and model, whose round is a client's fine-tuning."""
@@ -247,10 +267,6 @@ class Learner:
 
     def personal_models(self, weights: Arrays, states: ClientStates | None) -> personal.Models:
         return personal.Models(self.setup, self.forward, weights, states, self.planner.weights)
-
-    @property
-    def has_validation(self) -> bool:
-        return bool(len(self.data.validation))
 
     def training_loss(self, weights: Arrays, states: ClientStates) -> float | None:
         """The mean loss over all clients' rows."""

@@ -7,6 +7,7 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 from fedtrain.backends.federated import stored
 from fedtrain.backends.federated.diagnostics import Diagnostics, DiagnosticsSettings
@@ -16,6 +17,7 @@ from fedtrain.backends.federated.exchange import Exchange
 from fedtrain.backends.federated.learner import Learner
 from fedtrain.backends.federated.plans import Round
 from fedtrain.backends.federated.server import ServerState
+from fedtrain.bridge import Arrays
 from fedtrain.errors import Interrupted, RunError, UserError
 from fedtrain.runs.callbacks import Record
 from fedtrain.runs.checkpoints import Checkpoints, Snapshot, check_shapes
@@ -35,6 +37,16 @@ class LoopSettings:
     diagnostics: DiagnosticsSettings
 
 
+class Observer(Protocol):
+    """Gives the parts of a round's record that depend on where the clients are."""
+
+    def figures_of(self, plan: Round) -> Record:
+        """Returns further entries for the round that has just run. Its `train` is merged in."""
+
+    def validation_of(self, number: int, weights: Arrays, states: ClientStates) -> Record:
+        """Returns the entries `validation` and `global`, as far as the run has them."""
+
+
 class RoundLoop:
     """Trains from the checkpoint of round `start`, and leaves one of the last round that it ran."""
 
@@ -46,11 +58,12 @@ class RoundLoop:
         run: RunDirectory,
         start: int,
         reporter: Reporter,
+        observer: Observer | None = None,
     ) -> None:
         self._learner, self._engine, self._settings = learner, engine, settings
         self._monitor = Monitor(settings.intervals, run, start, reporter)
-        self._diagnostics = Diagnostics(learner, settings.diagnostics)
-        self._divergence = Divergence(len(learner.clients), start, settings.intervals.target_step)
+        self._observer = observer or Diagnostics(learner, settings.diagnostics)
+        self._divergence = Divergence(learner.population, start, settings.intervals.target_step)
         self._warned: set[str] = set()
         self._state = engine.initial_state()
         checkpoint = Checkpoints(run.checkpoints).read(start)
@@ -69,9 +82,10 @@ class RoundLoop:
     ) -> None:
         """`uninterrupted` makes the context in which a round is written down."""
         monitor, has_local_layers = self._monitor, bool(self._learner.local_layers)
+        privacy = self._learner.privacy
         with contextlib.closing(self._states):
             try:
-                while not monitor.is_finished:
+                while not monitor.is_finished and not (privacy and privacy.is_exhausted):
                     state, states, record = self._next_round(monitor.step + 1)
                     model = Snapshot(
                         {"weights": state.weights}, states if has_local_layers else None
@@ -92,15 +106,13 @@ class RoundLoop:
         state, metrics = self._engine.train_round(self._state, exchange)
         seconds, states = time.perf_counter() - started, exchange.new_states
         self._divergence.check(exchange.plan, int(metrics["diverged"]), state.weights)
-        train = self._train_metrics(exchange.plan, metrics)
-        record: Record = {"step": number, "seconds": seconds, "train": train}
+        figures = self._observer.figures_of(exchange.plan)
+        train = self._train_metrics(exchange.plan, metrics) | figures["train"]
+        record: Record = {"step": number, "seconds": seconds, **figures, "train": train}
         if learner.privacy:
             record["privacy"] = learner.privacy.record(number)
         if self._monitor.validation_is_due(number):
-            if learner.has_validation and (found := learner.validate(state.weights, states)):
-                record["validation"] = found
-            if tracked := self._diagnostics.of(state.weights, states):
-                record["global"] = tracked
+            record |= self._observer.validation_of(number, state.weights, states)
         return state, states, record
 
     def _train_metrics(self, plan: Round, metrics: dict[str, float]) -> Metrics:
@@ -124,9 +136,7 @@ class RoundLoop:
             "stragglers": plan.stragglers,
             "diverged": diverged,
             "learning_rate": plan.learning_rate,
-            **self._learner.guard_record(plan.work, plan.learning_rate),
             **({"mu": metrics["mu"]} if self._settings.adaptive_mu else {}),
-            **self._diagnostics.traffic(plan),
         }
 
     def _warn_once(self, message: str, *values: float) -> None:

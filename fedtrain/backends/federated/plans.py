@@ -12,8 +12,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fedtrain.algorithms.schedules import Schedule
-from fedtrain.data.clients import Batches, ClientData, Clients
-from fedtrain.data.examples import Examples
+from fedtrain.data.clients import Batches, Clients, draw_batches
 from fedtrain.errors import UserError
 from fedtrain.system import memory, seeds
 from fedtrain.system.secret_draws import SecretDraws
@@ -69,18 +68,17 @@ class Planner:
     def __init__(
         self,
         settings: PlanSettings,
-        clients: Clients,
-        examples: Examples,
+        clients: Clients | np.ndarray,
         secret_draws: SecretDraws,
         sample: Sampler | None = None,
     ) -> None:
+        """A coordinator has only the sizes of its `clients`. Each site draws its own batches."""
         self._settings = settings
         self._clients = clients
-        self._examples = examples
         self._secret_draws = secret_draws
         self._sample = sample
         self._streams = seeds.ClientStreams(settings.seed)
-        self.sizes = clients.sizes
+        self.sizes = clients.sizes if isinstance(clients, Clients) else clients.copy()
         self.sizes.flags.writeable = False  # An algorithm's `sample` gets this array.
         by_size = settings.weighting == "examples"
         self.weights = (self.sizes if by_size else np.ones(len(clients))).astype(np.float32)
@@ -152,17 +150,16 @@ class Planner:
         return self._settings.local_steps or self._settings.local_epochs * per_epoch
 
     def work(self, number: int, client: int, straggles: bool) -> Work:
-        data, epochs = (
-            ClientData(self._examples, self._clients[client]),
-            self._settings.local_epochs,
-        )
-        rng, steps = self._streams.at(number, client), self._steps(len(data.rows))
+        if not isinstance(self._clients, Clients):
+            return Work(client, Batches(*[np.zeros(0, np.int32)] * 3), straggles)
+        rows, epochs = self._clients[client], self._settings.local_epochs
+        rng, steps = self._streams.at(number, client), self._steps(len(rows))
         if straggles and epochs > 1:
             steps = int(rng.integers(1, epochs)) * (steps // epochs)
         elif straggles and steps > 1:
             steps = int(rng.integers(1, steps))
-        batch_size = self.batch_size or len(data.rows)
-        batches = data.batches(steps, batch_size, rng if self._settings.shuffle else None)
+        batch_size = self.batch_size or len(rows)
+        batches = draw_batches(rows, steps, batch_size, rng if self._settings.shuffle else None)
         return Work(client, batches, straggles)
 
 

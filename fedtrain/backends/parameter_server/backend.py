@@ -8,8 +8,8 @@ from fedtrain.backends.cluster import spec
 from fedtrain.backends.cluster.job import Job, Rows, refuse_closures
 from fedtrain.backends.cluster.supervisor import run_tasks
 from fedtrain.bridge import layers
-from fedtrain.config import Config
-from fedtrain.data.dataset import Dataset
+from fedtrain.federation.base import Federation
+from fedtrain.federation.local_model import LocalModel
 from fedtrain.models import ModelSettings, build_model
 from fedtrain.models.vetting import vet
 from fedtrain.runs import step_outputs
@@ -24,7 +24,8 @@ from fedtrain.trainer import Backend
 
 
 class ParameterServerBackend(Backend):
-    def __init__(self, config: Config, data: Dataset) -> None:
+    def __init__(self, federation: Federation) -> None:
+        config, data = federation.config, federation.data
         refuse_closures(config)
         if config.step_fn:
             references.load(config.step_fn, "--step_fn")
@@ -66,6 +67,9 @@ class ParameterServerBackend(Backend):
         cluster = self._cluster or spec.on_this_machine(config)
         run_tasks(job, cluster, recorder, signals)
 
-    def servable(self, checkpoint: Checkpoint) -> Servable:
+    def trained_model(
+        self, run: RunDirectory, checkpoint: Checkpoint
+    ) -> tuple[Servable, LocalModel]:
         layers.set_weights(self._model, checkpoint.groups["weights"])
-        return Servable.of_keras(self._model, self._data.schema)
+        servable = Servable.of_keras(self._model, self._data.schema)
+        return servable, LocalModel(run, servable)

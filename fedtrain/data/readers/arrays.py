@@ -93,12 +93,18 @@ def clients_in(table: Table, settings: Reading) -> pd.Categorical:
     )
 
 
-def client_names(column: Cells) -> pd.Categorical:
+def subjects_in(table: Table, settings: Reading) -> pd.Categorical | None:
+    if (name := settings.subject_column) is None or name not in table.frame:
+        return None
+    return client_names(Cells.of(name, table.frame[name], table.locate), "subject")
+
+
+def client_names(column: Cells, role: str = "client") -> pd.Categorical:
     """Names that are all numbers are sorted as numbers. "NA" is a name here."""
     names = column.categorical(column.distinct.str.replace(r"^(-?\d+)\.0+$", r"\1", regex=True))
     if "" in names.categories:
         row = int((names == "").argmax())
-        raise UserError(f"{column.locate(row)} has no client in {column.name!r}; fill it in.")
+        raise UserError(f"{column.locate(row)} has no {role} in {column.name!r}; fill it in.")
     numbers = pd.to_numeric(names.categories, errors="coerce")
     return names.reorder_categories(names.categories[np.argsort(numbers, kind="stable")])
 

@@ -51,6 +51,7 @@ def from_manifest(table: Table, settings: Reading) -> Examples | None:
     """
     label_names = settings.labels_among(table.frame.columns)
     roles = {*label_names, settings.client_column, settings.weight_column, *settings.time_column}
+    roles |= {settings.subject_column}
     roles |= {*settings.ignore_columns, *settings.categorical_columns, *settings.text_columns}
     free = [name for name in table.frame.columns if name not in roles]
     first = {name: str(table.frame[name].iloc[0]).strip() for name in free if len(table)}
@@ -72,9 +73,8 @@ def from_manifest(table: Table, settings: Reading) -> Examples | None:
     if settings.client_column in table.frame:
         clients = arrays.clients_in(table, settings)
     labels = table.labels(label_names)
-    return Examples(
-        _stacked(paths, settings), labels, clients, table.files, table.locate, table.test
-    )
+    x, subjects = _stacked(paths, settings), arrays.subjects_in(table, settings)
+    return Examples(x, labels, clients, table.files, table.locate, table.test, subjects=subjects)
 
 
 def _path(table: Table, row: int, cell: str) -> Path:

@@ -1,7 +1,6 @@
 """Settles each column's kind and spelling from profiles of its cells.
 
-A `CellProfile` holds all the evidence and no decision. Profiles merge, so the parts of a table give
-the same formats as the whole, even where one part alone would be ambiguous or empty.
+A `CellProfile` holds all the evidence and no decision.
 """
 
 from __future__ import annotations
@@ -31,30 +30,6 @@ Counts = collections.Counter[str]
 
 
 @dataclasses.dataclass(frozen=True)
-class UnnamedWords:
-    """What a real site tells of the cells that it does not spell out.
-
-    Attributes:
-      distinct: how many different ones there are. Across sites this is an upper bound.
-      length: the number of words in those different ones.
-      are_truth_values: whether they are all such words as yes and no.
-    """
-
-    rows: int = 0
-    distinct: int = 0
-    length: float = 0.0
-    are_truth_values: bool = True
-
-    def merge(self, other: UnnamedWords) -> UnnamedWords:
-        return UnnamedWords(
-            self.rows + other.rows,
-            self.distinct + other.distinct,
-            self.length + other.length,
-            self.are_truth_values and other.are_truth_values,
-        )
-
-
-@dataclasses.dataclass(frozen=True)
 class CellProfile:
     """What some cells of one column look like. The counts are of rows.
 
@@ -66,7 +41,6 @@ class CellProfile:
       orders: the orders of day and month that some cell shows beyond doubt.
       has_none: whether a blank such as "none" occurs, which is an answer among words.
       is_declared: whether the source has marked the column as one of categories.
-      unnamed: the words that have been taken out of `words`.
     """
 
     filled: int = 0
@@ -78,7 +52,6 @@ class CellProfile:
     orders: frozenset[str] = frozenset()
     has_none: bool = False
     is_declared: bool = False
-    unnamed: UnnamedWords = UnnamedWords()
 
     @classmethod
     def of_cells(cls, column: Cells, numbers: Numerals, dates: Dates, order: str) -> Self:
@@ -100,31 +73,6 @@ class CellProfile:
             orders=frozenset(order for order, which in dates.only.items() if which.any()),
             has_none=bool((blank & ~column.among(cells.MISSING)).any()),
         )
-
-    def merge(self, other: CellProfile) -> CellProfile:
-        return CellProfile(
-            self.filled + other.filled,
-            self.numbers + other.numbers,
-            self.durations + other.durations,
-            self.dates + other.dates,
-            self.words + other.words,
-            self.marks | other.marks,
-            self.orders | other.orders,
-            self.has_none or other.has_none,
-            self.is_declared or other.is_declared,
-            self.unnamed.merge(other.unnamed),
-        )
-
-    def naming_only(self, words: Counts, units: Counts) -> CellProfile:
-        """The profile with just these of its words and units spelt out."""
-        rare = self.words - words
-        unnamed = UnnamedWords(
-            rare.total(), len(rare), _length(rare), not rare or self.kind == "boolean"
-        )
-        # A number beside a word is among the words too, but one beside a sign is not.
-        bare = sum(n for unit, n in (self.numbers - units).items() if not numerals.is_word(unit))
-        numbers = units + Counts({"": bare})
-        return dataclasses.replace(self, words=words, numbers=numbers, unnamed=unnamed)
 
     def stray_words(self, unit: str) -> tuple[str, ...]:
         """The commonest words among the column's numbers or dates, which count as missing."""
@@ -162,16 +110,14 @@ class CellProfile:
             return "number"
         if self.dates >= _MOSTLY * self.filled:
             return "date"
-        unnamed = self.unnamed
-        distinct = len(self.words) + unnamed.distinct
-        are_all_words = self.words.total() + unnamed.rows == self.filled and not self.has_none
-        if are_all_words and unnamed.are_truth_values and len(self.words) < 30:
+        distinct = len(self.words)
+        if self.words.total() == self.filled and not self.has_none and distinct < 30:
             spellings = {word.lower() for word in self.words}
             if any(spellings <= family for family in _BOOLEANS):
                 return "boolean"
         if distinct <= max(_FEWEST_TEXTS, self.filled / 2):
             return "category"
-        is_prose = _length(self.words) + unnamed.length >= _PROSE_WORDS * distinct
+        is_prose = _length(self.words) >= _PROSE_WORDS * distinct
         return "text" if is_prose else "category"
 
 

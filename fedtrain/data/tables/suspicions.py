@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
 from fedtrain.data import large_frames, limits
-from fedtrain.data.examples import Table
+from fedtrain.data.examples import Examples, Table
 from fedtrain.data.profile import present_numbers
-from fedtrain.data.reading import ColumnFormat
 from fedtrain.data.schema import Schema
 from fedtrain.data.tables import cells
 from fedtrain.data.tables.cells import Cells
@@ -42,9 +41,12 @@ def _similar_categories(values: pd.Series) -> list[str]:
     return list(names[loose == similar.iloc[0]]) if is_judged else []
 
 
-def warn_of_similar_categories(values: pd.Series, subject: str) -> None:
-    if similar := _similar_categories(values):
-        log.warning("%s has %s, which count as different.", subject, listing(similar))
+def warn_of_doubtful_columns(examples: Examples) -> None:
+    for name in (name for name, known in examples.formats.items() if known.kind == "category"):
+        if similar := _similar_categories(examples.features[name]):
+            log.warning("Column %r has %s, which count as different.", name, listing(similar))
+    for name in identifiers(examples):
+        log.warning("Column %r looks like an identifier; leave it out with --ignore_columns.", name)
 
 
 def refuse_similar_classes(labels: pd.Series) -> None:
@@ -55,8 +57,9 @@ def refuse_similar_classes(labels: pd.Series) -> None:
         )
 
 
-def warn_of_identifiers(features: pd.DataFrame, formats: Mapping[str, ColumnFormat]) -> None:
-    """A column that numbers or names the rows teaches nothing, or gives the label away."""
+def identifiers(examples: Examples) -> Iterator[str]:
+    """Yields the columns that number or name the rows. They teach nothing, or give labels away."""
+    features, formats = examples.features, examples.formats
     if len(features) < 20:
         return
     for name, column in ((name, features[name]) for name in formats):
@@ -68,9 +71,7 @@ def warn_of_identifiers(features: pd.DataFrame, formats: Mapping[str, ColumnForm
             is_dense = is_whole and column.max() - column.min() < 2 * len(column)
             suspect = is_dense and column.nunique() > 0.95 * len(column)
         if suspect:
-            log.warning(
-                "Column %r looks like an identifier; leave it out with --ignore_columns.", name
-            )
+            yield name
 
 
 def warn_of_weak_columns(schema: Schema) -> None:

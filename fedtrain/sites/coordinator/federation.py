@@ -1,144 +1,312 @@
-"""The simulation's `Learner` for a server that knows its clients' sizes, but has no rows."""
+"""The `Federation` of `serve`, whose clients are real sites."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import datetime
 import functools
-from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+import json
+import logging
+import secrets
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from fedtrain.algorithms import catalog
-from fedtrain.algorithms.privacy import PrivacySettings
-from fedtrain.backends.federated import compatibility
-from fedtrain.backends.federated.learner import FederatedData, Learner
-from fedtrain.backends.federated.plans import Planner, Work
-from fedtrain.bridge import Arrays
+from fedtrain.answers import AnswerType
 from fedtrain.config import Config
-from fedtrain.data import defaults
-from fedtrain.data.clients import Batches
+from fedtrain.config.sites import SERVE_OPTIONS, SiteSettings
+from fedtrain.data import defaults, loading, windows
+from fedtrain.data.readers import libsvm
+from fedtrain.data.reading import Reading
+from fedtrain.data.rows import PARTS
 from fedtrain.data.schema import Schema
-from fedtrain.errors import UserError
-from fedtrain.runs.client_states import ClientStates
-from fedtrain.sites.coordinator.evaluation import Evaluation
-from fedtrain.sites.coordinator.privacy import SitesPrivacy
-from fedtrain.system import references
-from fedtrain.system.refusals import refuse_in_a_new_run
-from fedtrain.tasks import Classification
-from fedtrain.tasks.base import with_row_weights
-from fedtrain.tasks.metrics import Metrics
+from fedtrain.data.tables import times
+from fedtrain.errors import RunError, UserError
+from fedtrain.federation import column_types, comparison
+from fedtrain.federation.base import (
+    ClientWarning,
+    Collected,
+    Conflict,
+    DataTypes,
+    Federation,
+    FileConventions,
+    Question,
+)
+from fedtrain.federation.part_sizes import OwnSizes, PartSizes
+from fedtrain.runs import storage
+from fedtrain.runs.directory import RunDirectory
+from fedtrain.sites import wire
+from fedtrain.sites.coordinator import refusals, request, totals
+from fedtrain.sites.coordinator.agreement import Agreement, Member
+from fedtrain.sites.coordinator.connections import Connections, Received
+from fedtrain.sites.flower.server import serving
+from fedtrain.sites.invitations import Address, FederationFolder
+from fedtrain.sites.messages import Ask, Encoding, Payload, Refusal, Reply, Setup, Stop
+from fedtrain.sites.terms import terms_of
+from fedtrain.system.signals import StopSignals
+from fedtrain.tasks import small_counts
 
-_TRIAL_ROWS = 8
-
-
-class SitesPlanner(Planner):
-    def work(self, number: int, client: int, straggles: bool) -> Work:
-        """Each site draws its own batches."""
-        return Work(client, Batches(*[np.zeros(0, np.int32)] * 3), straggles)
-
-
-class MadeUpRows(NamedTuple):
-    """What the model is vetted on here. Each site vets it again, on a batch of its own."""
-
-    schema: Schema
-
-    def trial_batch(self) -> tuple[np.ndarray, np.ndarray]:
-        x = np.random.default_rng(0).random((_TRIAL_ROWS, *self.schema.input_shape), np.float32)
-        return x, _made_up_targets(self.schema, _TRIAL_ROWS)
-
-
-def _made_up_targets(schema: Schema, count: int) -> np.ndarray:
-    spec = schema.task.label_spec()
-    y = np.ones((count, *spec.shape[1:]), spec.dtype.as_numpy_dtype)
-    return with_row_weights(y, np.ones(count) if schema.mean_weight else None)
+log = logging.getLogger(__name__)
 
 
-class SitesFederation(Learner):
-    """In place of a client's state it keeps the last round in which the client's report counted.
+class SitesFederation(Federation):
+    """It listens from its first question on. A run that has finished and is delivered has none."""
 
-    Attributes:
-      evaluation: what asks the sites for their results. It is set once they are connected.
-    """
+    has_rows = False
 
-    planner_class = SitesPlanner
-    evaluation: Evaluation
-
-    def __init__(
-        self, config: Config, schema: Schema, sizes: np.ndarray, class_weights: np.ndarray
-    ) -> None:
-        self._privacy_settings = config.select(PrivacySettings) if config.private else None
-        nothing = np.zeros(0, np.int32)
-        # Every row of every client is the same row of zeros, which takes no memory.
-        data = FederatedData(
-            np.zeros(
-                (schema.window.length if schema.window else 1, *schema.row_shape), schema.dtype
-            ),
-            nothing,
-            _made_up_targets(schema, 1),
-            np.broadcast_to(np.int32(0), sizes.sum()),
-            np.cumsum([0, *sizes]),
-            nothing,
-            nothing,
-            class_weights,
+    def __init__(self, settings: SiteSettings) -> None:
+        self._settings, self.is_masked = settings, settings.secure_aggregation
+        self._folder = folder = FederationFolder(settings.federation)
+        register = folder.register()
+        self._address = (
+            Address.parse(settings.listen, "--listen") if settings.listen else register.address
         )
-        super().__init__(
-            dataclasses.replace(config, engine="compiled", fast_paths=False), schema, data
-        )
+        if not register.invited:
+            raise UserError(
+                f"No site of {folder.path} is invited; add some with `fedtrain invite`."
+            )
+        self._study_name = f"{datetime.date.today():%Y%m%d}-{secrets.token_hex(8)}"
+        self._names: list[str] = []  # They are fixed once the first question has its answers.
+        self._digests: dict[str, str] = {}
+        self._warnings: list[ClientWarning] = []
+        self._absent: list[str] = []
+        self._awaits_greetings = False
+        self._types: DataTypes | None = None
+        self._agreement: Agreement | None = None
+        self._exits = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def connected(self) -> Iterator[None]:
+        with StopSignals(), self._exits:
+            yield
 
     @functools.cached_property
-    def privacy(self) -> SitesPrivacy | None:
-        settings = self._privacy_settings
-        return SitesPrivacy(settings, len(self.clients), self.secret_draws) if settings else None
-
-    def guard_record(self, work: Sequence[Work], rate: float) -> dict[str, float]:
-        """The sites report their factors, and the engine records those."""
-        return {}
-
-    @property
-    def sites_keep_states(self) -> bool:
-        return bool(self.setup.algorithm.initial_state or self.local_layers)
-
-    def client_states(
-        self, folder: Path | None = None, weights: Sequence[np.ndarray] | None = None
-    ) -> ClientStates:
-        return ClientStates((np.zeros((), np.int32),) * self.sites_keep_states, len(self.clients))
+    def _connections(self) -> Connections:
+        queue = self._exits.enter_context(serving(self._folder, self._address))
+        log.info("Listening on %s.", self._address)
+        connections = Connections(queue, self._folder, self._settings)
+        self._exits.enter_context(connections.telling_of_errors())
+        return connections
 
     @property
-    def has_validation(self) -> bool:
+    def client_names(self) -> Sequence[str]:
+        return self._names
+
+    def resume(self, config: Config, earlier: Schema | None, run: RunDirectory | None) -> bool:
+        self.config = request.with_defaults(config, earlier, run)
+        if not (run and (agreement := Agreement.stored_in(run))):
+            if run:
+                run.check_same_run(
+                    {}
+                )  # This refuses a folder with other files before anyone waits.
+            return False
+        if agreement.secure_aggregation != self.is_masked:
+            raise UserError(
+                f"{run.path} holds a run {'without' if self.is_masked else 'with'} "
+                "--secure_aggregation. Keep to that to resume, or choose a new --run_dir."
+            )
+        if self.config.task not in ("auto", agreement.typing.task):
+            raise UserError(f"This run's task is {agreement.typing.task}; remove --task.")
+        self._adopt(agreement)
         return True
 
-    def validate(self, weights: Arrays, states: ClientStates | None = None) -> Metrics:
-        assert states is not None
-        tested = self.evaluation.on("validation", weights, states)
-        return tested.metrics if tested.by_site else {}
+    def type_rows(
+        self, config: Config, earlier: Schema | None
+    ) -> tuple[DataTypes, FileConventions]:
+        invited = len(self._folder.register().invited)
+        request.check_before_waiting(self.config, self._settings, invited)
+        own_types = self._greet_and_wait(column_types.ColumnTypes(), self._settings.min_sites)
+        self._names, config = list(own_types), self.config
+        request.check_numbers(config, self._settings, len(self._names))
+        self._types = types = column_types.agreed(own_types, config, earlier)
+        if all(own.absent_is_zero for own in own_types.values()):
+            config = config.with_defaults(label=libsvm.LABEL)
+        config = defaults.for_a_table(config) if types.columns else config
+        self.config = dataclasses.replace(config, task=types.task)
 
-    def training_loss(self, weights: Arrays, states: ClientStates) -> float | None:
-        return self.evaluation.training_loss(weights, states)
+        self._sizes = self._greet_and_wait(PartSizes(), len(self._names))
+        time_formats = next(iter(own_types.values())).time_formats
+        request.check_parts(self.config, self._sizes)
+        step = _common_step(self._sizes, times.are_dates(time_formats))
+        classes = {site: own.classes for site, own in own_types.items()}
+        self._warnings = [w for site, own in self._sizes.items() for w in own.warnings_of(site)]
+        self._warnings += comparison.compare_sites(self, types, classes)
+        for warning in self._warnings:
+            # What a difference says of other sites is not for this one.
+            self._connections.warn(
+                warning.client, warning.text, warning.code != "accepted_difference"
+            )
+        reading = loading.remembered(self.config.select(Reading))
+        return types, FileConventions(reading, None, time_formats, step)
 
-
-def try_out(config: Config, sites: int) -> None:
-    """Holds the algorithm against the other flags on a stand-in model, before any site is there."""
-    for name in ("model", "loss", "metrics"):
-        if isinstance(code := getattr(config, name), str) and (name != "model" or ":" in code):
-            references.load(code, f"--{name}")
-    catalog.create(config.select(catalog.AlgorithmChoice))
-    stand_in = Config.from_applicable(
-        **{
-            **config.applicable(),
-            **dict.fromkeys(("warm_start", "loss", "metrics", "hidden_units", "sequence_length")),
-            "model": "mlp",
-            "stability_guard": False,
+    def encode_rows(self, schema: Schema, class_counts: np.ndarray) -> None:
+        assert self._types is not None
+        members = {
+            site: Member(
+                digest=self._digests[site],
+                rows={part: own.rows.get(part) or 0 for part in PARTS},
+                has_test_set=own.has_test_set,
+            )
+            for site, own in self._sizes.items()
         }
-    )
-    local_layers = ("head",) * bool(config.local_layers)
-    stand_in = dataclasses.replace(stand_in, hidden_units=(2,), local_layers=local_layers)
-    schema, sizes = Schema(Classification((0, 1)), shape=(2,)), np.full(sites, _TRIAL_ROWS)
-    stand_in = defaults.with_step_size(stand_in, schema)
-    try:
-        federation = SitesFederation(stand_in, schema, sizes, np.zeros(0, np.float32))
-    except UserError:  # The algorithm may be written for its own model. It is checked with that.
-        return
-    compatibility.check(federation.combination, federation.setup)
-    refuse_in_a_new_run(*compatibility.lapses(federation.combination, federation.setup))
+        # With several labels, the rows that lack one are a count as well.
+        rest = sum(member.rows["train"] for member in members.values()) - class_counts
+        is_small = small_counts.are_small([class_counts, rest], self.min_count).any()
+        agreement = Agreement(
+            run_id=self._study_name,
+            secure_aggregation=self.is_masked,
+            sites=members,
+            typing=self._types,
+            encoding=json.loads(json.dumps(schema.to_dict())),
+            class_counts=small_counts.shown(class_counts, self.min_count if is_small else 1),
+            min_count=self.min_count,
+            warnings=self._warnings,
+        )
+        self._adopt(agreement)
+
+    def _adopt(self, agreement: Agreement) -> None:
+        """Takes over what was agreed, and resolves the defaults that follow from it."""
+        self._agreement, self._types, self._names = (
+            agreement,
+            agreement.typing,
+            list(agreement.sites),
+        )
+        self._study_name, self.min_count = agreement.run_id, agreement.min_count
+        self._digests = {site: member.digest for site, member in agreement.sites.items()}
+        self.schema = Schema.from_dict(agreement.encoding)
+        config = self.config.with_defaults(label=self.schema.reading["label"])
+        config = defaults.for_a_table(config) if agreement.typing.columns else config
+        have_tests = all(member.has_test_set for member in agreement.sites.values())
+        config = defaults.with_task(config, agreement.typing.task, have_tests)
+        self.config = config.with_defaults(clients_per_round=len(self._names))
+        self.study = agreement.study(self.config, self.schema)
+
+    def begin(self, question: Question[AnswerType]) -> None:
+        request.check_numbers(self.config, self._settings, len(self._names))
+        self._greet(question)
+        self._awaits_greetings = True
+
+    def _greet(self, question: Question[AnswerType]) -> None:
+        """From now on each connection of a site is sent all that is agreed, and this question."""
+        names, empty, digests = list(self._names), question.empty(self), self._digests
+        text, values = wire.pack_question(question, [])
+        sites = len(names) or len(self._connections.invited)
+        terms = terms_of(self.config, self._settings, self._study_name, sites)
+
+        def greeting(site: str) -> Payload:
+            if names and site not in names:
+                late = f"This run began without {site}, and its sites are fixed. Join the next one."
+                log.warning("%s", late)
+                return Stop(text=late, is_bad_input=True).payload()
+            encoding = self._agreement and Encoding(
+                encoding=self._agreement.encoding,
+                class_weights=self.study.class_weights.tolist(),
+                number=names.index(site),
+            )
+            setup = Setup(
+                terms=terms, types=self._types, digest=digests.get(site), encoding=encoding
+            )
+            return Ask(question=text, setup=setup).payload(values)
+
+        def accepts(site: str, received: Received) -> bool:
+            message = received.message
+            if isinstance(message, Refusal):  # Only the coordinator can mend a wrong name.
+                return not names and message.code == "no_column"
+            if isinstance(message, Reply) and not message.min_count:
+                return False  # A site that came too late has confirmed its `Stop`.
+            totals.understood(empty, received)
+            assert isinstance(message, Reply) and message.min_count
+            self.min_count = max(self.min_count, message.min_count)
+            if message.digest:
+                digests.setdefault(site, message.digest)
+            return True
+
+        self._connections.greet_with(greeting, accepts)
+
+    def _greet_and_wait(
+        self, question: Question[AnswerType], min_sites: int | None
+    ) -> dict[str, AnswerType]:
+        self._greet(question)
+        replies = self._connections.gather(self._names or None, min_sites)
+        lacking = {s: r.message for s, r in replies.items() if isinstance(r.message, Refusal)}
+        if any(not refusal.subject for refusal in lacking.values()):
+            raise UserError("The sites have tables; set --label to the column to predict.")
+        if lacking:
+            told = " ".join(refusals.explain(site, refusal) for site, refusal in lacking.items())
+            raise UserError(f"{told} Check the name here, and the header there.")
+        return {site: totals.understood(question.empty(self), r) for site, r in replies.items()}
+
+    def collect(
+        self, question: Question[AnswerType], clients: Collection[int] | None = None
+    ) -> Collected[AnswerType]:
+        # The statistics of the encoding are those of all the run's sites.
+        min_sites = (self._agreement and self._settings.min_sites) or len(self._names)
+        if self._awaits_greetings:
+            self._connections.gather(self._names, min_sites)
+            self._awaits_greetings = False
+        collector = totals.Collector(
+            self._connections, self._names, question, question.empty(self), min_sites,
+            self.min_count, self.is_masked,
+        )  # fmt: skip
+        found = collector.collect(range(len(self._names)) if clients is None else clients)
+        if question.kind == "tally" and found.counted and clients is None:
+            self._warn_of_absent_sites(found.counted)
+        return found
+
+    def _warn_of_absent_sites(self, counted: Collection[int]) -> None:
+        absent = [name for number, name in enumerate(self._names) if number not in counted]
+        if absent and absent != self._absent:
+            log.warning(
+                "The results go without %s. To test a finished run again, delete summary.json and "
+                "repeat the command.",
+                ", ".join(absent),
+            )
+        self._absent = absent
+
+    def ask_each(self, question: Question[AnswerType]) -> dict[str, AnswerType]:
+        found = self.collect(question)
+        if found.total is None:
+            raise RunError(f"Too few sites were able {question.purpose}, for the reasons above.")
+        return {self._names[site]: answer for site, answer in found.answers.items()}
+
+    def _undelivered(self, run: RunDirectory) -> list[str]:
+        lacking = set(self._names) & set(self._folder.register().invited.values())
+        return sorted(lacking - set(_delivered(run)))
+
+    def awaits_model(self, run: RunDirectory) -> bool:
+        return bool(self._undelivered(run))
+
+    def deliver(self, run: RunDirectory, question: Question[AnswerType]) -> None:
+        """That ends each site's process, so it is written down at once."""
+        lacking, (text, values) = self._undelivered(run), wire.pack_question(question, [])
+        there = self._connections.available(lacking, 0)
+        payloads = dict.fromkeys(sorted(there), Ask(question=text).payload(values))
+        for site, received in self._connections.ask(payloads, 0, question.purpose, 0):
+            if isinstance(received.message, Reply):
+                storage.write_json(run.delivered, {"sites": sorted([*_delivered(run), site])})
+        if lacking := self._undelivered(run):
+            log.warning(
+                "The final model has not reached %s. Repeat the command when it has joined again.",
+                ", ".join(lacking),
+            )
+
+    def command_options(self, options: dict[str, object]) -> dict[str, object]:
+        """None of them is a secret: the keys stay in their folder."""
+        own = {name: getattr(self._settings, name) for name in SERVE_OPTIONS}
+        own["federation"] = str(self._folder.path.absolute())
+        served = {name: value for name, value in options.items() if name in request.SERVED}
+        return served | {name: value for name, value in own.items() if value is not None}
+
+
+def _delivered(run: RunDirectory) -> list[str]:
+    return storage.read_json(run.delivered).get("sites", []) if run.delivered.exists() else []
+
+
+def _common_step(sizes: Mapping[str, OwnSizes], is_dated: bool) -> float:
+    """Returns the usual time between two rows of a forecast, which must be alike at all sites."""
+    steps = {site: own.step for site, own in sizes.items()}
+    if max(steps.values()) > windows.LONGEST_PAUSE * min(steps.values()):
+        found = {site: windows.spelled_step(step, is_dated) for site, step in steps.items()}
+        Conflict.check("The time between two rows is", found)
+    return float(np.median(list(steps.values())))

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from fedtrain.errors import printable
-from fedtrain.sites.messages import Refusal, RefusalCode
+from fedtrain.sites.messages import Refusal
 
-_REASONS: dict[RefusalCode, str] = {
+_REASONS = {
     "version": "runs another version of fedtrain",
     "option": "does not take one of the run's options",
     "code": "has no matching copy of --{subject}, which it must give to join",
-    "masking": "refuses to send its update without --secure_aggregation, or with weaker masks",
+    "masking": "refuses to send its sums without --secure_aggregation, or with weaker masks",
+    "min_sites": "refuses totals of so few sites, unless it joins with the same --min_sites",
+    "declined": "declines to take part",
+    "values": "names the values of {subject!r} only with --share_values, and has been told why",
     "data": "cannot read its data, and has been told why",
     "no_column": "has no column {subject!r}",
     "other_data": "has come back with other data than it began the run with, and is refused",
     "few_rows": "would train on fewer rows than its --min_count",
     "no_state": "has lost the state that it kept in its --site_dir",
     "model": "cannot train the model, and has been told why",
-    "failed": "has failed, and has been told why",
 }
 
 
 def explain(site: str, refusal: Refusal) -> str:
-    return f"{site} {_REASONS[refusal.code].format(subject=printable(refusal.subject[:200]))}."
+    reason = _REASONS.get(refusal.code, "has failed, and has been told why")
+    return f"{site} {reason.format(subject=printable(refusal.subject[:200]))}."

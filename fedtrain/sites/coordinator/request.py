@@ -1,25 +1,31 @@
-"""Refuses what cannot work across sites, before anyone has to wait."""
+"""Refuses what cannot work across sites, as early as it can be known."""
 
 from __future__ import annotations
 
 import dataclasses
-import logging
 from collections.abc import Iterator, Mapping
 
 from fedtrain.config import OPTIONS, Config
 from fedtrain.config.common import READING_OPTIONS
 from fedtrain.config.scopes import FEDERATED_BACKENDS
 from fedtrain.config.sites import SiteSettings
+from fedtrain.data import defaults
+from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
+from fedtrain.federation.base import Conflict
+from fedtrain.federation.part_sizes import OwnSizes
+from fedtrain.runs.directory import RunDirectory
 from fedtrain.sites.messages import FEWEST_IN_A_SUM
+from fedtrain.system.refusals import refuse_in_a_new_run
+from fedtrain.tasks import thresholds
 from fedtrain.tasks.metrics import BUILT_IN, CUSTOM_LOSS, Selection
+from fedtrain.trainer import warm_start_lapses
 
-log = logging.getLogger(__name__)
-
+_NEEDS_MIN_SITES = "so serve and every join must allow totals of fewer with --min_sites"
 _ONE_CLIENT = "each site is one client"
 _REFUSED = {
     **dict.fromkeys(
-        ("data", "test_data", "validation_data", *READING_OPTIONS),
+        {"data", "test_data", "validation_data", *READING_OPTIONS} - {"accept_differences"},
         "each site gives that to join, for its own files",
     ),
     **dict.fromkeys(
@@ -68,40 +74,75 @@ def _is_off(name: str, value: object) -> bool:
     return not OPTIONS[name].checked(name, value)
 
 
+def with_defaults(config: Config, earlier: Schema | None, run: RunDirectory | None) -> Config:
+    """Resolves the defaults that need no site. `earlier` is the schema of a --warm_start."""
+    config = config.with_defaults(clients_per_round=run and run.stored_setting("clients_per_round"))
+    if earlier:
+        if earlier.is_of_format_1:
+            raise UserError(
+                f"--warm_start names {config.warm_start}, whose cells are read as the first "
+                "release did, and sites cannot do that. Train it anew, or continue it with train."
+            )
+        if any(column.encoder for column in earlier.columns) and not config.text_encoder:
+            raise UserError("The --warm_start run has a --text_encoder; give it to serve too.")
+        config = defaults.continuing(config, earlier)
+    return defaults.with_pinned_encoder(config.resolved())
+
+
+def check_before_waiting(config: Config, settings: SiteSettings, sites: int) -> None:
+    """Makes all the checks of a new run that need nothing but the number of invited sites."""
+    from fedtrain.backends.federated.remote import backend  # That loads TensorFlow.
+
+    check_numbers(config, settings, sites)
+    refuse_in_a_new_run(*warm_start_lapses(config))
+    chooses_sites = backend.check_before_waiting(
+        config.with_defaults(clients_per_round=sites), sites
+    )
+    if chooses_sites and not settings.min_sites:
+        raise UserError(f"--algorithm chooses the sites of a round itself, {_NEEDS_MIN_SITES}.")
+
+
 def check_numbers(config: Config, settings: SiteSettings, sites: int) -> None:
-    """Holds the flags against the number of sites. `config` has its cohort's size settled."""
-    if (settings.min_sites or 0) > sites:
+    """Holds the flags against the number of sites."""
+    config = defaults.with_cohort_size(config.with_defaults(clients_per_round=sites), sites)
+    min_sites, count = settings.min_sites or sites, config.clients_per_round
+    reports = count - (config.straggler_policy == "drop") * round(config.stragglers * count)
+    if min_sites > sites:
+        raise UserError(f"--min_sites is {min_sites}, but there are {sites} sites; lower it.")
+    if settings.secure_aggregation:
+        for problem in _against_masks(config, min(min_sites, reports), sites):
+            raise UserError(
+                f"--secure_aggregation {problem}, or give serve and every join "
+                "--secure_aggregation=false, which shows the coordinator each site's own sums."
+            )
+    if reports < min_sites:
         raise UserError(
-            f"--min_sites is {settings.min_sites}, but there are {sites} sites; lower it."
+            f"Under --clients_per_round and --stragglers, a round has {reports} of the {sites} "
+            f"sites, {_NEEDS_MIN_SITES}={reports}."
         )
-    for problem in _against_masks(config, settings, sites) if settings.secure_aggregation else ():
-        raise UserError(f"--secure_aggregation {problem}.")
 
 
-def _against_masks(config: Config, settings: SiteSettings, sites: int) -> Iterator[str]:
-    needs = f"needs {FEWEST_IN_A_SUM} sites in each round"
+def _against_masks(config: Config, fewest: int, sites: int) -> Iterator[str]:
+    needs = f"needs {FEWEST_IN_A_SUM} sites in each total"
     if sites < FEWEST_IN_A_SUM:
         yield f"{needs}, but there are {sites}; invite more"
-    if (settings.min_sites or sites) < FEWEST_IN_A_SUM:
-        yield f"{needs}; raise --min_sites"
-    if _reports(config) < FEWEST_IN_A_SUM:
-        yield f"{needs}; raise --clients_per_round, or lower --stragglers"
+    if fewest < FEWEST_IN_A_SUM:
+        yield f"{needs}; raise --min_sites and --clients_per_round, lower --stragglers"
     if config.aggregator != "mean":
-        yield "hides the single updates that --aggregator needs; remove one of them"
-    if config.private and (config.clients_per_round < sites or _reports(config) < sites):
-        yield (
-            f"{needs}, and differential privacy samples each site on its own; set "
-            f"--clients_per_round={sites}, and drop no stragglers"
-        )
+        yield "hides the single updates that --aggregator needs; remove that"
 
 
-def _reports(config: Config) -> int:
-    count, drops = config.clients_per_round, config.straggler_policy == "drop"
-    return count - drops * round(config.stragglers * count)
-
-
-def warn_of_no_spare_site(config: Config, settings: SiteSettings) -> None:
-    if settings.secure_aggregation and _reports(config) == FEWEST_IN_A_SUM:
-        log.warning(
-            "With three sites in a round, --secure_aggregation cannot go on while one is away."
+def check_parts(config: Config, sizes: Mapping[str, OwnSizes]) -> None:
+    """Holds the flags against how the sites have split their rows."""
+    weighted = {
+        site: "weights w" if own.has_weights else "no weights" for site, own in sizes.items()
+    }
+    Conflict.check("The rows have", weighted, "give all or none")
+    if config.test_fraction and all(own.has_test_set for own in sizes.values()):
+        raise UserError("--test_fraction would be ignored: every site has a test set. Remove it.")
+    needs_validation = config.early_stopping or thresholds.is_chosen_later(config.threshold)
+    if needs_validation and not any(own.rows.get("validation") for own in sizes.values()):
+        raise UserError(
+            f"--{'early_stopping' if config.early_stopping else 'threshold'} needs a validation, "
+            "but no site has --min_count rows for it; raise --validation_fraction."
         )

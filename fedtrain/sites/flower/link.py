@@ -1,16 +1,19 @@
-"""A site's line to its coordinator. It only dials out, and never fetches code."""
+"""A site's connection to its coordinator. It only dials out, and never fetches code."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import math
+import re
 import ssl
 import threading
 import time
+import urllib.parse
 from http import HTTPStatus
 
 import httpx
+import requests.utils
 from flwr.app import Message
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto.fleet_pb2 import (
@@ -27,18 +30,38 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedtrain.errors import RunError, UserError, first_line
 from fedtrain.sites import keys
-from fedtrain.sites.flower import parcels
+from fedtrain.sites.flower import payloads
 from fedtrain.sites.invitations import Invitation
-from fedtrain.sites.messages import Parcel
+from fedtrain.sites.messages import Payload
 
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 2
 _PROMISED_SECONDS = 10  # Flower takes no promise of a more frequent heartbeat.
-_REQUEST_SECONDS = 20
+_REQUEST_SECONDS = 60  # In this time a piece of a message passes at 150 kbit/s.
 _RETRY_SECONDS = 0.5
 _REMINDER_SECONDS = 60
 _TAKEOVER_SECONDS = 15  # By then the heartbeat of a process that was killed has lapsed.
+_PROXY_REFUSES = r"^4\d\d |not allowed|authentication|password"
+
+
+class _Client(FleetHttpClient):
+    """Flower's own would follow redirects, and would fail on some usual settings of a proxy."""
+
+    def __init__(self, invitation: Invitation, proxy: str | None) -> None:
+        key = keys.load(invitation.private_key)
+        self._base_url, self._retry_invoker = f"https://{invitation.address}", None
+        self._interceptors = (NodeAuthHttpInterceptor(key, key.public_key()),)
+        self._client = httpx.Client(
+            verify=invitation.tls_context(), timeout=_REQUEST_SECONDS, proxy=proxy, trust_env=False
+        )
+
+
+def _proxy_for(address: str) -> str | None:
+    """Returns the proxy that HTTPS_PROXY, ALL_PROXY and NO_PROXY choose for this address."""
+    url = f"https://{address}"
+    proxy = requests.utils.select_proxy(url, requests.utils.get_environ_proxies(url))
+    return proxy and (proxy if "://" in proxy else f"http://{proxy}")
 
 
 class Link:
@@ -46,37 +69,40 @@ class Link:
 
     def __init__(self, invitation: Invitation, wait_timeout: float) -> None:
         self._invitation, self._wait_timeout = invitation, wait_timeout
-        key = keys.load(invitation.private_key)
-        self.client = FleetHttpClient(
-            f"https://{invitation.address}",
-            interceptors=[NodeAuthHttpInterceptor(key, key.public_key())],
-            verify=invitation.tls_context(),
-            timeout=_REQUEST_SECONDS,
-        )
-        self.client._client.follow_redirects = False  # A site talks to one address only.
+        proxy, self._place = _proxy_for(invitation.address), invitation.address
+        try:
+            if proxy:  # Its password is not shown.
+                name = urllib.parse.urlsplit(proxy).netloc.rpartition("@")[2]
+                self._place += f" through the proxy {name}"
+            self.client = _Client(invitation, proxy)
+        except (ValueError, httpx.InvalidURL):
+            raise UserError(
+                "The proxy of HTTPS_PROXY or ALL_PROXY must be an address that begins with "
+                "http://, https:// or socks5://; correct it, or name the coordinator in NO_PROXY."
+            ) from None
         self.node: Node | None = None
         self.question: Message | None = None
         self._is_connected = False
         self._closed = threading.Event()
         threading.Thread(target=self._beat, daemon=True).start()
 
-    def receive(self) -> Parcel:
+    def receive(self) -> Payload:
         """Waits for the next question."""
         while True:
             if not self._is_connected:
                 self.connect()
             try:
-                if parcel := self._pull():
-                    return parcel
+                if payload := self._pull():
+                    return payload
             except httpx.HTTPError:
                 self._is_connected = False
                 time.sleep(_RETRY_SECONDS)
 
-    def reply(self, parcel: Parcel) -> None:
+    def reply(self, payload: Payload) -> None:
         """Answers the last question, unless the coordinator has withdrawn it or is out of reach."""
         assert self.question is not None
-        content = parcels.content_of(parcel, parcels.pieces_of(parcel.values))
-        message, tree, contents = parcels.wrap(Message(content, reply_to=self.question))
+        content = payloads.content_of(payload, payloads.pieces_of(payload.values))
+        message, tree, contents = payloads.wrap(Message(content, reply_to=self.question))
         announcement = PushMessagesRequest(
             node=self.node, messages_list=[message_to_proto(message)], message_object_trees=[tree]
         )
@@ -104,7 +130,7 @@ class Link:
         self.client.close()
 
     def connect(self) -> None:
-        address, started = self._invitation.address, time.monotonic()
+        address, started = self._place, time.monotonic()
         public_key = keys.public_key(self._invitation.private_key).encode()
         request = ActivateNodeRequest(public_key=public_key, heartbeat_interval=_PROMISED_SECONDS)
         told, first_conflict = -math.inf, math.inf
@@ -133,7 +159,7 @@ class Link:
 
     def _raise_if_refused(self, error: httpx.HTTPError) -> None:
         """Waiting would not mend these."""
-        site, address = self._invitation.site, self._invitation.address
+        site, address = self._invitation.site, self._place
         cause: BaseException | None = error
         while cause and not isinstance(cause, ssl.SSLCertVerificationError):
             cause = cause.__cause__ or cause.__context__
@@ -142,6 +168,13 @@ class Link:
                 f"The server at {address} is not the coordinator of this invitation: its "
                 f"certificate does not match ({cause.verify_message}). Nothing was sent; ask the "
                 "coordinator whether the invitation is current."
+            ) from None
+        # A proxy answers with a status from 500 on for as long as the coordinator is not there.
+        if isinstance(error, httpx.ProxyError) and re.search(_PROXY_REFUSES, str(error)):
+            raise UserError(
+                f"Cannot reach the coordinator at {address}: the proxy refuses "
+                f"({first_line(error)}). Have it allow that address, or name the coordinator in "
+                "NO_PROXY."
             ) from None
         reasons: dict[int | None, str] = {
             HTTPStatus.FORBIDDEN: "this key is not invited; ask for a new invitation",
@@ -155,19 +188,19 @@ class Link:
         if reason := reasons.get(_status(error)):
             raise UserError(f"The coordinator at {address} refuses {site}: {reason}.") from None
 
-    def _pull(self) -> Parcel | None:
+    def _pull(self) -> Payload | None:
         response = self.client.PullMessages(PullMessagesRequest(node=self.node))
         if not response.messages_list:
             return None
         self.question = message_from_proto(response.messages_list[0])
         tree, run, contents = response.message_object_trees[0], self.question.metadata.run_id, {}
-        for name in parcels.ids_in(tree):
+        for name in payloads.ids_in(tree):
             request = PullObjectRequest(node=self.node, run_id=run, object_id=name)
             contents[name] = self.client.PullObject(request).object_content
             if not contents[name]:  # The question has been withdrawn.
                 return None
         try:
-            return parcels.unwrap(tree.object_id, contents, math.inf)
+            return payloads.unwrap(tree.object_id, contents, math.inf)
         except ValueError:
             raise RunError("The coordinator sent a message that is not fedtrain's.") from None
 

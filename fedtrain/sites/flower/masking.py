@@ -23,6 +23,7 @@ from flwr.common import (
     FitRes,
     Status,
     bytes_to_ndarray,
+    ndarray_to_bytes,
     ndarrays_to_parameters,
     parameters_to_ndarrays,
 )
@@ -39,13 +40,18 @@ from flwr.server.workflow import constant
 from flwr.server.workflow.secure_aggregation import secaggplus_workflow as workflow
 from flwr.supercore.task_identity import TaskIdentity
 
+from fedtrain.errors import first_line
+from fedtrain.federation.base import NoAnswer, Refused
 from fedtrain.sites.messages import FEWEST_IN_A_SUM, Masking
+from fedtrain.sites.wire import Vector
 
-LARGEST_VALUE = 2.0**20
+_LARGEST_VALUE = 2.0**20
+_DIGIT = _LARGEST_VALUE / 2**32  # This is far above the rounding, so digits add up exactly.
 _STEPS, _MODULUS = 2**52, 2**62  # So a value is rounded to a multiple of 2 ** -31.
 _FIRST_NODE = 2  # Flower keeps the node numbers below this for itself.
+_NUMBER = "site number"
 _FIXED = {
-    Key.CLIPPING_RANGE: LARGEST_VALUE,
+    Key.CLIPPING_RANGE: _LARGEST_VALUE,
     Key.TARGET_RANGE: _STEPS,
     Key.MOD_RANGE: _MODULUS,
     Key.MAX_WEIGHT: 1.0,
@@ -53,12 +59,13 @@ _FIXED = {
 _ANSWERS = {
     Stage.SETUP: {Key.PUBLIC_KEY_1, Key.PUBLIC_KEY_2},
     Stage.SHARE_KEYS: {Key.DESTINATION_LIST, Key.CIPHERTEXT_LIST},
-    Stage.COLLECT_MASKED_VECTORS: {Key.MASKED_PARAMETERS},
+    Stage.COLLECT_MASKED_VECTORS: set(),
     Stage.UNMASK: {Key.NODE_ID_LIST, Key.SHARE_LIST},
 }
 
-# This sends each site, by its number, its part of one stage, and returns the parts that came back.
-Exchange = Callable[[dict[int, Masking]], dict[int, Masking]]
+# This sends each site, by its number, its part of one stage. It returns the parts that came back,
+# each with its masked vector. That travels apart from the rest, since it must go in pieces.
+Exchange = Callable[[dict[int, Masking]], dict[int, tuple[Masking, bytes]]]
 
 
 def strong_masks(seed: bytes, modulus: int, shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
@@ -74,9 +81,9 @@ secaggplus_mod.__globals__["pseudo_rand_gen"] = workflow.pseudo_rand_gen = stron
 quantization._stochastic_round = lambda values: np.rint(values).astype(np.int64)
 
 
-def threshold(sites: int) -> int:
-    """The fewest of a round's sites whose sum is opened."""
-    return max(FEWEST_IN_A_SUM, sites // 2 + 1)
+def _threshold(sites: int, min_sites: int) -> int:
+    """Returns the fewest of the sites that are asked whose sum is opened."""
+    return max(FEWEST_IN_A_SUM, sites // 2 + 1, min_sites)
 
 
 def takes_vectors(part: Masking) -> bool:
@@ -94,21 +101,42 @@ def _result(vectors: list[np.ndarray]) -> RecordDict:
 
 
 class SiteMasking:
-    """A site's half. Its secrets last for one round, and stay in memory."""
+    """A site's half. Its secrets last for one sum, and stay in memory."""
 
-    def __init__(self, number: int) -> None:
-        self._node = _FIRST_NODE + number
-        self._context = Context(0, self._node, {}, RecordDict(), {})
+    def __init__(self, min_sites: int) -> None:
+        """`min_sites` is the fewest sites in a sum that this site helps to open."""
+        self._min_sites, self._node = min_sites, 0
+        self._context = Context(0, 0, {}, RecordDict(), {})
 
-    def is_in_step(self, part: Masking) -> bool:
-        """A site that was restarted in the middle of a round has lost that round's secrets."""
+    def check_in_step(self, part: Masking) -> None:
+        """A site that was restarted in the middle of a sum has lost that sum's secrets."""
         stages, state = Stage.all(), self._context.state.config_records.get(RECORD_KEY_STATE)
         following = dict(zip(stages, stages[1:])).get(str(state["current_stage"]) if state else "")
-        return part.get(Key.STAGE) in (Stage.SETUP, following)
+        if part.get(Key.STAGE) not in (Stage.SETUP, following):
+            raise NoAnswer("restarted")
 
-    def step(self, part: Masking, vector: np.ndarray | None = None) -> Masking:
-        """Raises a ValueError if the coordinator asks for more than the protocol allows."""
-        _check_terms(part)
+    def step(self, part: Masking, vector: Vector | None, unit: float) -> tuple[Masking, bytes]:
+        """Returns this site's part of one stage, and the masked vector if that is its turn."""
+        if takes_vectors(part) != (vector is not None):
+            raise Refused("The coordinator asked for sums without masks.", "masking")
+        self.check_in_step(part)
+        values = None
+        if vector is not None:
+            values = np.concatenate([vector.digits * _DIGIT, vector.floats.astype(float) / unit])
+            # The coordinator cannot check a masked value, and Flower would clip a large one.
+            if not (np.abs(values) < _LARGEST_VALUE).all():
+                raise NoAnswer("too_large")
+        try:
+            self._check_terms(part)
+            answer = self._step({k: v for k, v in part.items() if k != _NUMBER}, values)
+        except (KeyError, TypeError, ValueError) as error:
+            raise Refused(
+                f"This site refuses a step of secure aggregation: {first_line(error)}.", "masking"
+            ) from error
+        masked = map(bytes_to_ndarray, answer.pop(Key.MASKED_PARAMETERS, []))  # type: ignore[arg-type]
+        return answer, b"".join(array.astype("<i8", copy=False).data for array in masked)
+
+    def _step(self, part: Masking, vector: np.ndarray | None) -> Masking:
         # The last value lets the coordinator confirm that the masks have cancelled.
         vectors = [] if vector is None else [np.append(vector, 1.0)]
         metadata = Metadata(0, "stage", 1, self._node, "", "", time.time(), 1e9, "train")
@@ -120,20 +148,24 @@ class SiteMasking:
         )
         return dict(reply.content.config_records[RECORD_KEY_CONFIGS])
 
-
-def _check_terms(part: Masking) -> None:
-    if part.get(Key.STAGE) == Stage.SETUP:
-        sites = part[Key.SHARE_NUMBER]
-        if not isinstance(sites, int) or part[Key.THRESHOLD] != threshold(sites):
-            raise ValueError("the coordinator could open the sum of too few sites")
-        if any(part[name] != value for name, value in _FIXED.items()):
-            raise ValueError("the masks would have another range")
-    if opens_the_sum(part):
-        active, dead = part[Key.ACTIVE_NODE_ID_LIST], part[Key.DEAD_NODE_ID_LIST]
-        if not (isinstance(active, list) and isinstance(dead, list)):
-            raise ValueError("the sites of the sum are not listed")
-        if len({*active, *dead}) < len(active) + len(dead):
-            raise ValueError("the coordinator asks for both secrets of one site")
+    def _check_terms(self, part: Masking) -> None:
+        if part.get(Key.STAGE) == Stage.SETUP:
+            sites, threshold, number = (part[k] for k in (Key.SHARE_NUMBER, Key.THRESHOLD, _NUMBER))
+            if not (
+                isinstance(sites, int) and isinstance(threshold, int) and isinstance(number, int)
+            ):
+                raise ValueError("the sites are not counted")
+            if threshold < _threshold(sites, self._min_sites):
+                raise ValueError("the coordinator could open the sum of too few sites")
+            if any(part[name] != value for name, value in _FIXED.items()):
+                raise ValueError("the masks would have another range")
+            self._node = _FIRST_NODE + number
+        if opens_the_sum(part):
+            active, dead = part[Key.ACTIVE_NODE_ID_LIST], part[Key.DEAD_NODE_ID_LIST]
+            if not (isinstance(active, list) and isinstance(dead, list)):
+                raise ValueError("the sites of the sum are not listed")
+            if len({*active, *dead}) < len(active) + len(dead):
+                raise ValueError("the coordinator asks for both secrets of one site")
 
 
 class _Workflow(workflow.SecAggPlusWorkflow):
@@ -162,10 +194,14 @@ class _Round:
     def send_and_receive(self, messages: Iterable[Message], timeout: None) -> list[Message]:
         questions = {each.metadata.dst_node_id - _FIRST_NODE: each for each in messages}
         parts = {
-            n: dict(q.content.config_records[RECORD_KEY_CONFIGS]) for n, q in questions.items()
+            n: {**q.content.config_records[RECORD_KEY_CONFIGS], _NUMBER: n}
+            for n, q in questions.items()
         }
         replies = []
-        for site, part in self._exchange(parts).items():
+        for site, (part, masked) in self._exchange(parts).items():
+            if masked:  # Flower puts a weight in front of the vector.
+                arrays = np.split(np.frombuffer(masked, "<i8"), [1])
+                part = {Key.MASKED_PARAMETERS: list(map(ndarray_to_bytes, arrays))}
             content = _result([])
             content[RECORD_KEY_CONFIGS] = ConfigRecord(part)
             replies.append(Message(content, reply_to=questions[site]))
@@ -179,21 +215,20 @@ class _Round:
         return None, {}
 
 
-def is_well_formed(question: Masking, answer: Masking, size: int) -> bool:
+def masked_bytes(question: Masking, like: Vector) -> int:
+    """Returns the size of the masked vector that is due at this stage."""
+    return 8 * (len(like.digits) + len(like.floats) + 2) * takes_vectors(question)
+
+
+def is_well_formed(question: Masking, answer: Masking, masked: bytes, like: Vector) -> bool:
     """Flower would add up whatever it is given, and NumPy would broadcast it."""
-    if set(answer) != _ANSWERS[str(question[Key.STAGE])]:
-        return False
-    if not takes_vectors(question):
-        return True
-    masked = answer[Key.MASKED_PARAMETERS]
-    try:
-        arrays = map(bytes_to_ndarray, masked if isinstance(masked, list) else [])
-        return [(a.dtype, a.shape) for a in arrays] == [(np.int64, (1,)), (np.int64, (size + 1,))]
-    except (TypeError, ValueError, EOFError, AttributeError, MemoryError):
-        return False
+    has_the_keys = set(answer) == _ANSWERS[str(question[Key.STAGE])]
+    return has_the_keys and len(masked) == masked_bytes(question, like)
 
 
-def open_sum(sites: Sequence[int], exchange: Exchange) -> tuple[list[int], np.ndarray] | None:
+def open_sum(
+    sites: Sequence[int], min_sites: int, like: Vector, unit: float, exchange: Exchange
+) -> tuple[list[int], Vector] | None:
     """Runs the four stages. Returns the sites that are in the sum, and the sum, if it opened."""
     TaskIdentity.run_id = TaskIdentity.task_id = TaskIdentity.node_id = 1
     state, this_round = RecordDict(), _Round(sites, exchange)
@@ -201,7 +236,7 @@ def open_sum(sites: Sequence[int], exchange: Exchange) -> tuple[list[int], np.nd
     state[constant.MAIN_PARAMS_RECORD] = ArrayRecord()
     context = LegacyContext(Context(1, 1, {}, state, {}), strategy=this_round)
     run = _Workflow(
-        1.0, threshold(len(sites)), max_weight=1.0, clipping_range=LARGEST_VALUE,
+        1.0, _threshold(len(sites), min_sites), max_weight=1.0, clipping_range=_LARGEST_VALUE,
         quantization_range=_STEPS, modulus_range=_MODULUS,
     )  # fmt: skip
     try:
@@ -212,4 +247,5 @@ def open_sum(sites: Sequence[int], exchange: Exchange) -> tuple[list[int], np.nd
     # A workflow that has too few sites left ends without a word.
     if this_round.mean is None or not abs(this_round.mean[-1] - 1) < 1e-6:
         return None
-    return this_round.counted, this_round.mean[:-1] * len(this_round.counted)
+    digits, floats = np.split(this_round.mean[:-1] * len(this_round.counted), [len(like.digits)])
+    return this_round.counted, Vector(np.rint(digits / _DIGIT), floats * unit)

@@ -6,6 +6,7 @@ import asyncio
 import base64
 import collections
 import contextlib
+import functools
 import logging
 import socket
 import ssl
@@ -23,6 +24,7 @@ from flwr.proto.fleet_pb2 import (
     PullMessagesRequest,
     PushMessagesRequest,
 )
+from flwr.proto.message_pb2 import PullObjectRequest, PushObjectRequest
 from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER
 from flwr.supercore.error import http_error_translator
 from flwr.supercore.protobuf.translation import ProtobufTranslationMiddleware
@@ -30,9 +32,11 @@ from flwr.superlink.routers.fleet.node_auth import NodeAuthMiddleware
 from flwr.superlink.routers.fleet.router import router
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from fedtrain.errors import UserError
-from fedtrain.sites.flower.mailroom import Mailroom
+from fedtrain.sites import keys
+from fedtrain.sites.flower.message_queue import MessageQueue
 from fedtrain.sites.invitations import Address, FederationFolder
 
 log = logging.getLogger(__name__)
@@ -46,30 +50,53 @@ _ROUTES = {
     )
 }  # fmt: skip
 _MOST_REQUEST_BYTES = 2**20  # Only the objects of an answer may be larger.
+_LARGE_BYTES = 2**16
+_STRANGER_SECONDS = 10  # A connection has this long for its handshake, and again for its headers.
 _POLL_SECONDS = 5
 _ALIVE_SECONDS = 5  # A site's heartbeat comes more often than this.
 _MOST_WARNINGS = 100
 
 
 def _refusal(status: HTTPStatus) -> Response:
-    return JSONResponse({"detail": status.phrase}, status)
+    return JSONResponse({"detail": status.phrase}, status, {"connection": "close"})
 
 
-class _Gate:
-    """What is done with a request before and after Flower has checked its signature."""
+class _Loop(asyncio.SelectorEventLoop):
+    """uvicorn has no setting for how long a TLS handshake may take."""
+
+    create_server = functools.partialmethod(  # type: ignore[assignment]
+        asyncio.SelectorEventLoop.create_server, ssl_handshake_timeout=_STRANGER_SECONDS
+    )
+
+
+class _Connection(H11Protocol):
+    """h11 bounds the size of the headers, which uvicorn's other parser does not."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        """uvicorn would wait for ever for a connection's first request."""
+        super().connection_made(transport)
+        self.loop.call_later(_STRANGER_SECONDS, self._close_if_silent)
+
+    def _close_if_silent(self) -> None:
+        if self.cycle is None:
+            self.transport.abort()
+
+
+class _Admission:
+    """What is done with a request before and after Flower has checked its key."""
 
     def __init__(self, folder: FederationFolder) -> None:
-        self.mailroom = Mailroom(self._wake)
+        self.queue = MessageQueue(self._wake)
         self._folder = folder
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._mail: dict[str, asyncio.Event] = collections.defaultdict(asyncio.Event)
+        self._wakers: dict[str, asyncio.Event] = collections.defaultdict(asyncio.Event)
         self._warned: set[str] = set()
 
     def _wake(self, site: str) -> None:
         if self._loop:
-            self._loop.call_soon_threadsafe(lambda: self._mail[site].set())
+            self._loop.call_soon_threadsafe(lambda: self._wakers[site].set())
 
-    async def before_reading(self, request: Request, go_on: RequestResponseEndpoint) -> Response:
+    async def before_reading(self, request: Request, proceed: RequestResponseEndpoint) -> Response:
         """Turns a request away by its headers, so that a stranger's body is never held."""
         self._loop, path = asyncio.get_running_loop(), request.scope["path"]
         if request.method != "POST" or path not in _ROUTES:
@@ -88,51 +115,54 @@ class _Gate:
             return _refusal(HTTPStatus.LENGTH_REQUIRED)
         site, size = register.invited[key], int(request.headers["content-length"])
         is_object = path.endswith("push-object")
-        if not (self.mailroom.admit(site, size) if is_object else size <= _MOST_REQUEST_BYTES):
+        if not (self.queue.admit(site, size) if is_object else size <= _MOST_REQUEST_BYTES):
             return _refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
         request.state.site = site
-        return await go_on(request)
+        return await proceed(request)
 
     async def once_authenticated(
-        self, request: Request, go_on: RequestResponseEndpoint
+        self, request: Request, proceed: RequestResponseEndpoint
     ) -> Response:
-        site, body, mailroom = request.state.site, request.state.protobuf_request, self.mailroom
+        site, body, queue = request.state.site, request.state.protobuf_request, self.queue
         if isinstance(body, ActivateNodeRequest):
-            if time.monotonic() - mailroom.last_heard(site) < _ALIVE_SECONDS:
+            if time.monotonic() - queue.last_heard(site) < _ALIVE_SECONDS:
                 return _refusal(HTTPStatus.CONFLICT)
-            mailroom.make_node(site, body.public_key)
-        mailroom.hear(site)
+            queue.make_node(site, body.public_key)
+        # Each message has a few small objects, so only a large one shows that a link is busy.
+        queue.hear(site, isinstance(body, PushObjectRequest) and body.ByteSize() > _LARGE_BYTES)
         if isinstance(body, PullMessagesRequest):
-            await self._wait_for_mail(site)
+            await self._wait_for_message(site)
         elif isinstance(body, PushMessagesRequest) and not self._may_push(site, body):
             return _refusal(HTTPStatus.NOT_FOUND)
-        response = await go_on(request)
+        response = await proceed(request)
         if isinstance(body, ActivateNodeRequest) and response.status_code == HTTPStatus.OK:
-            mailroom.connect(site, body.public_key)
+            queue.connect(site, body.public_key)
         elif isinstance(body, DeactivateNodeRequest):
-            mailroom.hear_goodbye(site)
-        mailroom.check_for_answers(site)
+            queue.hear_goodbye(site)
+        elif isinstance(body, PullObjectRequest):
+            queue.hear(site, int(response.headers.get("content-length", 0)) > _LARGE_BYTES)
+        queue.check_for_answers(site)
         return response
 
-    async def _wait_for_mail(self, site: str) -> None:
+    async def _wait_for_message(self, site: str) -> None:
         """Flower's sites ask every few seconds. Holding the request open saves that delay."""
-        self._mail[site].clear()
-        if not self.mailroom.has_mail(site):
+        self._wakers[site].clear()
+        if not self.queue.has_message(site):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._mail[site].wait(), _POLL_SECONDS)
+                await asyncio.wait_for(self._wakers[site].wait(), _POLL_SECONDS)
 
     def _may_push(self, site: str, body: PushMessagesRequest) -> bool:
         """Flower would also take a question from a site, or an answer in another's name."""
         if len(body.messages_list) != 1 or len(body.message_object_trees) != 1:
             return False
         metadata, tree = body.messages_list[0].metadata, body.message_object_trees[0]
-        return metadata.src_node_id == body.node.node_id and self.mailroom.begin_answer(
+        return metadata.src_node_id == body.node.node_id and self.queue.begin_answer(
             site, metadata.reply_to_message_id, tree
         )
 
     def release(self) -> None:
         """Ends the requests that are held open."""
-        for site in list(self._mail):
+        for site in list(self._wakers):
             self._wake(site)
 
     def _warn_once(self, message: str) -> None:
@@ -141,16 +171,16 @@ class _Gate:
             log.warning(message)
 
 
-def _application(gate: _Gate) -> FastAPI:
+def _application(admission: _Admission) -> FastAPI:
     middleware = [
         Middleware(BaseHTTPMiddleware, dispatch=http_error_translator),
-        Middleware(BaseHTTPMiddleware, dispatch=gate.before_reading),
+        Middleware(BaseHTTPMiddleware, dispatch=admission.before_reading),
         Middleware(ProtobufTranslationMiddleware),
         Middleware(NodeAuthMiddleware),
-        Middleware(BaseHTTPMiddleware, dispatch=gate.once_authenticated),
+        Middleware(BaseHTTPMiddleware, dispatch=admission.once_authenticated),
     ]
     application = FastAPI(openapi_url=None, middleware=middleware)
-    application.state.linkstate_factory = gate.mailroom
+    application.state.linkstate_factory = admission.queue
     application.state.enable_supernode_auth = True
     application.include_router(router)
     return application
@@ -172,10 +202,10 @@ def _listener(address: Address) -> socket.socket:
 
 
 @contextlib.contextmanager
-def serving(folder: FederationFolder, address: Address) -> Iterator[Mailroom]:
-    gate = _Gate(folder)
+def serving(folder: FederationFolder, address: Address) -> Iterator[MessageQueue]:
+    admission = _Admission(folder)
     settings = uvicorn.Config(
-        _application(gate),
+        _application(admission),
         ssl_certfile=folder.certificate,
         ssl_keyfile=folder.key,
         log_config=None,
@@ -184,6 +214,7 @@ def serving(folder: FederationFolder, address: Address) -> Iterator[Mailroom]:
         server_header=False,
         proxy_headers=False,
         lifespan="off",
+        http=_Connection,
         ws="none",
         timeout_keep_alive=60,
         timeout_graceful_shutdown=1,
@@ -194,15 +225,21 @@ def serving(folder: FederationFolder, address: Address) -> Iterator[Mailroom]:
         raise UserError(
             f"Cannot read {folder.key} and {folder.certificate}: {error.strerror}. Restore them."
         ) from None
+    if problem := keys.validity_problem(folder.certificate.read_text()):
+        raise UserError(
+            f"{folder.certificate} {problem}. Run `fedtrain invite --renew`, and send each site "
+            "its invitation again."
+        )
     assert settings.ssl is not None
     settings.ssl.minimum_version = ssl.TLSVersion.TLSv1_3
     with _listener(address) as listener:
         server = uvicorn.Server(settings)
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        run = functools.partial(asyncio.run, server.serve([listener]), loop_factory=_Loop)
+        thread = threading.Thread(target=run, daemon=True)
         thread.start()
         try:
-            yield gate.mailroom
+            yield admission.queue
         finally:
-            gate.release()
+            admission.release()
             server.should_exit = True
             thread.join(_POLL_SECONDS)

@@ -1,22 +1,33 @@
-"""A site's folder: its audit log, its states between rounds, and the model."""
+"""A site's folder: its audit log, its secret, a folder for each study, and the latest model."""
 
 from __future__ import annotations
 
 import contextlib
 import datetime
+import hmac
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import secrets
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
-import numpy as np
 
-from fedtrain.errors import UserError
-from fedtrain.runs import checkpoints, storage
-from fedtrain.runs.archives import write_arrays
-from fedtrain.sites.messages import Parcel
-from fedtrain.sites.site.policy import Refused
+from fedtrain.errors import RunError, UserError
+from fedtrain.federation.base import Refused
+from fedtrain.runs import migrations, storage
+from fedtrain.sites.messages import Payload
+
+
+class AuditLine(NamedTuple):
+    """What the audit log says of the question that a message answers."""
+
+    study: str | None = None
+    question: str | None = None
+    kind: str = "done"
+    round: int | None = None
 
 
 class SiteFolder:
@@ -24,6 +35,8 @@ class SiteFolder:
         self.path = Path(path).expanduser()
         self.export = self.path / "export"
         self.audit = self.path / "audit.jsonl"
+        self.studies = self.path / "studies"
+        self._secrets = self.path / "site.json"
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -37,6 +50,10 @@ class SiteFolder:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock.acquire()
             self.audit.touch(0o600)
+            if not self._secrets.exists():
+                sent = migrations.site_folder(self.path, self.studies)
+                content = {"key": secrets.token_hex(32), "digests_sent_without_key": sent}
+                storage.write_json(self._secrets, content, secret=True)
         except filelock.Timeout:
             raise UserError(
                 f"Another process has joined from {self.path}; end it, or give each site its own "
@@ -51,49 +68,64 @@ class SiteFolder:
         finally:
             lock.release()
 
-    def record(self, parcel: Parcel, round_number: int | None) -> None:
-        """Call this before sending, so that nothing leaves the site without its line."""
-        content = json.loads(parcel.text)
-        line = {
+    def record(
+        self, line: AuditLine, payload: Payload, sums: dict[str, str], unmasked: int
+    ) -> None:
+        """Writes a message into the audit log. Nothing is sent unless this has succeeded.
+
+        Args:
+          line: what it answers.
+          payload: the message.
+          sums: for each of its counts and sums by name, "masked" or "not masked".
+          unmasked: how many bytes of a model's update it holds without masks.
+        """
+        message = json.loads(payload.text)
+        entry = {
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            "kind": content.pop("kind"),
-            "round": round_number,
-            "bytes": parcel.size,
-            "content": content,
-            "unmasked_update_bytes": len(parcel.values),
-            "masking": sorted(parcel.masking),
+            **line._asdict(),
+            "kind": "refusal" if message.pop("kind") == "refusal" else line.kind,
+            "bytes": payload.size,
+            "content": message.pop("content", {}) | {k: v for k, v in message.items() if v},
+            "sums": sums,
+            "unmasked_update_bytes": unmasked,
+            "masking": sorted(payload.masking),
         }
-        with self.audit.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+        try:
+            with self.audit.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(entry) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise RunError(
+                f"Cannot write {self.audit}: {error.strerror}. Nothing is sent without it."
+            ) from None
 
-    def states_of(self, run_id: str) -> States:
-        return States(self.path / "states" / run_id)
+    def keyed_digest(self, study: str, digest: str, earlier: str | None) -> str:
+        """Returns a digest of the rows that nobody else can test a guess against.
 
-
-class States:
-    """The algorithm's state and the local layers after each round that may still be needed."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def read(self, round_number: int) -> list[np.ndarray]:
-        path = self._path(round_number)
-        groups = checkpoints.read_or_set_aside(path) if path.exists() else None
-        if not groups:
+        Raises:
+          Refused: the site has given another digest, `earlier`, in this study.
+        """
+        stored = storage.read_json(self._secrets)
+        of_folder, of_rows = (
+            hmac.new(stored["key"].encode(), f"{study} {text}".encode(), "sha256").hexdigest()
+            for text in ("", digest)
+        )
+        keyed = of_folder[:16] + of_rows
+        if earlier in (None, keyed) or earlier == digest in stored["digests_sent_without_key"]:
+            return earlier or keyed
+        if not str(earlier).startswith(of_folder[:16]) and not stored["digests_sent_without_key"]:
             raise Refused(
-                f"The run goes on from this site's state of round {round_number}, but {path} is "
-                "missing. Join with the --site_dir that this run began with, or restore it.",
+                f"{self.path} does not know this study. Join with the --site_dir that this run "
+                "began with, or restore it.",
                 "no_state",
             )
-        return groups["state"]
+        raise Refused(
+            "This site's rows are not those with which it began the run. Give the same --data, "
+            "--test_data and reading flags again, or ask the coordinator for a new run.",
+            "other_data",
+        )
 
-    def write(self, round_number: int, state: Sequence[np.ndarray], keep: Iterable[int]) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        write_arrays(self._path(round_number), {"state": state}, storage.TRAINING_FORMAT)
-        for old in set(checkpoints.numbered(self._folder, "round")) - {round_number, *keep}:
-            self._path(old).unlink()
-
-    def _path(self, round_number: int) -> Path:
-        return self._folder / f"round-{round_number:08d}.npz"
+    def make_latest(self, study: str) -> None:
+        with storage.replacing_folder(self.export) as partial:
+            shutil.copytree(self.studies / study / "export", partial, dirs_exist_ok=True)

@@ -7,25 +7,18 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 
 from fedtrain.config import Config
-from fedtrain.config.sites import SITES_OWN_CODE
-from fedtrain.data.dataset import with_settled_encoder
+from fedtrain.config.sites import SITES_OWN_CODE, SiteSettings
+from fedtrain.data.defaults import with_pinned_encoder
 from fedtrain.errors import UserError, listing, printable
+from fedtrain.federation.base import Refused
 from fedtrain.runs.identity import is_code
 from fedtrain.sites import terms
-from fedtrain.sites.messages import Refusal, RefusalCode, Terms
+from fedtrain.sites.messages import Terms
 from fedtrain.version import __version__
 
 
-class Refused(UserError):
-    """The message stays at the site, and only `refusal` goes to the coordinator."""
-
-    def __init__(self, message: str, code: RefusalCode, subject: str = "") -> None:
-        super().__init__(message)
-        self.refusal = Refusal(code=code, subject=subject)
-
-
 @contextlib.contextmanager
-def refusing(code: RefusalCode) -> Iterator[None]:
+def refusing(code: str) -> Iterator[None]:
     """Gives a code to the errors that have none."""
     try:
         yield
@@ -36,14 +29,14 @@ def refusing(code: RefusalCode) -> Iterator[None]:
 
 
 class Policy:
-    def __init__(self, own: Mapping[str, object], needs_masks: bool) -> None:
+    def __init__(self, own: Mapping[str, object], settings: SiteSettings) -> None:
         """`own` has the options of a run that were given to `join`."""
-        config = with_settled_encoder(Config.from_options(**own))
+        config = with_pinned_encoder(Config.from_options(**own))
         pinned = {"text_revision": config.text_revision, "text_pooling": config.text_pooling}
         self.ignored_columns = config.ignore_columns
         self._own = {n: v for n, v in {**own, **pinned}.items() if n != "ignore_columns"}
         self._digests = terms.digests_of(config)
-        self._needs_masks = needs_masks
+        self._settings = settings
 
     def config_under(self, asked: Terms) -> Config:
         """The run as this site takes part in it. Its --ignore_columns are the coordinator's."""
@@ -53,12 +46,7 @@ class Policy:
                 f"{__version__}; install the same.",
                 "version",
             )
-        if self._needs_masks and not asked.secure_aggregation:
-            raise Refused(
-                "The run does not mask the updates, and --secure_aggregation refuses that. Ask "
-                "the coordinator to give that flag too.",
-                "masking",
-            )
+        self._check_protection(asked)
         unwanted = [n for n, v in asked.options.items() if n not in terms.SENT or is_code(n, v)]
         if unwanted:
             raise Refused(
@@ -74,6 +62,22 @@ class Policy:
                 options.pop("validation_fraction", None)
             config = Config.from_options(**options).resolved()
             return dataclasses.replace(config, engine="compiled")
+
+    def _check_protection(self, asked: Terms) -> None:
+        """Refuses a study that is weaker than this site's own flags."""
+        if self._settings.secure_aggregation and not asked.secure_aggregation:
+            raise Refused(
+                "The study does not mask its sums, so the coordinator would see this site's own. "
+                "To accept that, join with --secure_aggregation=false.",
+                "masking",
+            )
+        if asked.min_sites < (needed := self._settings.min_sites or asked.sites):
+            raise Refused(
+                f"A total of this study may hold as few as {asked.min_sites} sites, and this site "
+                f"needs {needed}. Two totals that differ by one site give that site's part away. "
+                f"To accept that, join with --min_sites={asked.min_sites}.",
+                "min_sites",
+            )
 
     def _check_own_copy(self, name: str, asked: Terms) -> None:
         ours, theirs, given = self._digests.get(name), asked.digests.get(name), self._own.get(name)

@@ -1,4 +1,4 @@
-"""Reads a site's own files, and types and splits their rows as all sites have agreed."""
+"""Reads a site's own files, and types, splits and encodes their rows as all sites have agreed."""
 
 from __future__ import annotations
 
@@ -11,20 +11,22 @@ import numpy as np
 import pandas as pd
 
 from fedtrain.config import Config
-from fedtrain.data import builtin, defaults, loading, readers, splits
+from fedtrain.data import builtin, defaults, differences, loading, readers, rows
 from fedtrain.data.clients import Clients
-from fedtrain.data.dataset import Dataset, text_encoder_of, with_validation
+from fedtrain.data.dataset import Dataset
 from fedtrain.data.examples import Examples, Table
-from fedtrain.data.labelling import labelled
+from fedtrain.data.labelling import Labelled, labelled
+from fedtrain.data.profile import SCALAR_KINDS
 from fedtrain.data.readers import libsvm
 from fedtrain.data.reading import ColumnFormat, Reading
+from fedtrain.data.rows import PARTS, Rows
 from fedtrain.data.schema import Schema
-from fedtrain.data.tables import texts, times
-from fedtrain.data.tables.columns import ColumnReader
+from fedtrain.data.tables import suspicions, texts
 from fedtrain.errors import UserError, listing
-from fedtrain.sites.messages import Setup, Typing
-from fedtrain.sites.site.policy import Refused
-from fedtrain.tasks import Classification
+from fedtrain.federation.base import DataTypes, Refused
+from fedtrain.federation.client import Client
+from fedtrain.sites.messages import Encoding
+from fedtrain.tasks import Classification, Regression
 
 log = logging.getLogger(__name__)
 
@@ -73,9 +75,16 @@ class Files:
         _require(source, list(reading.labels_among(source.frame.columns)), "the run's --label")
         named = [*reading.categorical_columns, *reading.text_columns, *reading.time_column]
         _require(source, [*named, *filter(None, [reading.weight_column])], "the run names it")
-        present = source.named_like(reading.ignore_columns).frame
-        ignored = tuple(name for name in reading.ignore_columns if name in present)
-        return dataclasses.replace(reading, ignore_columns=ignored)
+        _require(source, [*filter(None, [reading.subject_column])], "--subject_column")
+        return _ignoring_what_there_is(source, reading)
+
+
+def _ignoring_what_there_is(source: Source, reading: Reading) -> Reading:
+    if not isinstance(source, Table):
+        return reading
+    present = source.named_like(reading.ignore_columns).frame
+    ignored = tuple(name for name in reading.ignore_columns if name in present)
+    return dataclasses.replace(reading, ignore_columns=ignored)
 
 
 def _without(source: Source, columns: tuple[str, ...]) -> Source:
@@ -97,142 +106,74 @@ def _require(table: Table, names: list[str], role: str) -> None:
             raise Refused(str(error), "no_column", name) from None
 
 
-def typed(source: Source, formats: Mapping[str, ColumnFormat], reading: Reading) -> Examples:
-    """The columns of `formats` in that order, beside the labels as they are spelt."""
-    if isinstance(source, Table):
-        present = source.named_like(reading.ignore_columns).frame
-        ignored = tuple(name for name in reading.ignore_columns if name in present)
-        reading = dataclasses.replace(reading, ignore_columns=ignored)
-    source = loading.fit_to_train_on(source, reading)
-    if isinstance(source, Examples):
-        return dataclasses.replace(source, clients=None, files=None)
-    given = loading.given(formats)
-    table = source.with_zeros_for(given) if source.absent_is_zero else source
-    _require(table, list(given), "a feature of the run")
-    table = table.named_like(given)
-    reader = ColumnReader(table, reading, given)
-    settled = reader.formats([*given, *reading.labels_among(table.frame.columns)])
-    own = {name: settled[name] for name in given}
-    time_formats = reader.formats(reading.time_column) if reading.time_column else {}
-    own = times.with_calendar(own, time_formats) if given != formats else own
-    examples = loading.from_table(table, reader, own, reading, time_formats=time_formats)
-    examples = loading.with_weights(examples, table, reader, reading)
-    return dataclasses.replace(examples, files=None)
+def _typed(
+    source: Source, formats: Mapping[str, ColumnFormat], reading: Reading, step: float | None = None
+) -> Labelled:
+    examples = loading.for_training(source, _ignoring_what_there_is(source, reading), dict(formats))
+    return labelled(dataclasses.replace(examples, clients=None, files=None), reading, step)
 
 
-@dataclasses.dataclass(frozen=True)
-class Rows:
-    """A site's typed rows.
-
-    Attributes:
-      test_examples: `examples`, unless the site has its own test set.
-      left_out: how many rows have a label that is none of the run's classes.
-      step: for a forecast, the usual time from one row to the next.
-    """
-
-    reading: Reading
-    examples: Examples
-    split: splits.Split
-    test_examples: Examples
-    left_out: int
-    step: float
-
-    @classmethod
-    def of(cls, files: Files, config: Config, typing: Typing, min_count: int) -> Rows:
-        reading = dataclasses.replace(files.reading(config), task=typing.task)
-        # Sites in other countries write 1,250 or 01/02/2024 for other values, so a site goes by
-        # its own cells and flags here, and never by the other sites'.
-        formats = {
-            name: dataclasses.replace(known, decimal="", date_order="")
-            for name, known in typing.columns.items()
-        }
-        examples, _, step = labelled(typed(files.source, formats, reading), reading)
-        count, classes = len(examples.rows), None
-        if typing.classes:
-            examples = _with_known_labels(examples, typing)
-            classes = examples.labels.cat.codes.to_numpy()
-        if files.test is not None and config.folds:
-            raise UserError("--folds would be ignored: this site has a test set. Leave that out.")
-        config = defaults.with_task(config, typing.task, files.test is not None)
-        settings = config.select(splits.SplitSettings)
-        if files.test is not None:
-            settings = dataclasses.replace(settings, test_fraction=0.0)
-        split = splits.split(settings, examples.rows, classes, None, examples.times)
-        if len(split.train) < min_count:
-            raise Refused(
-                f"The site has {len(split.train)} row(s) to train on, which is fewer than "
-                f"--min_count={min_count}.",
-                "few_rows",
-            )
-
-        def held_out(source: Source, flag: str) -> Examples:
-            settings = dataclasses.replace(reading, weight_column=None)
-            found = labelled(typed(source, examples.formats, settings), settings, step).examples
-            _check_alike(examples, found, flag)
-            if typing.classes:
-                labels = found.labels.take(found.rows)
-                Classification.of(typing.classes).report_unseen(labels, flag)
-            return found
-
-        left_out = count - len(examples.rows)
-        if files.validation is not None:
-            validation = held_out(files.validation, "--validation_data")
-            examples, split = with_validation(examples, split, validation)
-        test_examples = examples
-        if files.test is not None:
-            test_examples = held_out(files.test, "--test_data")
-            split = dataclasses.replace(split, test=test_examples.rows)
-        return cls(reading, examples, split, test_examples, left_out, step)
-
-    @property
-    def digest(self) -> str:
-        """It depends on the values, and not on where the files lie or how they are spelt."""
-        parts = (self.examples.fingerprint(), self.test_examples.fingerprint())
-        return hashlib.sha256(" ".join(parts).encode()).hexdigest()
-
-    def dataset(self, setup: Setup, config: Config) -> Dataset:
-        """The data of a federation in which every client but this one is empty."""
-        schema, split = self._schema(setup, config), self.split
-        texts.warn_of_cut_texts(self.examples.features, schema)
-        starts = np.where(np.arange(setup.population + 1) > setup.number, len(split.train), 0)
-        clients = Clients(np.arange(setup.population), split.train.astype(np.int32), starts)
-        return Dataset(
-            schema,
-            self.examples,
-            schema.task.encode(self.examples.labels),
-            split.train,
-            split.validation,
-            split.test,
-            self.test_examples,
-            clients,
-            setup.digest,
-            pd.Categorical(np.full(len(split.test), setup.number)),
-            pd.Categorical(np.full(len(split.validation), setup.number)),
-            np.array(setup.class_weights, np.float32),
+def type_rows(client: Client, files: Files, types: DataTypes) -> None:
+    """Gives the client its `rows`."""
+    reading = dataclasses.replace(client.reading, task=types.task)
+    # Sites in other countries write 1,250 or 01/02/2024 for other values, so a site goes by its own
+    # cells and flags here, and never by the other sites'.
+    formats = {
+        n: dataclasses.replace(f, decimal="", date_order="") for n, f in types.columns.items()
+    }
+    examples, _, step = _typed(files.source, formats, reading)
+    examples = _with_known_labels(examples, types) if types.classes else examples
+    if files.test is not None and client.config.folds:
+        raise UserError("--folds would be ignored: this site has a test set. Leave that out.")
+    config = defaults.with_task(client.config, types.task, files.test is not None)
+    config = config if files.test is None else dataclasses.replace(config, test_fraction=0.0)
+    client.rows = Rows(reading, examples, rows.split(examples, config), examples, step)
+    if client.count_subjects() < client.min_count:
+        raise Refused(
+            f"The site has {client.count_subjects()} subject(s) to train on, which is fewer than "
+            f"--min_count={client.min_count}.",
+            "few_rows",
         )
-
-    def _schema(self, setup: Setup, config: Config) -> Schema:
-        """The agreed encoding, with this site's own spelling and its own copy of the encoder."""
-        agreed, encoder = Schema.from_dict(setup.encoding), text_encoder_of(config)
-        columns = []
-        for column in agreed.columns:
-            column = dataclasses.replace(column, format=self.examples.formats[column.name])
-            if column.encoder or column.encoder_is_exported:
-                if encoder is None:
-                    raise Refused("The run needs a --text_encoder.", "code", "text_encoder")
-                column = column.embedded_by(encoder)
-            columns.append(column)
-        return dataclasses.replace(
-            agreed,
-            columns=tuple(columns),
-            reading=loading.remembered(self.reading),
-            label_format=self.examples.label_format,
-            time_formats=dict(self.examples.time_formats),
-        )
+    suspicions.warn_of_doubtful_columns(examples)
+    client.rows = client.rows.with_held_out(
+        _held_out(client, files.validation, "--validation_data"),
+        _held_out(client, files.test, "--test_data"),
+    )
+    if types.classes:
+        task = Classification.of(types.classes)
+        client.rows.report_unseen_labels(task, files.validation is not None)
+    for part in PARTS[1:]:
+        if 0 < (count := client.count_subjects(part=part)) < client.min_count:
+            log.warning(
+                "The %d subject(s) of the %s go unscored, as they are fewer than --min_count=%d.",
+                count, part, client.min_count,
+            )  # fmt: skip
+            split = dataclasses.replace(client.rows.split, **{str(part): np.zeros(0, np.int64)})
+            client.rows = dataclasses.replace(client.rows, split=split)
 
 
-def _with_known_labels(examples: Examples, typing: Typing) -> Examples:
-    task = Classification.of(typing.classes)
+def _held_out(client: Client, source: Source | None, flag: str) -> Examples | None:
+    """Other sites' patients may well differ, so the file is held against this site's own rows."""
+    if source is None:
+        return None
+    own, train = client.rows.part("train")
+    reading = dataclasses.replace(client.rows.reading, weight_column=None)
+    found = _typed(source, own.formats, reading, client.rows.step).examples
+    ours, its = own.features, found.features
+    are_arrays = isinstance(ours, np.ndarray) and isinstance(its, np.ndarray)
+    if ours.shape[1:] != its.shape[1:] or (are_arrays and ours.dtype != its.dtype):
+        raise UserError(f"{flag} has another shape or type than --data; make them alike.")
+    judged = tuple(n for n, f in own.formats.items() if f.kind in (*SCALAR_KINDS, "category"))
+    if not reading.window and (judged or are_arrays):
+        schema = Schema.fit(client.profile(judged), Regression(), None)
+        schema = dataclasses.replace(schema, time_formats=dict(own.time_formats))
+        schema = differences.with_reference(schema, own, train, is_private=False)
+        differences.check(its, schema, reading.accept_differences)
+    return found
+
+
+def _with_known_labels(examples: Examples, types: DataTypes) -> Examples:
+    task = Classification.of(types.classes)
     is_known = task.is_known(task.encode(examples.labels))
     if examples.is_example is not None:
         is_known |= ~examples.is_example
@@ -247,8 +188,48 @@ def _with_known_labels(examples: Examples, typing: Typing) -> Examples:
     return examples.take(np.flatnonzero(is_known))
 
 
-def _check_alike(examples: Examples, test: Examples, flag: str) -> None:
-    ours, its = examples.features, test.features
-    are_arrays = isinstance(ours, np.ndarray) and isinstance(its, np.ndarray)
-    if ours.shape[1:] != its.shape[1:] or (are_arrays and ours.dtype != its.dtype):
-        raise UserError(f"{flag} has another shape or type than --data; make them alike.")
+def digest_of(typed: Rows) -> str:
+    """It depends on the values, and not on where the files lie or how they are written."""
+    parts = (typed.examples.fingerprint(), typed.test_examples.fingerprint())
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()
+
+
+def encode_rows(client: Client, agreed: Encoding, population: int) -> None:
+    """Gives the client its `schema` and `data`: those of a federation whose others are empty."""
+    typed, split, number = client.rows, client.rows.split, agreed.number
+    schema = _own_schema(Schema.from_dict(agreed.encoding), typed, client.config)
+    texts.warn_of_cut_texts(typed.examples.features, schema)
+    starts = np.where(np.arange(population + 1) > number, len(split.train), 0)
+    client.schema, client.number = schema, number
+    client.data = Dataset(
+        schema,
+        typed.examples,
+        schema.task.encode(typed.examples.labels),
+        split.train,
+        split.validation,
+        split.test,
+        typed.test_examples,
+        Clients(np.arange(population), split.train.astype(np.int32), starts),
+        pd.Categorical(np.full(len(split.test), number)),
+        pd.Categorical(np.full(len(split.validation), number)),
+        np.array(agreed.class_weights, np.float32),
+    )
+
+
+def _own_schema(agreed: Schema, typed: Rows, config: Config) -> Schema:
+    """Returns the agreed schema, with this site's own formats and its own copy of the encoder."""
+    encoder, columns = defaults.text_encoder_of(config), []
+    for column in agreed.columns:
+        column = dataclasses.replace(column, format=typed.examples.formats[column.name])
+        if column.encoder or column.encoder_is_exported:
+            if encoder is None:
+                raise Refused("The run needs a --text_encoder.", "code", "text_encoder")
+            column = column.embedded_by(encoder)
+        columns.append(column)
+    return dataclasses.replace(
+        agreed,
+        columns=tuple(columns),
+        reading=loading.remembered(typed.reading),
+        label_format=typed.examples.label_format,
+        time_formats=dict(typed.examples.time_formats),
+    )

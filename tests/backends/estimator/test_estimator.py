@@ -8,10 +8,10 @@ import pytest
 import fedtrain
 from fedtrain.backends.estimator.columns import ColumnSettings, make_columns
 from fedtrain.bridge import tf
-from fedtrain.data.dataset import prepare
 from fedtrain.serving.exported import read_weights
 from tests import reference, user_models
 from tests.helpers import NO_SPLIT, assert_close, clients, slow
+from tests.training import prepare
 
 ESTIMATOR = {"backend": "estimator"}
 

@@ -6,9 +6,9 @@ from scipy import stats
 
 import fedtrain
 from fedtrain.algorithms import aggregators
-from fedtrain.data.dataset import prepare
 from tests import reference, training, user_models
 from tests.helpers import NO_SPLIT, assert_close, clients, pinned, weights
+from tests.training import prepare
 
 BASE = {**NO_SPLIT, "shuffle": False, "batch_size": 5, "learning_rate": 0.1}
 PARTS, DATA = clients(sizes=(7, 23, 12, 4, 9, 15))

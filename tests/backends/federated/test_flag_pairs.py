@@ -19,8 +19,8 @@ from fedtrain.backends.federated.learner import FederatedData, Learner
 from fedtrain.config import OPTIONS, scopes
 from fedtrain.system import reuse
 from fedtrain.system.refusals import refuse_in_a_new_run
-from fedtrain.trainer import load_data
 from tests import helpers
+from tests.training import prepare
 
 OWN = helpers.ROOT / "tests/user_algorithms.py"
 BASE = {
@@ -104,7 +104,7 @@ def options_of(settings):
 def is_accepted(settings):
     """A quick forecast that traces nothing. The test holds it against the real thing."""
     try:
-        data, config = load_data(fedtrain.Config.from_options(**options_of(settings)))
+        data, config = prepare(fedtrain.Config.from_options(**options_of(settings)))
         federation = Learner(config, data.schema, FederatedData.of(data), bool(config.num_workers))
         compatibility.check(federation.combination, federation.setup)
         refuse_in_a_new_run(*compatibility.lapses(federation.combination, federation.setup))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-import queue
 import threading
 import time
 from collections.abc import Callable, Mapping
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from flwr.app import Message, Metadata
@@ -20,8 +20,8 @@ from flwr.supercore.object_store.in_memory_object_store import InMemoryObjectSto
 from flwr.supercore.run import RunStatus
 from flwr.superlink.federation import NoOpFederationManager
 
-from fedtrain.sites.flower import parcels
-from fedtrain.sites.messages import Parcel
+from fedtrain.sites.flower import payloads
+from fedtrain.sites.messages import Payload
 
 # A question is withdrawn when its time is up, so Flower need not expire it.
 _LIFETIME_SECONDS = 1e9
@@ -38,12 +38,12 @@ class Answered(NamedTuple):
     """A site has answered the question with this ticket.
 
     Attributes:
-      parcel: None if the answer was dropped, in which case `fault` says why.
+      payload: None if the answer was dropped, in which case `fault` says why.
     """
 
     site: str
     ticket: str
-    parcel: Parcel | None
+    payload: Payload | None
     fault: str = ""
 
 
@@ -62,7 +62,7 @@ class _State(InMemoryLinkState):
         return {run: RunStatus(Status.RUNNING, "", "") for run in run_ids if run in self.run_ids}
 
 
-class Mailroom:
+class MessageQueue:
     """The coordinator's thread sends and takes. The server's thread tells what the sites do."""
 
     def __init__(self, wake: Callable[[str], None]) -> None:
@@ -75,8 +75,9 @@ class Mailroom:
         self._lock = threading.RLock()
         self._nodes: dict[str, int] = {}
         self._heard: dict[str, float] = collections.defaultdict(lambda: -math.inf)
+        self._transferred: dict[str, float] = collections.defaultdict(lambda: -math.inf)
         self._questions: dict[str, _Question] = {}
-        self._events: queue.SimpleQueue[Connected | Answered] = queue.SimpleQueue()
+        self._events: SimpleQueue[Connected | Answered] = SimpleQueue()
 
     def state(self) -> InMemoryLinkState:
         """Flower's routes ask for their state under this name."""
@@ -86,23 +87,28 @@ class Mailroom:
         """A time of `time.monotonic`."""
         return self._heard[site]
 
-    def send(self, by_site: Mapping[str, Parcel], most_bytes: int) -> dict[str, str]:
+    def last_transfer(self, site: str) -> float:
+        """Returns when the site last fetched or sent a piece of a message."""
+        return self._transferred[site]
+
+    def send(self, by_site: Mapping[str, Payload], most_bytes: int) -> dict[str, str]:
         """Returns a ticket for each site that is connected. A larger answer will be dropped."""
-        tickets, values = {}, {id(parcel.values): parcel.values for parcel in by_site.values()}
-        pieces = {key: parcels.pieces_of(shared) for key, shared in values.items()}
-        for site, parcel in by_site.items():
+        tickets, values = {}, {id(payload.values): payload.values for payload in by_site.values()}
+        pieces = {key: payloads.pieces_of(shared) for key, shared in values.items()}
+        with_envelopes = most_bytes + most_bytes // 2**8 + _ENVELOPE_BYTES
+        for site, payload in by_site.items():
             if node := self._nodes.get(site):
                 metadata = Metadata(
                     self._run, "", SUPERLINK_NODE_ID, node, "", "", time.time(),
                     _LIFETIME_SECONDS, "query",
                 )  # fmt: skip
-                content = parcels.content_of(parcel, pieces[id(parcel.values)])
-                wrapped = parcels.wrap(Message(content=content, metadata=metadata))
-                tickets[site] = self._store(wrapped, _Question(site, most_bytes + _ENVELOPE_BYTES))
+                content = payloads.content_of(payload, pieces[id(payload.values)])
+                wrapped = payloads.wrap(Message(content=content, metadata=metadata))
+                tickets[site] = self._store(wrapped, _Question(site, with_envelopes))
                 self._wake(site)
         return tickets
 
-    def _store(self, wrapped: parcels.Wrapped, question: _Question) -> str:
+    def _store(self, wrapped: payloads.Wrapped, question: _Question) -> str:
         store, ticket = self._state.object_store, wrapped.tree.object_id
         with self._lock:
             for name in store.preregister(self._run, wrapped.tree):
@@ -126,7 +132,7 @@ class Mailroom:
     def next_event(self, timeout: float) -> Connected | Answered | None:
         try:
             event = self._events.get(timeout=timeout)
-        except queue.Empty:
+        except Empty:
             return None
         return event if isinstance(event, Connected) else self._opened(event)
 
@@ -135,19 +141,21 @@ class Mailroom:
             question = self._questions.get(event.ticket)
             if question is None or question.answer is None:
                 return None
-            store, names = self._state.object_store, parcels.ids_in(question.answer)
+            store, names = self._state.object_store, payloads.ids_in(question.answer)
             contents = {name: store.get(name) or b"" for name in names}
             self.withdraw(event.ticket)
         if event.fault:
             return event
         try:
             root = question.answer.object_id
-            return event._replace(parcel=parcels.unwrap(root, contents, question.most_bytes))
+            return event._replace(payload=payloads.unwrap(root, contents, question.most_bytes))
         except ValueError:
             return event._replace(fault="cannot be read")
 
-    def hear(self, site: str) -> None:
+    def hear(self, site: str, is_transfer: bool = False) -> None:
         self._heard[site] = time.monotonic()
+        if is_transfer:
+            self._transferred[site] = self._heard[site]
 
     def hear_goodbye(self, site: str) -> None:
         self._heard[site] = -math.inf
@@ -167,7 +175,7 @@ class Mailroom:
         self._nodes[site] = self._state.node_public_key_to_node_id[public_key]
         self._events.put(Connected(site))
 
-    def has_mail(self, site: str) -> bool:
+    def has_message(self, site: str) -> bool:
         with self._state.lock:
             waiting = (message.metadata for message in self._state.message_ins_store.values())
             node = self._nodes.get(site)
@@ -196,7 +204,7 @@ class Mailroom:
     def check_for_answers(self, site: str) -> None:
         with self._lock:
             for ticket, question in self._under_way(site):
-                if all(map(self._state.object_store.get, parcels.ids_in(question.answer))):
+                if all(map(self._state.object_store.get, payloads.ids_in(question.answer))):
                     self._close(ticket, question)
 
     def _under_way(self, site: str) -> list[tuple[str, _Question]]:

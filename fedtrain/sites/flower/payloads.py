@@ -1,4 +1,4 @@
-"""Puts a parcel into the objects of a Flower message, and takes it out again."""
+"""Puts a payload into the objects of a Flower message, and takes it out again."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from flwr.proto.message_pb2 import ObjectTree
 from flwr.supercore.inflatable import inflatable_object as objects
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 
-from fedtrain.sites.messages import Parcel
+from fedtrain.sites.messages import Payload
 
 # Values travel in pieces, so that no request is large enough to time out on a slow link.
-_PIECE_BYTES = 2**22
+_PIECE_BYTES = 2**20
 _KINDS = ("Message", "RecordDict", "ConfigRecord")
 
 
@@ -53,8 +53,8 @@ def pieces_of(values: bytes) -> dict[str, ConfigRecord]:
     }
 
 
-def content_of(parcel: Parcel, pieces: Mapping[str, ConfigRecord]) -> RecordDict:
-    text, masking = _Record({"json": parcel.text}), _Record(dict(parcel.masking))
+def content_of(payload: Payload, pieces: Mapping[str, ConfigRecord]) -> RecordDict:
+    text, masking = _Record({"json": payload.text}), _Record(dict(payload.masking))
     return RecordDict({"text": text, "masking": masking, **pieces})
 
 
@@ -71,12 +71,12 @@ def ids_in(tree: ObjectTree) -> list[str]:
     return list(dict.fromkeys(part.object_id for part in objects.iterate_object_tree(tree)))
 
 
-def unwrap(root: str, contents: dict[str, bytes], most_bytes: float) -> Parcel:
-    """Raises a ValueError for anything but a parcel. It empties `contents`, to save memory."""
+def unwrap(root: str, contents: dict[str, bytes], most_bytes: float) -> Payload:
+    """Raises a ValueError for anything but a payload. It empties `contents`, to save memory."""
     try:
         heads = map(objects.get_object_head_values_from_object_content, contents.values())
         if any(kind not in _KINDS for kind, _, _ in heads):
-            raise TypeError("a parcel holds plain records only")
+            raise TypeError("a payload holds plain records only")
         message = inflate_object_from_contents(root, contents)
         assert isinstance(message, Message)
         records = message.content.config_records
@@ -84,7 +84,7 @@ def unwrap(root: str, contents: dict[str, bytes], most_bytes: float) -> Parcel:
         pieces = [records[f"values {index}"]["bytes"] for index in range(len(records) - 2)]
         # One piece that is named many times would be small in transit, and huge here.
         if not isinstance(text, str) or sum(map(len, pieces)) > most_bytes:
-            raise TypeError("the parcel is not the one that was asked for")
-        return Parcel(text, b"".join(pieces), dict(records["masking"]))
+            raise TypeError("the payload is not the one that was asked for")
+        return Payload(text, b"".join(pieces), dict(records["masking"]))
     except Exception as error:  # Flower and protobuf raise many kinds for bytes that they reject.
-        raise ValueError("this is no parcel") from error
+        raise ValueError("this is no payload") from error

@@ -1,0 +1,195 @@
+"""What the federated backend asks of a real site. Importing this does not load TensorFlow."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import weakref
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
+import pandas as pd
+
+from fedtrain.answers import Counts, Sums
+from fedtrain.data.rows import Part
+from fedtrain.federation.base import Party, Question
+from fedtrain.federation.client import Client
+from fedtrain.federation.evaluation import Model
+from fedtrain.system import kernels
+from fedtrain.tasks import Task
+
+if TYPE_CHECKING:
+    from fedtrain.backends.federated.remote.client import ClientLearner
+
+_ROUNDING = 1.001
+_LEARNERS: weakref.WeakKeyDictionary[Client, ClientLearner] = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass(frozen=True)
+class Done:
+    """The answer to a question that only asks for something to be done."""
+
+
+@dataclasses.dataclass(frozen=True)
+class BuildModel(Question[Done]):
+    """Has a site build the model, and check it on a batch of its own rows.
+
+    Attributes:
+      weights: the run's first weights, from which an algorithm's first state is made.
+      probe: what a user's model gives for made-up weights, which the site's copy must give too.
+    """
+
+    weights: tuple[np.ndarray, ...]
+    probe: list[float] | None
+    kind = "done"
+    purpose = "to build the model"
+
+    def empty(self, party: Party) -> Done:
+        return Done()
+
+    def answer(self, client: Client) -> Done:
+        if client not in _LEARNERS:
+            kernels.choose_kernels(client.config.model, client.schema.input_shape)
+            from fedtrain.backends.federated.remote.client import ClientLearner
+
+            _LEARNERS[client] = ClientLearner(weakref.proxy(client), self.weights, self.probe)
+        return Done()
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundSums:
+    """A client's work in one round.
+
+    Attributes:
+      subjects: those whose rows the steps have visited.
+      values: the update and then the algorithm's extra, flattened and multiplied by the `weight`.
+      loss: the sum of the losses of the `examples` of all the steps.
+      guard_factors: the stability guard's mean factor, multiplied by the `examples`.
+    """
+
+    subjects: Annotated[np.ndarray, Counts()]
+    values: Annotated[np.ndarray, Sums(over="subjects")]
+    weight: Annotated[float, Sums(over="subjects")] = 0.0
+    loss: Annotated[float, Sums(over="subjects")] = 0.0
+    examples: Annotated[float, Sums(over="subjects")] = 0.0
+    guard_factors: Annotated[float, Sums(over="subjects")] = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class UpdateRules:
+    """What the `RoundSums` of all rounds keep to.
+
+    Attributes:
+      size: how many values there are.
+      clipped: how many of the first ones `clip_norm` applies to, unless that is 0.
+      weights: each client's weight, or None if the algorithm chooses its own.
+      largest_weight: that of the largest client, by --weighting.
+      are_wanted_singly: whether an --aggregator needs each client's own update.
+    """
+
+    size: int
+    clipped: int
+    clip_norm: float
+    weights: tuple[float, ...] | None
+    largest_weight: float
+    are_wanted_singly: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainRound(Question[RoundSums]):
+    """Has a site take its local steps.
+
+    Attributes:
+      shared: what the algorithm shares with every client.
+      state_rounds: for each client, the last round in which its update counted. It goes on from
+        its state after that round.
+      kept_rounds: for each client, the rounds whose states a checkpoint may still ask for.
+    """
+
+    number: int
+    learning_rate: float
+    mu: float
+    weights: tuple[np.ndarray, ...]
+    shared: tuple[np.ndarray, ...]
+    stragglers: tuple[int, ...]
+    state_rounds: tuple[int, ...]
+    kept_rounds: tuple[tuple[int, ...], ...]
+    rules: UpdateRules
+    kind = "report"
+    counts_first = False
+
+    @property
+    def purpose(self) -> str:
+        return f"to train round {self.number}"
+
+    @property
+    def round(self) -> int:
+        return self.number
+
+    @property
+    def unit(self) -> float:
+        """An algorithm's own weights may be near 1 or near the sizes, so it lies in between."""
+        largest = self.rules.largest_weight
+        return math.sqrt(largest) if self.rules.weights is None else largest
+
+    @property
+    def needs_each_answer(self) -> bool:
+        return self.rules.are_wanted_singly
+
+    def empty(self, party: Party) -> RoundSums:
+        return RoundSums(np.array(0), np.zeros(self.rules.size, np.float32))
+
+    def answer(self, client: Client) -> RoundSums:
+        return _LEARNERS[client].train(self)
+
+    def fault(self, answer: RoundSums, client: int) -> str:
+        rules, weight = self.rules, answer.weight
+        if not (np.isfinite(answer.values).all() and np.isfinite([weight, answer.loss]).all()):
+            return "is not finite"
+        is_own = rules.weights is None or weight == rules.weights[client]
+        if not (is_own and 0 <= weight <= np.finfo(np.float32).max and answer.examples > 0):
+            return "has the wrong weight"
+        with np.errstate(over="ignore"):
+            # A simulated client whose norm overflows counts as diverged.
+            update = answer.values / np.float32(weight or 1)
+            if not np.isfinite(update @ update):
+                return "is too large"
+        norm = math.sqrt(np.square(update[: rules.clipped]).sum(dtype=np.float64))
+        return "is too large" if rules.clip_norm and norm > _ROUNDING * rules.clip_norm else ""
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedWeights(Model):
+    """The global weights, to which each site adds its own layers after its `state_rounds`."""
+
+    round: int
+    weights: tuple[np.ndarray, ...]
+    state_rounds: tuple[int, ...]
+
+    def outputs(self, client: Client, part: Part) -> np.ndarray:
+        return _LEARNERS[client].outputs(self, part)
+
+    def alternatives(self, client: Client, task: Task) -> dict[str, pd.Series]:
+        return _LEARNERS[client].alternatives(self, task)
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportModel(Question[Done]):
+    """Hands the final model over. A SavedModel is code, so each site makes its own.
+
+    Attributes:
+      is_private: whether the weights, or those that they started from, had noise added.
+    """
+
+    model: SharedWeights
+    thresholds: tuple[float, ...]
+    is_private: bool
+    kind = "done"
+    purpose = "to take the final model"
+
+    def empty(self, party: Party) -> Done:
+        return Done()
+
+    def answer(self, client: Client) -> Done:
+        _LEARNERS[client].export(self)
+        return Done()

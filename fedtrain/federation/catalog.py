@@ -1,0 +1,21 @@
+"""The modules with the questions that a real site answers. A new statistic adds its own here."""
+
+from __future__ import annotations
+
+import importlib
+
+_MODULES = (
+    "fedtrain.federation.column_types",
+    "fedtrain.federation.part_sizes",
+    "fedtrain.federation.comparison",
+    "fedtrain.federation.statistics",
+    "fedtrain.federation.evaluation",
+    "fedtrain.federation.client_results",
+    "fedtrain.backends.federated.remote.questions",
+)
+
+
+def load() -> None:
+    """Importing a question's class is what makes it known to `Sendable`."""
+    for name in _MODULES:
+        importlib.import_module(name)

@@ -1,0 +1,87 @@
+"""One party's rows, as a question's `answer` method gets them."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fedtrain.config import Config
+from fedtrain.data.clients import ClientData
+from fedtrain.data.dataset import Dataset
+from fedtrain.data.examples import Examples, Table
+from fedtrain.data.profile import Profile, as_numbers
+from fedtrain.data.reading import Reading
+from fedtrain.data.rows import Part, Rows
+from fedtrain.data.schema import Schema
+from fedtrain.system import reuse
+
+
+class Client:
+    """A real site, or any number of simulated clients taken together.
+
+    Its attributes are set one after another as the run is prepared.
+
+    Attributes:
+      min_count: the fewest subjects of which it tells anything.
+      source: its file as it was read, with the `reading` that applies to it.
+      rows: the same rows typed and split.
+      data: the same rows encoded by the `schema`.
+      number: its place among the run's clients.
+      folder: where it keeps its states and the model.
+    """
+
+    source: Examples | Table
+    reading: Reading
+    rows: Rows
+    schema: Schema
+    data: Dataset
+    number: int
+    folder: Path
+
+    def __init__(self, config: Config, min_count: int = 1) -> None:
+        self.config, self.min_count = config, min_count
+        self._profiles: dict[tuple[str, ...], Profile] = {}
+
+    def values(self, column: str, part: Part = "train") -> pd.Series:
+        """Returns a typed feature column of a table, for the rows of one part."""
+        examples, rows = self.rows.part(part)
+        return examples.features[column].take(rows)
+
+    def numbers(self, column: str, part: Part = "train") -> np.ndarray:
+        """Like `values`, for a column of numbers, dates or booleans. Missing ones are NaN."""
+        return as_numbers(self.values(column, part), self.rows.examples.formats[column].kind)
+
+    def subjects(self, part: Part = "train") -> np.ndarray:
+        """Returns a number for each row of a part, which the rows of one subject share."""
+        examples, rows = self.rows.part(part)
+        return rows if examples.subjects is None else examples.subjects.codes[rows]
+
+    @property
+    def has_subjects(self) -> bool:
+        return self.rows.examples.subjects is not None
+
+    def count_subjects(self, which: np.ndarray | slice = slice(None), part: Part = "train") -> int:
+        """Returns how many subjects there are among these rows of a part."""
+        subjects = self.subjects(part)[which]
+        return len(pd.unique(subjects) if self.has_subjects else subjects)
+
+    def first_rows(self, part: Part) -> np.ndarray:
+        """Marks one row of each subject. A group with k of these holds k subjects or more."""
+        return ~pd.Index(self.subjects(part)).duplicated()
+
+    def subjects_by_value(self, values: pd.Series | np.ndarray) -> pd.Series:
+        """Takes a value for each training row, and returns how many subjects hold each."""
+        pairs = pd.DataFrame({"value": np.asarray(values), "subject": self.subjects()})
+        return pairs.drop_duplicates().value.value_counts()
+
+    def profile(self, columns: tuple[str, ...]) -> Profile:
+        """Returns the statistics of the training rows: those of the labels and of these columns."""
+        examples, rows = self.rows.part("train")
+        formats = {name: examples.formats[name] for name in columns}
+        compute = functools.partial(ClientData(examples, rows).profile, formats)
+        if columns not in self._profiles:
+            self._profiles[columns] = reuse.once("profile", (examples, rows, columns), compute)
+        return self._profiles[columns]

@@ -1,0 +1,148 @@
+"""The federation of a simulation, or of a central backend: all rows are in this process."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from fedtrain.answers import AnswerType
+from fedtrain.config import Config
+from fedtrain.data import dataset, defaults, differences, loading, rows, splits
+from fedtrain.data.examples import Examples
+from fedtrain.data.labelling import labelled
+from fedtrain.data.rows import PARTS
+from fedtrain.data.schema import Schema
+from fedtrain.data.tables import sentences, suspicions, texts
+from fedtrain.federation import preparation
+from fedtrain.federation.base import (
+    Collected,
+    DataTypes,
+    Federation,
+    FileConventions,
+    Question,
+    Study,
+)
+from fedtrain.federation.client import Client
+from fedtrain.system import reuse
+from fedtrain.tasks import TASKS
+from fedtrain.tasks.base import value_counts
+
+
+class LocalFederation(Federation):
+    """The total of some clients' answers is the answer of their pooled rows, so it asks just that.
+
+    Nothing leaves this process, so no answer passes a gate, and nothing is rounded or withheld.
+    """
+
+    has_rows = True
+
+    def __init__(self, of_format_1: bool = False) -> None:
+        self._of_format_1 = of_format_1
+
+    @classmethod
+    def prepared(cls, config: Config) -> LocalFederation:
+        federation = cls()
+        preparation.prepare(federation, config)
+        return federation
+
+    def type_rows(
+        self, config: Config, earlier: Schema | None
+    ) -> tuple[DataTypes, FileConventions]:
+        typed, config = rows.load(config, earlier, self._of_format_1)
+        if not earlier and not self._of_format_1:
+            config = defaults.with_pinned_encoder(config)
+        self.config, self._is_warm_start = config, earlier is not None
+        self._pooled = Client(config)
+        self._pooled.rows = typed
+        examples, labels = typed.examples, typed.examples.labels
+        has_classes = TASKS[config.task].label_kind == "class"
+        is_table = bool(examples.formats)
+        types = DataTypes(
+            dict(examples.formats),
+            config.task,
+            tuple(value_counts(labels.take(typed.split.train))) if has_classes else (),
+            labels.shape[1] if isinstance(labels, np.ndarray) else 0,
+            examples.label_names,
+            () if is_table else examples.features.shape[1:],
+            "float32" if is_table else examples.features.dtype.name,
+        )
+        reading = loading.remembered(typed.reading)
+        formats = dict(examples.time_formats)
+        return types, FileConventions(reading, examples.label_format, formats, typed.step)
+
+    def encode_rows(self, schema: Schema, class_counts: np.ndarray) -> None:
+        client, config = self._pooled, self.config
+        if not self._is_warm_start:
+            schema = schema.as_of_format_1() if self._of_format_1 else schema
+            suspicions.warn_of_doubtful_columns(client.rows.examples)
+            texts.warn_of_cut_texts(client.rows.examples.features, schema)
+            schema = differences.with_reference(schema, *client.rows.part("train"), config.private)
+        loading.check_accepted_names(schema, client.rows.reading)
+        client.rows = typed = self._with_held_out(client.rows, schema)
+        class_weights = schema.task.class_weights(config.class_weights, class_counts)
+        client.data, self.config = dataset.encoded(typed, schema, config, class_weights)
+        self.schema = client.schema = schema
+        self.study = Study(
+            self._fingerprint(),
+            {part: len(typed.part(part)[1]) for part in PARTS},
+            None if client.data.clients is None else client.data.clients.sizes,
+            class_counts.tolist(),
+            class_weights,
+        )
+
+    def _with_held_out(self, typed: rows.Rows, schema: Schema) -> rows.Rows:
+        config, settings = self.config, loading.settings_for(schema, typed.reading)
+
+        def read(source: object) -> Examples | None:
+            if source is None:
+                return None
+            return reuse.once(
+                "held out",
+                (source, typed.examples, settings, schema.columns, schema.task),
+                lambda: labelled(
+                    loading.for_model(source, schema, settings, True), settings, typed.step
+                ),
+            ).examples
+
+        test = typed.examples.test if config.test_data is None else config.test_data
+        whole = typed.with_held_out(read(config.validation_data), read(test))
+        whole.report_unseen_labels(schema.task, config.validation_data is not None)
+        return whole
+
+    def _fingerprint(self) -> str:
+        examples, test = self._pooled.rows.examples, self._pooled.rows.test_examples
+        fingerprint = reuse.once("fingerprint", (examples,), examples.fingerprint)
+        if encoder := defaults.text_encoder_of(self.config):
+            fingerprint += sentences.load(*encoder).digest
+        return fingerprint if test is examples else fingerprint + test.fingerprint()
+
+    def collect(
+        self, question: Question[AnswerType], clients: Collection[int] | None = None
+    ) -> Collected[AnswerType]:
+        client = self._pooled if clients is None else self._only(list(clients))
+        return Collected(question.answer(client))
+
+    def _only(self, numbers: list[int]) -> Client:
+        """Returns the pooled rows of some of the clients."""
+        data, client = self.data, Client(self.config)
+        assert data.clients is not None
+        parts = {"train": np.sort(np.concatenate([data.clients[n] for n in numbers]))}
+        owners = {}
+        for part in ("validation", "test"):
+            held_out, named = getattr(data, part), getattr(data, f"{part}_owners")
+            is_theirs = np.isin(data.client_numbers(named, len(held_out)), numbers)
+            parts[part] = held_out[is_theirs]
+            owners[f"{part}_owners"] = None if named is None else named[is_theirs]
+        client.rows = dataclasses.replace(self._pooled.rows, split=splits.Split(**parts))
+        client.schema, client.data = self.schema, dataclasses.replace(data, **parts, **owners)  # type: ignore[arg-type]
+        return client
+
+    @property
+    def client_names(self) -> Sequence[str]:
+        return [] if self.data.clients is None else list(map(str, self.data.clients.names))
+
+    @property
+    def pooled(self) -> Client:
+        return self._pooled

@@ -1,0 +1,106 @@
+"""Prepares a run's data: the clients type their rows, and a schema is fitted to their totals."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+
+from fedtrain.config import Config, scopes
+from fedtrain.data import defaults
+from fedtrain.data.profile import Profile
+from fedtrain.data.reading import Reading
+from fedtrain.data.rows import fit_task
+from fedtrain.data.schema import Schema
+from fedtrain.data.tables import suspicions
+from fedtrain.errors import UserError, listing
+from fedtrain.federation.base import DataTypes, Federation
+from fedtrain.federation.statistics import pooled_profile
+from fedtrain.runs.directory import RunDirectory
+from fedtrain.serving import exported
+from fedtrain.system import kernels
+from fedtrain.tasks import thresholds
+
+log = logging.getLogger(__name__)
+
+
+def prepare(federation: Federation, config: Config, run: RunDirectory | None = None) -> None:
+    """Gives the federation its schema and study, and its config with every default resolved.
+
+    TensorFlow is not loaded, unless a user's model must be asked how it takes uint8 values.
+    """
+    folder = exported.find(config.warm_start) if config.warm_start else None
+    earlier = exported.read_schema(folder) if folder else None
+    if not federation.resume(config, earlier, run):
+        _fit_schema(federation, config, earlier)
+    if folder:
+        fingerprint = federation.study.fingerprint + exported.digest(folder)
+        federation.study = dataclasses.replace(federation.study, fingerprint=fingerprint)
+    kernels.choose_kernels(config.model, federation.schema.input_shape)
+    federation.config = defaults.with_step_size(federation.config, federation.schema)
+
+
+def _fit_schema(federation: Federation, config: Config, earlier: Schema | None) -> None:
+    types, of_files = federation.type_rows(config, earlier)
+    config = federation.config
+    profile = pooled_profile(federation, types, () if earlier else tuple(types.columns))
+    if earlier:
+        schema = _continued(earlier, types, profile, config)
+    else:
+        schema = _new_schema(profile, of_files.step, config)
+    if profile.weights.count and not profile.weights.mean:
+        raise UserError("Every training row has the weight 0; check the weights.")
+    # These belong to this run, even if its encoding is that of an earlier one.
+    schema = dataclasses.replace(
+        schema,
+        task=thresholds.before_training(schema.task, config.threshold),
+        mean_weight=profile.weights.mean.item() if profile.weights.count else 0.0,
+        reading=of_files.reading,
+        label_format=of_files.label_format,
+        time_formats={**schema.time_formats, **of_files.time_formats},
+    )
+    if schema.dtype == "uint8":
+        schema = dataclasses.replace(schema, scales_bytes=not _takes_tokens(config, schema))
+    federation.encode_rows(schema, schema.task.class_counts(profile.labels))
+    suspicions.warn_of_weak_columns(schema)
+
+
+def _new_schema(profile: Profile, step: float, config: Config) -> Schema:
+    """`step` is the usual time between two rows of a forecast."""
+    task = fit_task(profile.labels, config, standardise=bool(profile.columns))
+    schema = Schema.fit(profile, task, defaults.text_encoder_of(config))
+    if not config.window:
+        return schema
+    labels = config.select(Reading).labels_among(profile.columns)
+    return schema.with_window(config.window, step, profile, labels)
+
+
+def _continued(earlier: Schema, types: DataTypes, profile: Profile, config: Config) -> Schema:
+    """Returns a warm start's schema, with a new task if the training labels do not fit its own."""
+    columns = tuple(
+        dataclasses.replace(column, format=types.columns[column.name], words=0)
+        for column in earlier.columns
+    )
+    task, labels = earlier.task, profile.labels
+    if config.task == task.name and task.can_predict(labels) and task.label_names == labels.names:
+        task = task.with_positive_class(config.positive_class)
+    else:
+        task = fit_task(labels, config, standardise=earlier.is_table).reading(earlier.tokenizer)
+        was, now = (
+            listing(t.classes) or f"{t.num_outputs} number(s)" for t in (earlier.task, task)
+        )
+        log.warning(
+            "The --warm_start run predicts %s, and this one %s. So its body is kept, under a new "
+            "head. If the classes only have other names, match them with --label_map.",
+            was, now,
+        )  # fmt: skip
+    return dataclasses.replace(earlier, columns=columns, task=task)
+
+
+def _takes_tokens(config: Config, schema: Schema) -> bool:
+    """Whether uint8 examples are tokens to the model, and not pixels."""
+    if config.model in scopes.MODELS or config.feature_columns is not None:
+        return False
+    kernels.choose_kernels(config.model, schema.input_shape)  # That must precede TensorFlow.
+    from fedtrain.models import ModelSettings, inspection, new_model
+
+    return inspection.takes_tokens(new_model(config.select(ModelSettings), schema), schema.shape)

@@ -1,0 +1,67 @@
+"""Finds bins of scores that are fine enough for AUC, but each hold at least k subjects in total.
+
+It starts from hundredths, and cuts only crowded bins finer. So the counts locate a score that
+stands alone to no better than a hundredth, or a 32nd of the crowded bin that it lay in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fedtrain.tasks.rankings import Bins
+
+_FIRST_BINS, _PIECES, _MOST_REFINEMENTS = 100, 32, 4
+_TIED_PAIRS = 5e-4  # Once so few of all pairs share a crowded bin, AUC is within about 1e-3.
+
+
+def find(
+    count: Callable[[Bins], np.ndarray], columns: int, thresholds: tuple[float, ...], min_count: int
+) -> Bins:
+    """Returns the bins for each column of scores.
+
+    Args:
+      count: asks for the total number of subjects in each of some bins.
+      columns: how many columns of scores there are.
+      thresholds: those of the first columns. Each becomes an edge if both its sides allow that,
+        since the confusion matrix would otherwise show the classes within part of a bin.
+      min_count: the fewest subjects in a bin.
+    """
+    cuts = [*thresholds, *[0.0] * (columns - len(thresholds))]
+    bins = tuple(np.union1d(np.arange(_FIRST_BINS) / _FIRST_BINS, [cut]) for cut in cuts)
+    for refinement in range(_MOST_REFINEMENTS + 1):
+        counts = np.split(count(bins), np.cumsum([len(edges) for edges in bins])[:-1])
+        finer = tuple(_refined(edges, each, min_count) for edges, each in zip(bins, counts))
+        if refinement == _MOST_REFINEMENTS or sum(map(len, finer)) == sum(map(len, bins)):
+            break
+        bins = finer
+    return tuple(_merged(*column, min_count) for column in zip(bins, counts, cuts))
+
+
+def _refined(edges: np.ndarray, counts: np.ndarray, min_count: int) -> np.ndarray:
+    total = counts.sum(dtype=float)
+    is_crowded = counts >= max(2 * min_count, _TIED_PAIRS * total)
+    if counts[is_crowded] @ (counts[is_crowded] - 1.0) <= _TIED_PAIRS * total**2:
+        return edges
+    ends = np.append(edges[1:], 1)[is_crowded]
+    return np.union1d(edges, np.linspace(edges[is_crowded], ends, _PIECES, endpoint=False))
+
+
+def _merged(edges: np.ndarray, counts: np.ndarray, cut: float, min_count: int) -> np.ndarray:
+    below = edges < cut
+    if min(counts[below].sum(), counts[~below].sum()) < min_count:
+        return _merged_upwards(edges, counts, min_count)
+    sides = (_merged_upwards(edges[side], counts[side], min_count) for side in (below, ~below))
+    return np.concatenate(list(sides))
+
+
+def _merged_upwards(edges: np.ndarray, counts: np.ndarray, min_count: int) -> np.ndarray:
+    """A new bin begins at a filled one, once the last has enough and enough are left for it."""
+    kept, held, left = [edges[0]], 0, counts.sum()
+    for edge, count in zip(edges[counts > 0], counts[counts > 0]):
+        if held >= min_count and left >= min_count:
+            kept.append(edge)
+            held = 0
+        held, left = held + count, left - count
+    return np.array(kept)

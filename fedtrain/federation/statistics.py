@@ -1,0 +1,256 @@
+"""The statistics of the training rows from which a schema is fitted, in two questions.
+
+The first finds out what may be asked about: the values that enough subjects share, and the columns
+in which enough of them differ. The second asks for the counts and sums of just those.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from typing import Annotated
+
+import numpy as np
+import pandas as pd
+
+from fedtrain.answers import Counts, Sums, Values
+from fedtrain.data import defaults, limits
+from fedtrain.data.profile import SCALAR_KINDS, ColumnProfile, Profile
+from fedtrain.data.reading import ColumnFormat
+from fedtrain.data.tables import sentences
+from fedtrain.federation.base import DataTypes, Federation, Party, Question
+from fedtrain.federation.client import Client
+from fedtrain.tasks import TASKS, Classification, small_counts, tokens
+from fedtrain.tasks.base import LabelProfile
+from fedtrain.tasks.moments import Moments
+
+# A record number looks like any other category, so a column with more values needs --share_values.
+MOST_CATEGORIES = 12
+
+SubjectsByValue = dict[str, dict[str, int]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Commonplaces:
+    """What many of a client's subjects have in common.
+
+    Attributes:
+      varying: how many subjects differ from the commonest value, for each of the "columns", for
+        each number of the "labels", and for the "weights".
+    """
+
+    categories: Annotated[SubjectsByValue, Values(most=MOST_CATEGORIES)]
+    tokens: Annotated[SubjectsByValue, Values(most=0)]
+    varying: Annotated[SubjectsByValue, Values()]
+
+
+@dataclasses.dataclass(frozen=True)
+class CommonValues(Question[Commonplaces]):
+    columns: tuple[str, ...]
+    purpose = "to name its common values"
+
+    def empty(self, party: Party) -> Commonplaces:
+        return Commonplaces({}, {}, {})
+
+    def answer(self, client: Client) -> Commonplaces:
+        profile, found = client.profile(self.columns), self.empty(client)
+        varying = found.varying.setdefault("columns", {})
+        for name, column in profile.columns.items():
+            if column.format.kind == "category":
+                found.categories[name] = _subjects_by_category(client, name, column)
+            elif column.format.kind == "tokens":
+                found.tokens[name] = _subjects_by_token(client, name, column)
+            elif column.format.kind in SCALAR_KINDS and column.moments.variance > 0:
+                is_any_enough = client.min_count == 1  # That saves a simulation the counting.
+                varying[name] = 1 if is_any_enough else _differing(client, client.numbers(name))
+        for role, values in _other_numbers(client).items():
+            found.varying[role] = {str(n): _differing(client, v) for n, v in enumerate(values.T)}
+        return found
+
+
+def _subjects_by_category(client: Client, name: str, column: ColumnProfile) -> dict[str, int]:
+    if not client.has_subjects:
+        return column.counts
+    return client.subjects_by_value(client.values(name)).drop("", errors="ignore").to_dict()
+
+
+def _subjects_by_token(client: Client, name: str, column: ColumnProfile) -> dict[str, int]:
+    """The pieces of one long text count once, however many of them hold a token."""
+    examples, rows = client.rows.part("train")
+    origins = None if examples.origins is None else examples.origins[rows]
+    owners = client.subjects() if client.has_subjects else origins
+    if client.min_count == 1 or owners is None:
+        return column.counts
+    unit, pieces = column.format.tokens, client.values(name).astype(object)
+    texts = pieces.groupby(owners).agg(lambda each: tokens.joined(each, unit))
+    return tokens.counts_of(collections.Counter(texts), unit)
+
+
+def _other_numbers(client: Client) -> dict[str, np.ndarray]:
+    """Returns a real site's numeric targets and weights, as columns of a matrix each."""
+    examples, rows = client.rows.part("train")
+    found = {}
+    if client.min_count > 1 and TASKS[client.config.task].label_kind == "numbers":
+        found["labels"] = examples.labels[rows]
+    if client.min_count > 1 and examples.weights is not None:
+        found["weights"] = examples.weights[rows, None]
+    return found
+
+
+def _commonest(values: np.ndarray) -> float:
+    return pd.Series(values).mode().min()
+
+
+def _differing(client: Client, values: np.ndarray) -> int:
+    return client.count_subjects(~np.isnan(values) & (values != _commonest(values)))
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingSums:
+    """The counts and sums of a client's training rows. The tuples have an entry for each column.
+
+    Attributes:
+      subjects_with_value: for each column, the subjects that have a value in it.
+      filled: for each column, the rows that have a value in it.
+      value_counts: the rows with each of the values that the question names.
+      characters: for each column of text, its characters, and those of scripts without spaces.
+    """
+
+    subjects: Annotated[np.ndarray, Counts()]
+    subjects_with_value: Annotated[np.ndarray, Counts()]
+    rows: Annotated[int, Sums(over="subjects")]
+    filled: Annotated[np.ndarray, Sums(over="subjects_with_value")]
+    value_counts: Annotated[tuple[np.ndarray, ...], Sums(over="subjects_with_value")]
+    moments: Annotated[tuple[Moments, ...], Sums(over="subjects_with_value")]
+    characters: Annotated[np.ndarray, Sums(over="subjects_with_value")]
+    class_counts: Annotated[np.ndarray, Sums(over="subjects")]
+    labels: Annotated[Moments, Sums(over="subjects")]
+    weights: Annotated[Moments, Sums(over="subjects")]
+    changes: Annotated[Moments, Sums(over="subjects")]
+
+
+@dataclasses.dataclass(frozen=True)
+class ColumnSums(Question[TrainingSums]):
+    """Asks for the statistics of the training rows.
+
+    Attributes:
+      values: for each column, the categories or tokens to count.
+      varying: the keys of `Commonplaces.varying`. For any other column a site gives its commonest
+        value in place of each row's, since the sum would give away the few rows that differ.
+    """
+
+    values: dict[str, tuple[str, ...]]
+    varying: dict[str, tuple[str, ...]]
+    classes: tuple[str, ...]
+    label_width: int
+    purpose = "to add up its training rows"
+
+    def empty(self, party: Party) -> TrainingSums:
+        columns, nothing = len(self.values), Moments.of(np.zeros(0))
+        labels = Moments.of(np.zeros((0, self.label_width))) if self.label_width else nothing
+        return TrainingSums(
+            subjects=np.array(0),
+            subjects_with_value=np.zeros(columns, int),
+            rows=0,
+            filled=np.zeros(columns, int),
+            value_counts=tuple(np.zeros(len(each), int) for each in self.values.values()),
+            moments=(nothing,) * columns,
+            characters=np.zeros((columns, 2), int),
+            class_counts=np.zeros(len(self.classes), int),
+            labels=labels,
+            weights=nothing,
+            changes=labels,
+        )
+
+    def answer(self, client: Client) -> TrainingSums:
+        profile, empty = client.profile(tuple(self.values)), self.empty(client)
+        columns, others = profile.columns, self._other_moments(client)
+        filled = np.array([profile.rows - column.missing for column in columns.values()], int)
+        subjects = [_subjects_with_value(client, name) for name in columns if client.has_subjects]
+        characters = [(column.characters, column.unspaced) for column in columns.values()]
+        counts = Classification.of(self.classes).class_counts if self.classes else None
+        return TrainingSums(
+            subjects=np.array(client.count_subjects()),
+            subjects_with_value=np.array(subjects or filled, int),
+            rows=profile.rows,
+            filled=filled,
+            value_counts=tuple(
+                np.array([columns[name].counts[value] for value in values], int)
+                for name, values in self.values.items()
+            ),
+            moments=tuple(self._moments(client, name, each) for name, each in columns.items()),
+            characters=np.array(characters, int).reshape(-1, 2),
+            class_counts=counts(profile.labels) if counts else empty.class_counts,
+            labels=others.get("labels", profile.labels.moments),
+            weights=others.get("weights", profile.weights),
+            changes=profile.changes if profile.changes.count else empty.changes,
+        )
+
+    def _moments(self, client: Client, name: str, column: ColumnProfile) -> Moments:
+        varying = self.varying.get("columns", ())
+        if column.format.kind == "embedding" and column.counts:
+            encoder = defaults.text_encoder_of(client.config)
+            assert encoder is not None
+            vectors = sentences.embed(encoder.name, sorted(column.counts), *encoder[1:])
+            return Moments(len(vectors), np.mean(vectors**2), np.zeros(()))
+        if not column.moments.count or client.min_count == 1 or name in varying:
+            return column.moments
+        values = client.numbers(name)
+        commonest = _commonest(values)
+        is_common = client.count_subjects(values == commonest) >= client.min_count
+        return Moments.of(np.full(column.moments.count * is_common, commonest))
+
+    def _other_moments(self, client: Client) -> dict[str, Moments]:
+        found = {}
+        for role, values in _other_numbers(client).items():
+            varies = [str(n) in self.varying.get(role, ()) for n in range(values.shape[1])]
+            values = np.where(varies, values, [_commonest(column) for column in values.T])
+            found[role] = Moments.of(values[:, 0] if role == "weights" else values)
+        return found
+
+
+def _subjects_with_value(client: Client, name: str) -> int:
+    values = client.values(name)
+    return client.count_subjects((values.notna() & (values != "")).to_numpy())
+
+
+def pooled_profile(federation: Federation, types: DataTypes, columns: tuple[str, ...]) -> Profile:
+    """Returns the statistics of all clients' training rows, for the labels and these columns."""
+    common = federation.ask(CommonValues(columns))
+    # A column with more categories than a vocabulary holds is hashed, whatever their counts are.
+    values = {
+        name: tuple(each)[: limits.VOCABULARY + 1] for name, each in common.categories.items()
+    }
+    values |= {name: tuple(each) for name, each in common.tokens.items()}
+    classes = tuple(map(str, Classification.of(types.classes).classes)) if types.classes else ()
+    question = ColumnSums(
+        {name: values.get(name, ()) for name in columns},
+        {role: tuple(names) for role, names in common.varying.items()},
+        classes,
+        types.label_width,
+    )
+    sums = federation.ask(question)
+    profiles = {
+        name: _column_profile(types.columns[name], named, sums, place, federation.min_count)
+        for place, (name, named) in enumerate(question.values.items())
+    }
+    class_counts = collections.Counter(dict(zip(classes, sums.class_counts.tolist())))
+    labels = LabelProfile(class_counts, sums.labels, types.label_names)
+    return Profile(
+        sums.rows, labels, profiles, types.shape, types.dtype, sums.weights, sums.changes
+    )
+
+
+def _column_profile(
+    known: ColumnFormat, values: tuple[str, ...], sums: TrainingSums, place: int, min_count: int
+) -> ColumnProfile:
+    """The schema is stored, so it must not show that just a few rows are unlike the others."""
+    moments, counts = sums.moments[place], dict(zip(values, sums.value_counts[place].tolist()))
+    filled = moments.count if known.kind in SCALAR_KINDS else int(sums.filled[place])
+    if known.kind == "category":
+        filled *= bool(counts)
+        if len(counts) == 1 and small_counts.are_small(sums.rows - sum(counts.values()), min_count):
+            counts = dict.fromkeys(counts, sums.rows)
+    missing = 0 if small_counts.are_small(sums.rows - filled, min_count) else sums.rows - filled
+    characters, unspaced = sums.characters[place].tolist()
+    return ColumnProfile(known, missing, moments, collections.Counter(counts), characters, unspaced)
