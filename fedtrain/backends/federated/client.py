@@ -21,6 +21,8 @@ from fedtrain.tasks.losses import Loss
 
 @dataclasses.dataclass(frozen=True)
 class StepSettings:
+    """The options of a client's steps. One that `fast/native.py` does not list turns that off."""
+
     seed: int
     optimizer: str
     clip_norm: float

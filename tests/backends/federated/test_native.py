@@ -1,5 +1,6 @@
 """The native dense step takes just the runs that it can, and gives the plain step's result."""
 
+import dataclasses
 import os
 import shutil
 import subprocess
@@ -11,7 +12,8 @@ import pytest
 import fedtrain
 from fedtrain.algorithms.checked import CheckedAlgorithm
 from fedtrain.algorithms.properties import find_properties
-from fedtrain.backends.federated.fast import dense_sgd
+from fedtrain.backends.federated.client import StepSettings
+from fedtrain.backends.federated.fast import block_training, dense_sgd
 from fedtrain.bridge import tf
 from fedtrain.bridge.chains import dense_chain
 from fedtrain.bridge.network import Network
@@ -189,6 +191,28 @@ def test_only_an_affine_rule_qualifies(rule, is_affine):
 def test_a_plain_run_on_a_table_takes_it():
     federation = training.federation(data="iris", engine="compiled")
     assert federation.blocks.fast_paths == {"native"}
+
+
+@dataclasses.dataclass(frozen=True)
+class WithNewSetting(StepSettings):
+    gradient_noise: float = 0.5
+
+
+def test_what_it_does_not_list_turns_it_off():
+    options = {"data": "iris", "engine": "compiled"}
+    setup, planner = training.federation(**options).blocks.setup, training.planner(**options)
+
+    def is_native(**changes):
+        changed = dataclasses.replace(setup, **changes)
+        return "native" in block_training(changed, planner, False, "threads", None).fast_paths
+
+    assert is_native()
+    assert not is_native(settings=WithNewSetting(**vars(setup.settings)))
+    assert not is_native(settings=dataclasses.replace(setup.settings, fault="drop_rows"))
+    methods = frozenset({"before_step"})
+    assert not is_native(properties=dataclasses.replace(setup.properties, overridden=methods))
+    columns = tuple(dataclasses.replace(c, kind="picture", size=1) for c in setup.schema.columns)
+    assert not is_native(schema=dataclasses.replace(setup.schema, columns=columns))
 
 
 @pytest.mark.slow

@@ -21,6 +21,16 @@ from fedtrain.bridge.graphs import InlineRunner, loop
 # In larger steps the overhead no longer counts, and TensorFlow's products can use several cores.
 _MOST_PRODUCTS_PER_STEP = 2**26
 
+# These list all that the native step supports. A run with any other setting, choice, method or kind
+# of column takes its steps in TensorFlow, so add one here only once the native step honours it.
+_SETTINGS = {
+    "seed", "clip_norm", "stability_guard", "weight_decay", "proximal", "private",
+    "update_clip_norm", "faulty_clients", "fault_scale",
+}  # fmt: skip
+_CHOICES = {"optimizer": {"sgd"}, "fault": {"scale_update", "flip_labels"}}
+_METHODS = {"init_server", "init_client", "sample", "gradients", "report", "advance"}
+_COLUMN_KINDS = {"number", "boolean", "date", "category", "hashed", "text", "embedding"}
+
 
 class _Terms(NamedTuple):
     """The terms of an affine rule, for each client of a block and each shared weight."""
@@ -30,14 +40,17 @@ class _Terms(NamedTuple):
 
 
 def covered_chain(setup: Setup, rows_per_step: int) -> list[DenseLayer] | None:
-    """The model's layers, if `dense_sgd` can take this run's steps."""
+    """Returns the model's layers if `dense_sgd` supports everything about this run's steps."""
     schema, properties = setup.schema, setup.properties
     is_covered = (
-        setup.settings.optimizer == "sgd"
+        all(
+            name in _SETTINGS or value in _CHOICES.get(name, ())
+            for name, value in vars(setup.settings).items()
+        )
+        and properties.overridden <= _METHODS
         and properties.is_affine
-        and "penalty" not in properties.overridden
-        and not setup.loss.custom
-        and not schema.tokenizer
+        and {column.kind for column in schema.columns} <= _COLUMN_KINDS
+        and setup.loss.custom is None
         and rows_per_step * setup.network.model.count_params() <= _MOST_PRODUCTS_PER_STEP
     )
     chain = dense_chain(setup.network, schema.input_shape) if is_covered else None
