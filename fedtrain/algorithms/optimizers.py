@@ -1,6 +1,6 @@
 """Optimisers as pure functions of one weight: (weight, gradient, slots) -> (weight, slots).
 
-The client optimisers follow Keras' formulas and constants, which the central backends use.
+The client optimisers have the formulas and constants of Keras' own, which the central backends use.
 """
 
 from __future__ import annotations

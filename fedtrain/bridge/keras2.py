@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from tensorflow.python.autograph.core import ag_ctx
 
-from fedtrain.bridge import MOMENTUM, Weights, tf
+from fedtrain.bridge import Weights, optimizers, tf
 from fedtrain.bridge.patching import replacing
 from fedtrain.bridge.randomness import Draws
 
@@ -99,18 +99,4 @@ def on_servers(
 
 _legacy = tf.keras.optimizers.legacy  # The newer ones do not run in Estimator's graphs.
 Optimizer: TypeAlias = tf.keras.optimizers.legacy.Optimizer
-# The central backends' optimisers. Each takes a learning rate and `gradient_transformers`.
-OPTIMIZERS = {
-    "sgd": _legacy.SGD,
-    "momentum": functools.partial(_legacy.SGD, momentum=MOMENTUM),
-    "adagrad": _legacy.Adagrad,
-    "adam": _legacy.Adam,
-    # Keras' FTRL is centred on zero, so its first step would erase the starting weights. Centred on
-    # those instead, and without penalties, FTRL is exactly this. Checkpoints know it by its name.
-    "ftrl": functools.partial(_legacy.Adagrad, epsilon=0.0, name="Ftrl"),
-}
-
-
-def create_slots(optimizer: Optimizer, variables: Sequence[tf.Variable]) -> None:
-    """Makes the optimiser's variables before its first step, so that a checkpoint can fill them."""
-    optimizer._create_all_weights(variables)
+OPTIMIZERS = optimizers.by_name(_legacy.SGD, _legacy.Adagrad, _legacy.Adam)

@@ -6,17 +6,21 @@ import contextlib
 import functools
 import itertools
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from keras.src.random import seed_generator
+from tensorflow.python.keras.optimizer_v2 import (
+    adagrad,
+    adam,
+    gradient_descent,
+    learning_rate_schedule,
+    optimizer_v2,
+)
 
-from fedtrain.bridge import Weights, tf
-from fedtrain.bridge.optimizers import OPTIMIZERS, Optimizer
+from fedtrain.bridge import Weights, optimizers, tf
 from fedtrain.bridge.patching import replacing, replacing_call
 from fedtrain.bridge.randomness import Draws
-
-__all__ = ["OPTIMIZERS", "Optimizer"]
 
 NAME = "Keras 3"
 ASSIGNS_VARIABLES = False
@@ -181,5 +185,41 @@ class _ShardedModel:
         return getattr(self._model, name)
 
 
-def create_slots(optimizer: Optimizer, variables: Sequence[tf.Variable]) -> None:
-    optimizer.create_slots(variables)
+class Optimizer(optimizer_v2.OptimizerV2):
+    """Adapts TensorFlow's copy of Keras 2's optimisers, as Keras 3's fail on parameter servers.
+
+    It needs no merge call, so a user's step may apply gradients in a branch or a `tf.function`.
+    """
+
+    def __init__(self, learning_rate: object, **keywords: object) -> None:
+        rate = _Schedule(learning_rate) if callable(learning_rate) else learning_rate
+        super().__init__(rate, **keywords)
+        self._hypers_created = True  # As variables, each step would fetch them from a server.
+        self.iterations = tf.Variable(0, trainable=False, name="iterations", dtype=tf.int64)
+
+    def apply_gradients(
+        self, grads_and_vars: Iterable[tuple[tf.Tensor, tf.Variable]], name: str | None = None
+    ) -> None:
+        pairs = self._transform_gradients([(g, v) for g, v in grads_and_vars if g is not None])
+        constants = self._prepare([variable for _, variable in pairs])
+        for gradient, variable in pairs:
+            dense = tf.convert_to_tensor(gradient)
+            with tf.device(variable.device):
+                self._resource_apply_dense(dense, variable, constants)
+                if variable.constraint:
+                    variable.assign(variable.constraint(variable.read_value()))
+        self.iterations.assign_add(1)
+
+
+class _Schedule(learning_rate_schedule.LearningRateSchedule):
+    """The copy of Keras 2 takes only its own class of schedule."""
+
+    def __init__(self, rate: Callable[[tf.Tensor], tf.Tensor]) -> None:
+        self._rate = rate
+
+    def __call__(self, step: tf.Tensor) -> tf.Tensor:
+        return self._rate(step)
+
+
+_KINDS = (gradient_descent.SGD, adagrad.Adagrad, adam.Adam)
+OPTIMIZERS = optimizers.by_name(*(type(kind.__name__, (Optimizer, kind), {}) for kind in _KINDS))

@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 import fedtrain
-from fedtrain.bridge import layers, tf
+from fedtrain.algorithms.optimizers import CLIENT_OPTIMIZERS
+from fedtrain.bridge import layers, optimizers, tf
+from fedtrain.bridge.installed import keras
+from fedtrain.system import stacks
 from tests import reference, user_models
 from tests.helpers import NO_SPLIT, assert_close, clients, weights
 
@@ -28,6 +31,53 @@ def test_one_worker_equals_numpy_while_the_servers_change(fit):
     expected, _ = reference.local(
         reference.zeros(5, 3), x, y, batches, 0.05, clip=0.8, optimizer="adam"
     )
+    assert_close(weights(result), expected)
+
+
+@pytest.mark.parametrize("name", CLIENT_OPTIMIZERS)
+def test_the_central_optimisers_and_the_clients_equal_numpy(name):
+    x, y, _ = clients()[1]
+    batches, start = reference.in_order(43, 10, 2), user_models.mlp_weights(5, 3)
+    expected, _ = reference.local(start, x, y, batches, 0.05, optimizer=name)
+
+    def gradients(model, rows):
+        found = reference.loss_and_gradients([w.numpy() for w in model], x[rows], y[rows])[1]
+        return tuple(tf.constant(gradient, tf.float32) for gradient in found)
+
+    variables = [tf.Variable(w, dtype=tf.float32) for w in start]
+    on_variables, pure = keras.OPTIMIZERS[name](0.05), CLIENT_OPTIMIZERS[name]
+    optimizers.create_slots(on_variables, variables)
+    tensors, slots = tuple(map(tf.convert_to_tensor, variables)), pure.init(variables)
+    for step, rows in enumerate(batches, 1):
+        on_variables.apply_gradients(zip(gradients(variables, rows), variables))
+        tensors, slots = pure.apply(tensors, gradients(tensors, rows), slots, 0.05, step)
+    assert_close([variable.numpy() for variable in variables], expected)
+    assert_close([tensor.numpy() for tensor in tensors], expected)
+
+
+def branching_step(model, optimizer, x, y):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(x)))
+    variables = model.trainable_weights
+    gradients = tape.gradient(loss, variables)
+    tf.cond(
+        optimizer.iterations < 3,
+        lambda: optimizer.apply_gradients(zip(gradients, variables)),
+        lambda: None,
+    )
+    return {"loss": loss}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(stacks.IS_PINNED, reason="Keras 2's optimisers do not allow it")
+def test_a_step_may_apply_its_gradients_in_a_branch(fit):
+    x, y, _ = clients()[1]
+    result = fit(
+        data=(x, y), step_fn=branching_step, optimizer="momentum", learning_rate=0.05, steps=5,
+        batch_size=10, shuffle=False, num_workers=1, **PS, **NO_SPLIT,
+    )  # fmt: skip
+    batches = reference.in_order(43, 10)[:3]
+    expected, _ = reference.local(reference.zeros(5, 3), x, y, batches, 0.05, optimizer="momentum")
     assert_close(weights(result), expected)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fedtrain.bridge import layers, tf
+from fedtrain.bridge import layers, optimizers, tf
 from fedtrain.bridge.installed import keras
 from fedtrain.errors import UserError
 
@@ -49,7 +49,7 @@ class ShardedModel:
             self.model = keras.on_servers(new_model, strategy)
         self.optimizer = optimizer
         with strategy.scope():
-            keras.create_slots(optimizer, self.model.trainable_weights)
+            optimizers.create_slots(optimizer, self.model.trainable_weights)
         self._weights = _grouped(self.model.weights, layers.variables(whole))
         trainable = keras.trainable_first(whole)[: len(whole.trainable_weights)]
         self._slots = [
