@@ -1,8 +1,8 @@
 """A model as ONNX, from the SavedModel's inputs to its outputs.
 
-tf2onnx converts all that is numbers. It has no use for the export's own encoding graph, whose
-regular expressions and segment sums it cannot convert, so the encoding is stated again here in
-plain operations. ONNX's LabelEncoder then turns texts into numbers before that, and back after it.
+tf2onnx converts the export's own encoding of numbers, and the model. It cannot convert the regular
+expressions that tidy texts, so ONNX's LabelEncoder turns texts into numbers before that graph, and
+the predicted class into a text after it.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 from fedtrain.bridge import tf
 from fedtrain.bridge.installed import keras
 from fedtrain.data.schema import ARRAY_KEY, Column, Schema
-from fedtrain.data.tables import cells, encoding, numerals
+from fedtrain.data.tables import cells, encoding
 from fedtrain.errors import UserError
 from fedtrain.serving import inputs
 from fedtrain.shipping.checks import outputs_of
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from tf2onnx.graph import Graph, Node
 
 _OPSET, _ML_OPSET, _ML = 17, 2, "ai.onnx.ml"
-_GAP = float(np.finfo(np.float32).max)  # This stands for a number that is missing.
 _INEXPRESSIBLE = {
     "date": "reads dates",
     "hashed": "hashes its many categories",
@@ -60,7 +59,7 @@ def serialised(schema: Schema, model: tf.keras.Model) -> bytes:
         )
     nodes = []
     for (key, spec), value in zip(specs.items(), graph.input, strict=True):
-        nodes += _before(key, value.name, columns.get(key))
+        nodes.append(_before(key, value.name, columns.get(key)))
         value.name = key
         if spec.dtype == tf.string:
             value.type.tensor_type.elem_type = TensorProto.STRING
@@ -93,7 +92,9 @@ def _numeric_graph(
 
     # tf2onnx changes names that it has met before, so the real ones are put on afterwards.
     numeric = [
-        tf.TensorSpec(spec.shape, tf.int64 if spec.dtype == tf.string else spec.dtype, f"given_{n}")
+        tf.TensorSpec(
+            spec.shape, tf.float32 if spec.dtype == tf.string else spec.dtype, f"given_{n}"
+        )
         for n, spec in enumerate(specs.values())
     ]
     names: list[str] = []
@@ -120,28 +121,17 @@ def _erfc_by_erf(graph: Graph, node: Node, name: str, arguments: list[str]) -> N
     return node
 
 
-def _before(key: str, inner: str, column: Column | None) -> list[onnx.NodeProto]:
-    """The nodes from the input `key` to the input `inner` of the numeric graph."""
+def _before(key: str, inner: str, column: Column | None) -> onnx.NodeProto:
+    """Returns the node from the input `key` to the input `inner` of the numeric graph."""
     from onnx.helper import make_node
 
-    if column is None or column.kind == "embedding":
-        return [make_node("Identity", [key], [inner])]
-    if column.kind == "number":
-        # tf2onnx selects by multiplying with 0 or 1, through which a NaN would spread.
-        gap, size, is_finite = (f"{inner}/{part}" for part in ("gap", "size", "is_finite"))
-        return [
-            make_node("Constant", [], [gap], value_float=_GAP),
-            make_node("Abs", [key], [size]),
-            make_node("Less", [size, gap], [is_finite]),
-            make_node("Where", [is_finite, key, gap], [inner]),
-        ]
+    if column is None or column.kind in ("number", "embedding"):
+        return make_node("Identity", [key], [inner])
     known = _spellings(column)
-    return [
-        make_node(
-            "LabelEncoder", [key], [inner], domain=_ML, default_int64=-1,
-            keys_strings=list(known), values_int64s=list(known.values()),
-        )
-    ]  # fmt: skip
+    return make_node(
+        "LabelEncoder", [key], [inner], domain=_ML, default_float=np.nan,
+        keys_strings=list(known), values_floats=list(map(float, known.values())),
+    )  # fmt: skip
 
 
 def _spellings(column: Column) -> dict[str, int]:
@@ -159,36 +149,16 @@ def _spellings(column: Column) -> dict[str, int]:
 
 
 def _encoded(schema: Schema, given: dict[str, tf.Tensor]) -> tf.Tensor:
-    """The model's input. A text comes as its number in `_spellings`, or -1."""
+    """Returns the model's input. A text comes as its number in `_spellings`, or else as NaN."""
     if not schema.is_table:
         return encoding.expand(schema, given[ARRAY_KEY])
-    parts = []
+    raw, parts = inputs.raw_columns(schema, given), []
     for column in schema.columns:
-        values = given[column.key]
-        if column.kind == "embedding":
-            parts.append(encoding.store_without_vocabulary(column, values))
-        elif column.kind == "category":
+        values = raw[column.key] if column.key in raw else tf.reshape(given[column.key], [-1])
+        if column.kind == "category":  # tf2onnx cannot convert the segment sum in `expand`.
             values = tf.zeros_like(values) if column.is_constant else values
-            parts.append(tf.cast(tf.equal(values[..., None], np.arange(column.width)), tf.float32))
+            parts.append(tf.cast(tf.equal(values[:, None], np.arange(column.width)), tf.float32))
         else:
-            parts.append(_scalar(column, values))
-    x = tf.concat(parts, axis=-1)
+            parts.append(encoding.store_without_vocabulary(column, values))
+    x = tf.reshape(tf.concat(parts, axis=1), [-1, *schema.input_shape])
     return encoding.with_last_known_labels(schema, x) if schema.window else x
-
-
-def _scalar(column: Column, values: tf.Tensor) -> tf.Tensor:
-    if column.kind == "boolean":
-        is_missing, values = values < 0, tf.cast(values, tf.float32)
-    else:
-        is_missing = tf.equal(values, _GAP)
-        for number in numerals.named_numbers(column.format.missing_values):
-            is_missing |= tf.equal(values, np.float32(number))
-    mark = tf.cast(is_missing, tf.float32)
-    # The origin is taken off in double precision, as the SavedModel does.
-    centred = tf.cast(tf.cast(values, tf.float64) - column.origin, tf.float32)
-    standard = (centred - np.float32(column.mean - column.origin)) / np.float32(column.scale)
-    standard = tf.clip_by_value(standard, -inputs.MOST_DEVIATIONS, inputs.MOST_DEVIATIONS)
-    if column.is_constant and column.missing in (0, 1):
-        mark = 0 * mark + column.missing
-    standard *= 0 * mark if column.is_constant else 1 - mark
-    return tf.stack([standard, mark][: column.width], axis=-1)

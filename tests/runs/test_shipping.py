@@ -55,6 +55,18 @@ def test_onnx_takes_the_raw_columns(train, frame):
     assert_onnx_agrees(run, columns_of(later))
 
 
+def test_onnx_of_constant_empty_and_finely_spaced_columns(train, frame):
+    frame = frame[["noise", "y"]].assign(
+        partly=[2.0, np.nan, 2.0] * 100, empty=np.nan, only="a", sure=["yes", None] * 150,
+        seconds=1.7e9 + 128.0 * np.arange(300),
+    )  # fmt: skip
+    run = train(data=frame, label="y", model="mlp", rounds=3)
+    later = frame.drop(columns="y")
+    later.loc[:2, ["partly", "empty", "seconds"]] = [[5, 1, np.nan], [-np.inf, 2, 0], [2, 3, 1e9]]
+    later.loc[:2, ["only", "sure"]] = [["b", "no"], ["", "yes"], ["a", "maybe"]]
+    assert_onnx_agrees(run, columns_of(later))
+
+
 @pytest.mark.parametrize("label", ["calm,loud", slow("height,price")])
 def test_onnx_of_several_labels(train, label):
     run = train(data=only(tagged(), *label.split(",")), label=label, rounds=2)

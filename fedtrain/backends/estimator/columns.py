@@ -26,19 +26,18 @@ def features_of(schema: Schema, raw: dict[str, tf.Tensor]) -> dict[str, tf.Tenso
     features = {}
     for column in schema.columns:
         values = raw[column.key]
-        if column.kind in ("text", "embedding"):
+        if column.is_scalar:
+            values, missing = encoding.imputed([column], encoding.as_in_training(column, values))
+            if column.missing:
+                features[_gap_key(column, schema)] = missing
+            if column.origin:
+                features[_centred_key(column, schema)] = values
+                values += np.float32(column.origin)
+        elif column.kind in ("text", "embedding"):
             alone = dataclasses.replace(schema, columns=(column,))
             values = encoding.expand(alone, encoding.store_without_vocabulary(column, values))
         else:
             values = encoding.as_in_training(column, values)
-        if column.is_scalar:
-            missing = tf.math.is_nan(values)
-            values = tf.where(missing, np.float32(column.mean - column.origin), values)
-            if column.missing:
-                features[_gap_key(column, schema)] = tf.cast(missing, tf.float32)
-            if column.origin:
-                features[_centred_key(column, schema)] = values
-                values += np.float32(column.origin)
         features[column.key] = values
     return features
 
@@ -105,7 +104,7 @@ def make_columns(settings: ColumnSettings, schema: Schema) -> Columns:
     dense, sparse = [], []
     for column in schema.columns:
         if column.is_scalar:
-            standardise = lambda x, c=column: (x - (c.mean - c.origin)) / c.scale  # noqa: E731
+            standardise = lambda x, c=column: encoding.standardised([c], x)  # noqa: E731
             dense.append(fc.numeric_column(_centred_key(column, schema), normalizer_fn=standardise))
             if column.missing:
                 dense.append(fc.numeric_column(_gap_key(column, schema)))

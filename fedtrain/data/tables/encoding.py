@@ -174,7 +174,7 @@ class Encoder(tf.Module):
         others = [c for c in columns if not c.is_scalar and c.kind != "category"]
         parts = [
             store(group, [raw[column.key] for column in group])
-            for store, group in ((_standardised, scalars), (self._indices, categories))
+            for store, group in ((_stored_scalars, scalars), (self._indices, categories))
             if group
         ]
         parts += [self._store(column, raw[column.key]) for column in others]
@@ -190,7 +190,7 @@ class Encoder(tf.Module):
         for are_scalars, run in itertools.groupby(schema.columns, lambda c: c.is_scalar):
             columns = list(run)
             if are_scalars:
-                parts.append(_standardised(columns, [raw[c.key] for c in columns]).numpy())
+                parts.append(_stored_scalars(columns, [raw[c.key] for c in columns]).numpy())
             else:
                 parts += [self._store_distinct(column, raw[column.key]) for column in columns]
         return np.concatenate(parts, axis=1)
@@ -235,19 +235,33 @@ def store_without_vocabulary(column: Column, values: tf.Tensor) -> tf.Tensor:
         return as_in_training(column, values) / column.scale
     if column.kind == "text":
         return _word_bits(column, as_in_training(column, values))
-    return _standardised([column], [values])
+    return _stored_scalars([column], [values])
 
 
-def _standardised(columns: list[Column], values: list[tf.Tensor]) -> tf.Tensor:
-    """Each scalar, followed by the mark of its gaps if it has one."""
-    numbers = tf.stack(list(map(as_in_training, columns, values)), axis=1)
-    means, scales = np.array([(c.mean - c.origin, c.scale) for c in columns], np.float32).T
-    missing = tf.math.is_nan(numbers)
-    standard = tf.where(missing, 0.0, (numbers - means) / scales)
+def _stored_scalars(columns: list[Column], values: list[tf.Tensor]) -> tf.Tensor:
+    """Returns each scalar standardised, followed by its missing indicator if it has one."""
+    numbers, missing = imputed(columns, tf.stack(list(map(as_in_training, columns, values)), 1))
     order = [k for i, c in enumerate(columns) for k in (i, len(columns) + i)[: c.width]]
-    return tf.gather(
-        tf.concat([standard, tf.cast(missing, tf.float32)], axis=1), np.array(order), axis=1
-    )
+    both = tf.concat([standardised(columns, numbers), missing], axis=1)
+    return tf.gather(both, np.array(order), axis=1)
+
+
+def imputed(columns: list[Column], numbers: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the numbers with the mean in place of each missing one, and 1 where that was so.
+
+    `numbers` has the raw values of the scalar `columns` along its last axis, or is one such column.
+    """
+    missing = tf.math.is_nan(numbers)
+    return tf.where(missing, _means(columns), numbers), tf.cast(missing, tf.float32)
+
+
+def standardised(columns: list[Column], numbers: tf.Tensor) -> tf.Tensor:
+    """Returns (number - mean) / deviation for the numbers that `imputed` gives."""
+    return (numbers - _means(columns)) / np.array([c.scale for c in columns], np.float32)
+
+
+def _means(columns: list[Column]) -> np.ndarray:
+    return np.array([column.mean - column.origin for column in columns], np.float32)
 
 
 def as_in_training(column: Column, values: tf.Tensor) -> tf.Tensor:
