@@ -22,6 +22,7 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from operator import methodcaller
 from typing import TYPE_CHECKING, cast
 
 from fedtrain.system import kernels
@@ -34,8 +35,6 @@ if TYPE_CHECKING:
 _METADATA = {"png": ["Software"], "pdf": ["Creator", "CreationDate"], "svg": ["Creator", "Date"]}
 _MOST_DRAWERS = 4
 _helper: contextvars.ContextVar[subprocess.Popen[bytes]] = contextvars.ContextVar("helper")
-
-_Call = tuple[str, tuple[object, ...], dict[str, object]]
 
 
 @dataclasses.dataclass
@@ -50,7 +49,7 @@ class Chart:
     size: tuple[float, float]
     box: tuple[float, float, float, float]
     has_dates: bool = False
-    calls: list[_Call] = dataclasses.field(default_factory=list)
+    calls: list[methodcaller] = dataclasses.field(default_factory=list)
 
     @property
     def axes(self) -> Axes:
@@ -63,8 +62,8 @@ class Chart:
 
         figure = Figure(self.size)
         axes = figure.add_axes(self.box)
-        for name, arguments, keywords in self.calls:
-            getattr(axes, name)(*arguments, **keywords)
+        for call in self.calls:
+            call(axes)
         if self.has_dates:
             locator = dates.AutoDateLocator(minticks=3, maxticks=6)
             axes.xaxis.set(
@@ -74,11 +73,11 @@ class Chart:
 
 
 class _Recorder:
-    def __init__(self, calls: list[_Call]) -> None:
+    def __init__(self, calls: list[methodcaller]) -> None:
         self._calls = calls
 
     def __getattr__(self, name: str) -> Callable[..., None]:
-        return lambda *arguments, **keywords: self._calls.append((name, arguments, keywords))
+        return lambda *args, **keywords: self._calls.append(methodcaller(name, *args, **keywords))
 
 
 def as_bytes(figure: Figure, kind: str) -> bytes:
