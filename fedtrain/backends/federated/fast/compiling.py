@@ -72,17 +72,17 @@ def _digest_of_other_sources() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-class _Teller(event.Listener):
-    has_told = False
+class _CompilationLogger(event.Listener):
+    has_logged = False
 
     def on_start(self, _: event.Event) -> None:
-        if not self.has_told:
-            self.has_told = True
+        if not self.has_logged:
+            self.has_logged = True
             log.info("Compiling the step of dense models for this machine; later runs reuse it.")
 
     def on_end(self, _: event.Event) -> None:
         pass
 
 
-def telling_of_compiling() -> contextlib.AbstractContextManager[object]:
-    return event.install_listener("numba:compile", _Teller())
+def logging_compilation() -> contextlib.AbstractContextManager[object]:
+    return event.install_listener("numba:compile", _CompilationLogger())

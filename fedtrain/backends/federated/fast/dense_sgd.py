@@ -115,7 +115,7 @@ class Clients(NamedTuple):
     ends: np.ndarray
 
 
-class Room(NamedTuple):
+class Workspace(NamedTuple):
     """The memory that a call works in. It starts as zeros.
 
     Attributes:
@@ -346,10 +346,15 @@ def _sigmoid(value: np.float32) -> np.float32:
 
 @_in_order
 def _softmax_loss(
-    data: Rows, rule: Rule, room: Room, batch: np.ndarray, count: int, flips: bool
+    data: Rows, rule: Rule, workspace: Workspace, batch: np.ndarray, count: int, flips: bool
 ) -> float:
     """The summed loss of `count` classes. The last deltas take each example's own gradient."""
-    outputs, deltas, scores, loss = room.values[-1], room.deltas[-1], room.scores, 0.0
+    outputs, deltas, scores, loss = (
+        workspace.values[-1],
+        workspace.deltas[-1],
+        workspace.scores,
+        0.0,
+    )
     for r in range(len(batch)):
         largest = outputs[r, 0]
         for j in range(count):
@@ -380,10 +385,10 @@ def _class_of(data: Rows, rule: Rule, row: int, count: int, flips: bool) -> int:
 
 @_in_order
 def _loss_of_each_output(
-    data: Rows, rule: Rule, room: Room, batch: np.ndarray, count: int, flips: bool
+    data: Rows, rule: Rule, workspace: Workspace, batch: np.ndarray, count: int, flips: bool
 ) -> float:
     """Like `_softmax_loss`, for the mean squared error or the mean cross entropy of labels."""
-    outputs, deltas, loss = room.values[-1], room.deltas[-1], 0.0
+    outputs, deltas, loss = workspace.values[-1], workspace.deltas[-1], 0.0
     for r in range(len(batch)):
         for j in range(count):
             output, target = outputs[r, j], data.targets[batch[r], j]
@@ -421,17 +426,17 @@ def _bias(flat: np.ndarray, layers: Layers, k: int) -> np.ndarray:
 
 @_in_order
 def _find_deltas(
-    data: Rows, layers: Layers, rule: Rule, room: Room, batch: np.ndarray, flips: bool
+    data: Rows, layers: Layers, rule: Rule, workspace: Workspace, batch: np.ndarray, flips: bool
 ) -> float:
     """The forward and the backward pass over the rows of `batch`. Returns their summed loss."""
-    depth, size, values, deltas = len(layers.units), len(batch), room.values, room.deltas
+    depth, size, values, deltas = len(layers.units), len(batch), workspace.values, workspace.deltas
     for r in range(size):
         _read_example(data, batch[r], values[0, r, : layers.widths[0]])
     for r in range(size, -(-size // ROWS_AT_ONCE) * ROWS_AT_ONCE):
         _fill(values[0, r], _ZERO)
         _fill(deltas[depth, r], _ZERO)
     for k in range(depth):
-        kernel, bias = _kernel(room.weights, layers, k), _bias(room.weights, layers, k)
+        kernel, bias = _kernel(workspace.weights, layers, k), _bias(workspace.weights, layers, k)
         _forward(values[k], kernel, bias, values[k + 1], size)
         _activate(values[k + 1], size, layers.units[k], layers.activations[k])
 
@@ -442,9 +447,9 @@ def _find_deltas(
             squares += _sum_of_squares(values[0, r, : layers.widths[0]])
         factor /= max(np.float32(2) * rule.rate * squares / np.float32(size), _ONE)
     if rule.task == _CLASSIFICATION:
-        loss = _softmax_loss(data, rule, room, batch, count, flips)
+        loss = _softmax_loss(data, rule, workspace, batch, count, flips)
     else:
-        loss = _loss_of_each_output(data, rule, room, batch, count, flips)
+        loss = _loss_of_each_output(data, rule, workspace, batch, count, flips)
     for r in range(size):
         share = factor * data.targets[batch[r], -1] if rule.has_row_weights else factor
         if len(rule.class_weights):
@@ -455,16 +460,16 @@ def _find_deltas(
         units, activation = layers.units[k], layers.activations[k]
         _through_activation(deltas[k + 1], values[k + 1], size, units, activation)
         if k:
-            _backward(deltas[k + 1], _kernel(room.weights, layers, k), deltas[k], size)
+            _backward(deltas[k + 1], _kernel(workspace.weights, layers, k), deltas[k], size)
     return loss
 
 
 @_in_order
 def _move_weights(
-    layers: Layers, rule: Rule, room: Room, clients: Clients, client: int, size: int
+    layers: Layers, rule: Rule, workspace: Workspace, clients: Clients, client: int, size: int
 ) -> None:
     """The rest of what `LocalTraining.step` does. The affine terms see the old weights."""
-    weights, start = room.weights, clients.starts[client % len(clients.starts)]
+    weights, start = workspace.weights, clients.starts[client % len(clients.starts)]
     for k in range(len(layers.units)):
         bounds = (layers.starts[k], layers.bias_starts[k], layers.starts[k + 1])
         for part in range(2):
@@ -472,36 +477,40 @@ def _move_weights(
             if decay or slope:
                 a, b = bounds[part], bounds[part + 1]
                 _add_affine_terms(weights[a:b], start[a:b], -rule.rate * decay, -rule.rate * slope)
-        _add_product(room.deltas[k + 1], room.values[k], _kernel(room.change, layers, k), size)
+        _add_product(
+            workspace.deltas[k + 1], workspace.values[k], _kernel(workspace.change, layers, k), size
+        )
         if layers.has_bias[k]:
-            _add_rows(room.deltas[k + 1], _bias(room.change, layers, k), size)
+            _add_rows(workspace.deltas[k + 1], _bias(workspace.change, layers, k), size)
     if rule.clip_norm:
-        norm = np.sqrt(_sum_of_squares(room.change)) / rule.rate if rule.rate else _ZERO
-        _add_scaled(weights, rule.clip_norm / np.maximum(norm, rule.clip_norm), room.change)
-        _fill(room.change, _ZERO)
+        norm = np.sqrt(_sum_of_squares(workspace.change)) / rule.rate if rule.rate else _ZERO
+        _add_scaled(weights, rule.clip_norm / np.maximum(norm, rule.clip_norm), workspace.change)
+        _fill(workspace.change, _ZERO)
     if len(clients.offsets):
         _add_scaled(weights, -rule.rate, clients.offsets[client])
 
 
 @_in_order
-def train(data: Rows, layers: Layers, rule: Rule, clients: Clients, room: Room) -> None:
-    """Trains each client in turn. The results are in `room` and in `clients.ends`."""
+def train(data: Rows, layers: Layers, rule: Rule, clients: Clients, workspace: Workspace) -> None:
+    """Trains each client in turn. The results are in `workspace` and in `clients.ends`."""
     for client in range(len(clients.weights)):
         start, loss = clients.starts[client % len(clients.starts)], 0.0
-        _copy(start, room.weights)
+        _copy(start, workspace.weights)
         for step in range(clients.first_steps[client], clients.first_steps[client + 1]):
             batch = clients.batches[step, : clients.batch_sizes[step]]
-            loss += _find_deltas(data, layers, rule, room, batch, clients.flips_labels[client])
-            _move_weights(layers, rule, room, clients, client, len(batch))
+            loss += _find_deltas(data, layers, rule, workspace, batch, clients.flips_labels[client])
+            _move_weights(layers, rule, workspace, clients, client, len(batch))
         if len(clients.ends):
-            _copy(room.weights, clients.ends[client])
+            _copy(workspace.weights, clients.ends[client])
 
-        update = room.weights
+        update = workspace.weights
         _add_scaled(update, -_ONE, start)
-        room.losses[client] = loss
-        room.is_finite[client] = np.isfinite(np.sqrt(_sum_of_squares(update)) + room.losses[client])
-        if room.is_finite[client]:
-            _add_scaled(room.total, clients.weights[client], update)
+        workspace.losses[client] = loss
+        workspace.is_finite[client] = np.isfinite(
+            np.sqrt(_sum_of_squares(update)) + workspace.losses[client]
+        )
+        if workspace.is_finite[client]:
+            _add_scaled(workspace.total, clients.weights[client], update)
         else:  # The next client must find zeros in the padding, and not NaN.
-            _fill(room.values.reshape(-1), _ZERO)
-            _fill(room.deltas.reshape(-1), _ZERO)
+            _fill(workspace.values.reshape(-1), _ZERO)
+            _fill(workspace.deltas.reshape(-1), _ZERO)

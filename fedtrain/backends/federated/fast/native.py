@@ -114,7 +114,7 @@ class NativeBlocks(BlockTraining):
             return np.zeros([size or 0 for size in spec.shape], spec.dtype.name)
 
         broadcast, block = tf.nest.map_structure(empty, (self.broadcast_spec, self.block_spec))
-        with compiling.telling_of_compiling():
+        with compiling.logging_compilation():
             self._steps_of(broadcast, block, None)
 
     def on_arrays(self, runner: InlineRunner) -> Callable[[Broadcast, Block], BlockResult]:
@@ -176,10 +176,10 @@ class NativeBlocks(BlockTraining):
             np.float32(settings.clip_norm),
             np.float32(settings.weight_decay),
         )
-        room = layout.room(count, block.batches.shape[1], clips=bool(settings.clip_norm))
-        dense_sgd.train(self._rows.rows(block.x, block.y), layout.layers, rule, clients, room)
-        update = tuple(part[0] for part in layout.unpacked(room.total[None]))
-        return update, layout.unpacked(clients.ends), room.losses, room.is_finite
+        workspace = layout.workspace(count, block.batches.shape[1], clips=bool(settings.clip_norm))
+        dense_sgd.train(self._rows.rows(block.x, block.y), layout.layers, rule, clients, workspace)
+        update = tuple(part[0] for part in layout.unpacked(workspace.total[None]))
+        return update, layout.unpacked(clients.ends), workspace.losses, workspace.is_finite
 
     def _for_graphs(self, block: Block) -> Block:
         """The block with only those examples that `initial_loss` needs."""

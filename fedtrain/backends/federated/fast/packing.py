@@ -56,13 +56,13 @@ class WeightLayout:
         pairs = [(k.kernel, k.kernel if k.bias is None else k.bias) for k in self._chain]
         return np.ascontiguousarray(values[:, pairs], np.float32)
 
-    def room(self, clients: int, batch_size: int, clips: bool) -> dense_sgd.Room:
+    def workspace(self, clients: int, batch_size: int, clips: bool) -> dense_sgd.Workspace:
         rows, widths = _rounded_up(batch_size, dense_sgd.ROWS_AT_ONCE), self.layers.widths
         values, deltas = _aligned_zeros(2, len(widths), rows, int(widths.max()))
         weights, change, total = _aligned_zeros(3, self.size)
         results = np.zeros(clients, np.float32), np.zeros(clients, bool)
         scores, change = np.zeros(rows * widths[-1], np.float32), change if clips else weights
-        return dense_sgd.Room(values, deltas, scores, weights, change, total, *results)
+        return dense_sgd.Workspace(values, deltas, scores, weights, change, total, *results)
 
     def _views(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Each weight's index, and its part of `rows` in the model's own shape."""
