@@ -48,7 +48,7 @@ def raw_columns(schema: Schema, given: Tensors) -> Tensors:
         given = {key: tf.reshape(values, [-1]) for key, values in given.items()}
     if isinstance(schema.task, NextToken):
         [(key, texts)] = given.items()
-        marked = _tidied(schema, texts + END_MARK)
+        marked = _normalised(schema, texts + END_MARK)
         lengths = tf.strings.length(marked) - len(END_MARK)
         return {key: tf.strings.substr(marked, tf.zeros_like(lengths), lengths)}
     # Like columns go together: operations for each would make a wide table's graph huge.
@@ -67,12 +67,12 @@ def _from_texts(schema: Schema, given: Tensors) -> Tensors:
     """The patterns take most of a prediction's time, so each distinct text meets them once."""
     matrix, positions = tf.stack(list(given.values())), {key: n for n, key in enumerate(given)}
     distinct, indices = tf.unique(tf.reshape(matrix, [-1]))
-    tidy, indices = _tidied(schema, distinct), tf.reshape(indices, tf.shape(matrix))
+    normal, indices = _normalised(schema, distinct), tf.reshape(indices, tf.shape(matrix))
 
     def converted(keys: list[str], convert: Callable[[tf.Tensor], tf.Tensor]) -> list[tf.Tensor]:
         own = tf.gather(indices, [positions[key] for key in keys])
         used, places = tf.unique(tf.reshape(own, [-1]))
-        values = tf.gather(convert(tf.gather(tidy, used)), tf.reshape(places, tf.shape(own)))
+        values = tf.gather(convert(tf.gather(normal, used)), tf.reshape(places, tf.shape(own)))
         return tf.unstack(values, len(keys))
 
     alike: dict[object, list[Column]] = collections.defaultdict(list)
@@ -93,7 +93,7 @@ def _from_texts(schema: Schema, given: Tensors) -> Tensors:
 
 
 def _strict_seconds(column: Column, values: tf.Tensor) -> tf.Tensor:
-    return _seconds(column, _without_named_gaps(column, values), is_strict=True)
+    return _seconds(column, _blank_if_missing(column, values), is_strict=True)
 
 
 def _calendar(part: str, seconds: tf.Tensor) -> tf.Tensor:
@@ -126,23 +126,23 @@ def _numbers(columns: list[Column], values: tf.Tensor) -> tf.Tensor:
     return tf.where(is_missing, np.nan, tf.cast(centred, tf.float32))
 
 
-def _tidied(schema: Schema, values: tf.Tensor) -> tf.Tensor:
+def _normalised(schema: Schema, values: tf.Tensor) -> tf.Tensor:
     if schema.is_of_format_1:
         return _rewritten(values, [(r"^[\s\pZ]+|[\s\pZ]+$", "")])
-    # Plain ASCII without a space at either end, as most cells are, is tidy already.
+    # Plain ASCII without a space at either end, as most cells are, is normal already.
     unusual = tf.where(~tf.strings.regex_full_match(values, "([!-~]([ -~]*[!-~])?)?"))
-    tidy = composed(_rewritten(tf.gather_nd(values, unusual), cells.INVISIBLE))
-    return tf.tensor_scatter_nd_update(values, unusual, tidy)
+    normal = composed(_rewritten(tf.gather_nd(values, unusual), cells.INVISIBLE))
+    return tf.tensor_scatter_nd_update(values, unusual, normal)
 
 
-def _without_named_gaps(column: Column, values: tf.Tensor) -> tf.Tensor:
+def _blank_if_missing(column: Column, values: tf.Tensor) -> tf.Tensor:
     if not (named := cells.as_compared(column.format.missing_values)):
         return values
     return tf.where(_among(_rewritten(values, [cells.WHOLE_NUMBER]), named), "", values)
 
 
 def _typed(column: Column, values: tf.Tensor, is_of_format_1: bool) -> tf.Tensor:
-    values = _without_named_gaps(column, values)
+    values = _blank_if_missing(column, values)
     whole = _rewritten(values, [cells.WHOLE_NUMBER])
     if column.kind == "boolean":
         otherwise = tf.where(_among(whole, (*cells.FALSE, "0")), 0.0, np.nan)
@@ -168,9 +168,9 @@ def _seconds(column: Column, values: tf.Tensor, is_strict: bool) -> tf.Tensor:
     )
     checks = []
     if is_strict:
-        gaps = [*cells.BLANKS, *(word.lower() for word in known.stray_words)]
-        is_gap = _among(values, gaps) | tf.equal(text, dates.PLACEHOLDER)
-        unreadable = tf.boolean_mask(values, tf.math.is_nan(seconds) & ~is_gap)
+        markers = [*cells.BLANKS, *(word.lower() for word in known.stray_words)]
+        is_missing = _among(values, markers) | tf.equal(text, dates.PLACEHOLDER)
+        unreadable = tf.boolean_mask(values, tf.math.is_nan(seconds) & ~is_missing)
         message = (
             f"{column.source_key or column.key} must be a date such as 2024-12-31T23:59:00Z, not"
         )
@@ -187,6 +187,6 @@ def _rewritten(values: tf.Tensor, rules: Iterable[tuple[str, str]]) -> tf.Tensor
     return values
 
 
-def _among(values: tf.Tensor, spellings: Iterable[str]) -> tf.Tensor:
+def _among(values: tf.Tensor, texts: Iterable[str]) -> tf.Tensor:
     lowered = tf.strings.lower(values, "utf-8")
-    return tf.reduce_any(tf.equal(lowered[..., None], list(spellings)), axis=-1)
+    return tf.reduce_any(tf.equal(lowered[..., None], list(texts)), axis=-1)

@@ -24,7 +24,7 @@ TOLERANCE = 1e-5
 _ROWS = 32
 
 
-class Trial(NamedTuple):
+class Reference(NamedTuple):
     """Inputs of the SavedModel, the same rows as the Keras model takes them, and the outputs."""
 
     given: NamedArrays
@@ -32,8 +32,8 @@ class Trial(NamedTuple):
     expected: NamedArrays
 
     @classmethod
-    def of(cls, model: ExportedModel, schema: Schema) -> Trial:
-        given, specs = _made_up(schema), inputs.input_specs(schema, tf.float32)
+    def of(cls, model: ExportedModel, schema: Schema) -> Reference:
+        given, specs = _random_inputs(schema), inputs.input_specs(schema, tf.float32)
         raw = inputs.raw_columns(schema, {k: tf.constant(given[k], specs[k].dtype) for k in specs})
         for column in (column for column in schema.columns if column.encoder_is_exported):
             raw[column.key] = SavedModelEncoder(column.encoder)(raw[column.key])
@@ -41,7 +41,7 @@ class Trial(NamedTuple):
         encoded = expand(schema, tf.reshape(stored, [-1, *schema.stored_shape])).numpy()
         return cls(given, encoded, model.serve(given, "serving_default"))
 
-    def hold(self, found: Mapping[str, np.ndarray], subject: str) -> None:
+    def check(self, found: Mapping[str, np.ndarray], subject: str) -> None:
         """Numbers above 1 may differ in proportion. A decision may differ only at a near tie."""
         for name, values in found.items():
             expected = self.expected[name]
@@ -69,15 +69,15 @@ def outputs_of(schema: Schema, model: tf.keras.Model, x: tf.Tensor) -> dict[str,
     return {name: values for name, values in outputs.items() if values.dtype != tf.string}
 
 
-def hold_keras_model(
+def check_keras_model(
     model: ExportedModel, schema: Schema, keras: tf.keras.Model, subject: str
 ) -> None:
-    trial = Trial.of(model, schema)
-    outputs = outputs_of(schema, keras, tf.constant(trial.encoded))
-    trial.hold({name: values.numpy() for name, values in outputs.items()}, subject)
+    reference = Reference.of(model, schema)
+    outputs = outputs_of(schema, keras, tf.constant(reference.encoded))
+    reference.check({name: values.numpy() for name, values in outputs.items()}, subject)
 
 
-def _made_up(schema: Schema) -> NamedArrays:
+def _random_inputs(schema: Schema) -> NamedArrays:
     rng = np.random.default_rng(0)
     if not schema.is_table:
         # Values from 0 to 1 are valid as amounts, and as tokens once they are cut to whole numbers.

@@ -64,11 +64,11 @@ def _write_keras(saved: ExportedModel, schema: Schema, model: tf.keras.Model, pa
     with _converting("a .keras file", model):
         model.save(path)
         opened = tf.keras.models.load_model(path, custom_objects=own)
-        checks.hold_keras_model(saved, schema, opened, "The .keras file")
+        checks.check_keras_model(saved, schema, opened, "The .keras file")
 
 
 def _write_tflite(saved: ExportedModel, schema: Schema, model: tf.keras.Model, path: Path) -> None:
-    trial = checks.Trial.of(saved, schema)
+    reference = checks.Reference.of(saved, schema)
     # TFLite's own operations can run a recurrent layer only on a batch of a fixed size.
     is_recurrent = any(isinstance(each, tf.keras.layers.RNN) for each in layers.all_layers(model))
     spec = tf.TensorSpec([1 if is_recurrent else None, *schema.input_shape], name=ARRAY_KEY)
@@ -79,21 +79,21 @@ def _write_tflite(saved: ExportedModel, schema: Schema, model: tf.keras.Model, p
         run = tf.lite.Interpreter(str(path)).get_signature_runner()
         parts = [
             run(**{ARRAY_KEY: x})
-            for x in np.split(trial.encoded, len(trial.encoded) if is_recurrent else 2)
+            for x in np.split(reference.encoded, len(reference.encoded) if is_recurrent else 2)
         ]
-    trial.hold(
+    reference.check(
         {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}, "The TFLite file"
     )
 
 
 def _write_onnx(saved: ExportedModel, schema: Schema, model: tf.keras.Model, path: Path) -> None:
     onnxruntime = import_onnxruntime()  # This must come before tf2onnx can import it.
-    trial = checks.Trial.of(saved, schema)
+    reference = checks.Reference.of(saved, schema)
     with _converting("ONNX", model):
         path.write_bytes(onnx_graph.serialised(schema, model))
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        found = session.run(list(trial.expected), trial.given)
-    trial.hold(dict(zip(trial.expected, found, strict=True)), "The ONNX file")
+        found = session.run(list(reference.expected), reference.given)
+    reference.check(dict(zip(reference.expected, found, strict=True)), "The ONNX file")
 
 
 WRITERS: dict[str, Callable[[ExportedModel, Schema, tf.keras.Model, Path], None]] = {

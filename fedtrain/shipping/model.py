@@ -39,7 +39,7 @@ class Predictor(ExportedModel):
         from fedtrain.shipping import checks
 
         model = self._rebuilt()
-        checks.hold_keras_model(self, self.schema, model, "The Keras model")
+        checks.check_keras_model(self, self.schema, model, "The Keras model")
         return model
 
     def export(self, format: str, output: str | os.PathLike[str]) -> Path:
@@ -56,10 +56,10 @@ class Predictor(ExportedModel):
 
         files.refuse_early(format, self.schema)
         with tempfile.TemporaryDirectory() as folder:
-            trial = Path(folder) / f"model.{format}"
-            files.WRITERS[format](self, self.schema, self.keras_model, trial)
+            written = Path(folder) / f"model.{format}"
+            files.WRITERS[format](self, self.schema, self.keras_model, written)
             with spreadsheet.writing(path), storage.replacing(path) as file:
-                file.write(trial.read_bytes())
+                file.write(written.read_bytes())
         return path
 
     def _rebuilt(self) -> tf.keras.Model:

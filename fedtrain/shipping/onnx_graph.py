@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from tf2onnx.graph import Graph, Node
 
 _OPSET, _ML_OPSET, _ML = 17, 2, "ai.onnx.ml"
-_INEXPRESSIBLE = {
+_UNSUPPORTED = {
     "date": "reads dates",
     "hashed": "hashes its many categories",
     "text": "hashes words",
@@ -36,7 +36,7 @@ _INEXPRESSIBLE = {
 
 def refuse_early(schema: Schema) -> None:
     for column in schema.columns:
-        reason = _INEXPRESSIBLE.get("date" if column.format.source else column.kind)
+        reason = _UNSUPPORTED.get("date" if column.format.source else column.kind)
         if reason or column.encoder_is_exported:
             raise UserError(
                 "ONNX cannot express the encoding of column "
@@ -59,7 +59,7 @@ def serialised(schema: Schema, model: tf.keras.Model) -> bytes:
         )
     nodes = []
     for (key, spec), value in zip(specs.items(), graph.input, strict=True):
-        nodes.append(_before(key, value.name, columns.get(key)))
+        nodes.append(_input_node(key, value.name, columns.get(key)))
         value.name = key
         if spec.dtype == tf.string:
             value.type.tensor_type.elem_type = TensorProto.STRING
@@ -121,7 +121,7 @@ def _erfc_by_erf(graph: Graph, node: Node, name: str, arguments: list[str]) -> N
     return node
 
 
-def _before(key: str, inner: str, column: Column | None) -> onnx.NodeProto:
+def _input_node(key: str, inner: str, column: Column | None) -> onnx.NodeProto:
     """Returns the node from the input `key` to the input `inner` of the numeric graph."""
     from onnx.helper import make_node
 
@@ -143,8 +143,8 @@ def _spellings(column: Column) -> dict[str, int]:
         known = {text: number for number, text in enumerate(column.vocabulary)}
     known = {f"{t}.0": n for t, n in known.items() if t.removeprefix("-").isdecimal()} | known
     known = {unicodedata.normalize("NFD", text): number for text, number in known.items()} | known
-    gaps = cells.as_compared(column.format.missing_values)
-    known = {text: n for text, n in known.items() if text.lower() not in gaps}
+    missing = cells.as_compared(column.format.missing_values)
+    known = {text: n for text, n in known.items() if text.lower() not in missing}
     return {f"{a}{t}{b}": n for a in (" ", "") for b in (" ", "") for t, n in known.items()}
 
 

@@ -29,7 +29,7 @@ def features_of(schema: Schema, raw: dict[str, tf.Tensor]) -> dict[str, tf.Tenso
         if column.is_scalar:
             values, missing = encoding.imputed([column], encoding.as_in_training(column, values))
             if column.missing:
-                features[_gap_key(column, schema)] = missing
+                features[_missing_key(column, schema)] = missing
             if column.origin:
                 features[_centred_key(column, schema)] = values
                 values += np.float32(column.origin)
@@ -42,7 +42,7 @@ def features_of(schema: Schema, raw: dict[str, tf.Tensor]) -> dict[str, tf.Tenso
     return features
 
 
-def _gap_key(column: Column, schema: Schema) -> str:
+def _missing_key(column: Column, schema: Schema) -> str:
     return _unused(f"{column.key}__missing", schema)
 
 
@@ -107,7 +107,7 @@ def make_columns(settings: ColumnSettings, schema: Schema) -> Columns:
             standardise = lambda x, c=column: encoding.standardised([c], x)  # noqa: E731
             dense.append(fc.numeric_column(_centred_key(column, schema), normalizer_fn=standardise))
             if column.missing:
-                dense.append(fc.numeric_column(_gap_key(column, schema)))
+                dense.append(fc.numeric_column(_missing_key(column, schema)))
             if settings.num_buckets > 1 and column.kind != "boolean":
                 sparse.append(_bucketized(column, schema, settings.num_buckets))
         elif column.kind in ("text", "embedding"):

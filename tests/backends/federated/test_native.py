@@ -27,8 +27,8 @@ _, NUMBERS = helpers.clients(sizes=(37, 83, 1, 52), features=8, classes=0)
 PIXELS = np.random.default_rng(0).integers(0, 256, (90, 5, 3), np.uint8), np.arange(90) % 11
 TAGS = CLASSES[0], (CLASSES[0][:, :3] > 0).astype(int)
 TABLE = {**pinned.TABLE, "data": pinned.table().assign(share=np.arange(200) % 4)}
-GAPS = readings(80)
-GAPS.loc[np.random.default_rng(0).random(len(GAPS)) < 0.3, "level"] = np.nan
+INCOMPLETE = readings(80)
+INCOMPLETE.loc[np.random.default_rng(0).random(len(INCOMPLETE)) < 0.3, "level"] = np.nan
 MLP = {"model": "mlp", "hidden_units": (9, 16)}
 FLIPS = {"faulty_clients": 0.5, "fault": "flip_labels"}
 
@@ -61,7 +61,7 @@ SLOW_CASES = {
     },
     "labels": {"data": TAGS, "task": "multilabel", **FLIPS},
     "windows": {
-        "data": GAPS, "label": "level", "time_column": "when", "client_column": "site",
+        "data": INCOMPLETE, "label": "level", "time_column": "when", "client_column": "site",
         "window": 4, "algorithm": "qffl",
     },
     "scaffold": {"algorithm": "scaffold", "backend": "fedprox", "clip_norm": 1, **MLP},
