@@ -30,7 +30,7 @@ _SIGNS = {"Identity": (1,), "Neg": (-1,), "AddV2": (1, 1), "Sub": (1, -1)}
 
 
 def is_affine(results: Weights, gradients: Weights, weights: Weights, step: tf.Tensor) -> bool:
-    """Takes the tensors of a graph that is being traced."""
+    """Returns whether `results` are an affine rule of the other tensors of their graph."""
     forms: dict[str, _Form | None] = {step.name: None}
     for index, (gradient, weight) in enumerate(zip(gradients, weights, strict=True)):
         forms |= {gradient.name: _Form(index, 1), weight.name: _Form(index)}
@@ -41,7 +41,7 @@ def is_affine(results: Weights, gradients: Weights, weights: Weights, step: tf.T
 
 
 def _form_of(operation: tf.Operation, given: list[_Form | None]) -> _Form | None:
-    """None stands for anything that is not known to be affine."""
+    """Returns the form of an operation's outputs, or None if they are not known to be affine."""
     inputs = [form for form in given if form is not None]
     if len(inputs) < len(given) or operation.op_def.is_stateful:
         return None

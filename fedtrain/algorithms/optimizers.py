@@ -24,7 +24,7 @@ class Optimizer:
     initial_slots: tuple[float, ...] = ()
 
     def init(self, weights: Sequence[tf.Tensor]) -> Weights:
-        """All the weights' slots, in one flat tuple."""
+        """Returns the initial slots of all the weights, in one flat tuple."""
         return tuple(tf.fill(w.shape, value) for w in weights for value in self.initial_slots)
 
     def apply(
@@ -43,7 +43,10 @@ def _sgd(w: tf.Tensor, g: tf.Tensor, slots: Slots, rate: tf.Tensor, step: tf.Ten
 
 
 def momentum(beta: float) -> Optimizer:
-    """m = beta m + g;  w -= rate m.  On the server this is FedAvgM (Hsu et al., 2019)."""
+    """Returns SGD with momentum, which on the server is FedAvgM (Hsu et al., 2019).
+
+    m = beta m + g;  w -= rate m.
+    """
 
     def rule(w: tf.Tensor, g: tf.Tensor, slots: Slots, rate: tf.Tensor, step: tf.Tensor) -> Stepped:
         m = beta * slots[0] + g
@@ -59,7 +62,7 @@ def _adagrad(w: tf.Tensor, g: tf.Tensor, slots: Slots, rate: tf.Tensor, step: tf
 
 
 def _adam(w: tf.Tensor, g: tf.Tensor, slots: Slots, rate: tf.Tensor, step: tf.Tensor) -> Stepped:
-    """Kingma and Ba (2015), with the bias correction folded into the rate."""
+    """Takes a step of Adam (Kingma and Ba, 2015), with the bias correction folded into the rate."""
     m, v, t = 0.9 * slots[0] + 0.1 * g, 0.999 * slots[1] + 0.001 * g * g, tf.cast(step, tf.float64)
     correction = tf.cast(tf.sqrt(1 - 0.999**t) / (1 - 0.9**t), tf.float32)
     return w - rate * correction * m / (tf.sqrt(v) + _EPSILON), (m, v)

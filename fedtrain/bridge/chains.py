@@ -24,7 +24,7 @@ class DenseLayer(NamedTuple):
 
 
 def dense_chain(network: Network, input_shape: tuple[int, ...]) -> list[DenseLayer] | None:
-    """The layers from the input on, or None if the model does anything else."""
+    """Returns the model's dense layers from the input on, or None if it does anything else."""
     model, found = network.model, []
 
     def training_pass(x: tf.Tensor) -> tf.Tensor:
@@ -55,7 +55,7 @@ class _Walk:
         self._tensor = _source(outputs)
 
     def back_to(self, x: tf.Tensor) -> list[DenseLayer]:
-        """The layers on the way, or none if the way holds anything else."""
+        """Returns the dense layers from `x` to the output, or none if anything else is there."""
         chain: list[DenseLayer] = []
         while self._tensor is not x:
             activation = self._passed(*_ACTIVATIONS)

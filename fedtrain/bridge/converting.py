@@ -17,7 +17,7 @@ from fedtrain.bridge.installed import keras
 def frozen(
     function: Callable[..., dict[str, tf.Tensor]], *specs: tf.TensorSpec
 ) -> ConcreteFunction:
-    """The function with its weights as constants, and with plain loops for its recurrent layers."""
+    """Traces a function with its weights as constants, and plain loops for its recurrent layers."""
     with keras.within_loops():
         traced = tf.function(function, autograph=False).get_concrete_function(*specs)
     constant = convert_variables_to_constants_v2(traced, lower_control_flow=False)
@@ -30,7 +30,7 @@ def frozen(
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """The converters tell of their progress on standard output and in their logs."""
+    """Hides what the converters print and log in this block."""
     loggers = [logging.getLogger(name) for name in ("tf2onnx", "absl", "tensorflow")]
     levels = [logger.level for logger in loggers]
     for logger in loggers:

@@ -6,7 +6,7 @@ from fedtrain.bridge import tf
 
 
 class WorkersOnlyStrategy(tf.distribute.ParameterServerStrategy):
-    """ClusterCoordinator needs this strategy, which would refuse a cluster without a ps."""
+    """The strategy that ClusterCoordinator needs, changed to accept a cluster without a ps."""
 
     def _verify_args_and_config(self, cluster_resolver: object) -> None:
         pass

@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 
 
 def trace(function: Callable[..., object], *specs: object) -> ConcreteFunction:
-    """`specs` has a nest of TensorSpecs for each argument."""
+    """Traces a function without AutoGraph. `specs` has a nest of TensorSpecs for each argument."""
     return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 
@@ -60,7 +60,7 @@ class InlineRunner:
     """
 
     def __init__(self, threads_per_operation: int, optimize: bool) -> None:
-        """`optimize` runs Grappler over the graph first, which takes a third of a small run."""
+        """Opens a session. With `optimize` it runs Grappler, which takes a third of a small run."""
         config = tf.compat.v1.ConfigProto(
             inter_op_parallelism_threads=-1,
             intra_op_parallelism_threads=threads_per_operation,

@@ -28,7 +28,7 @@ def weights(layer: Layer) -> list[Weight]:
 
 
 def trainable_first(model: tf.keras.Model) -> list[Weight]:
-    """The same weights in the order of a federated checkpoint."""
+    """Returns a model's weights in the order of a federated checkpoint: trainable ones first."""
     return [*model.trainable_weights, *model.non_trainable_weights]
 
 

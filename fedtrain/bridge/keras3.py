@@ -30,7 +30,7 @@ Layer: TypeAlias = tf.keras.layers.Layer
 
 
 def weights(layer: Layer) -> list[Weight]:
-    """Keras 3 has another order, but stored weights must open on both stacks, so this is Keras 2's.
+    """Returns a layer's weights in Keras 2's order, so that stored ones open on both stacks.
 
     There a model lists its own weights last. Any other layer, and a list or dict of layers, lists
     the trainable ones first.
@@ -85,7 +85,7 @@ def variable_of(weight: Weight) -> tf.Variable:
 
 
 def repair(layers: Sequence[Layer]) -> None:
-    """Outside training, RandomCrop is meant to resize, but it leaves a picture at its old size."""
+    """Makes RandomCrop resize outside training, where Keras 3 leaves a picture at its old size."""
 
     def transform_images(
         layer: Layer, images: tf.Tensor, transformation: object, training: bool = True
@@ -111,7 +111,7 @@ def holding(held: Sequence[Weight], values: Weights) -> Iterator[Callable[[], We
 
 @contextlib.contextmanager
 def calling(layers: Sequence[Layer], draws: Draws) -> Iterator[None]:
-    """The layers' seed variables are left unused, so none is averaged, saved or exported."""
+    """Makes the layers draw from `draws`, so that no seed variable is averaged or saved."""
 
     def next_seed(ordered: bool = True) -> tf.Tensor:
         return draws.make_seed_for_stateless_op()
@@ -154,7 +154,7 @@ def without_cudnn(layers: Sequence[Layer]) -> Iterator[None]:
 def on_servers(
     build: Callable[[], tf.keras.Model], strategy: tf.distribute.Strategy
 ) -> tf.keras.Model:
-    """Keras 3 knows nothing of shards, so the strategy's variables take the place of its own."""
+    """Builds the model, and replaces its variables by the strategy's: Keras 3 cannot shard."""
     model = build()
     trainable = set(map(id, model.trainable_weights))
     with strategy.scope():

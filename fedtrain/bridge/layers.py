@@ -58,7 +58,7 @@ def set_weights(model: tf.keras.Model, values: Sequence[np.ndarray]) -> None:
 
 @contextlib.contextmanager
 def keeping_weights(model: tf.keras.Model) -> Iterator[None]:
-    """Whatever the block does to the model's weights is undone."""
+    """Restores the model's weights at the end of this block."""
     before = get_weights(model)
     try:
         yield
@@ -69,7 +69,10 @@ def keeping_weights(model: tf.keras.Model) -> Iterator[None]:
 
 @contextlib.contextmanager
 def drawing_from(model: Layer, draws: Draws) -> Iterator[None]:
-    """Every call of a model belongs in this block, so that it needs no variable but its weights."""
+    """Makes the model's random layers draw from `draws` in this block.
+
+    Every call of a model belongs in such a block, so that it needs no variable but its weights.
+    """
     with keras_settings.standard(), keras.calling(all_layers(model), draws):
         yield
 
@@ -170,7 +173,7 @@ class LayerCall(NamedTuple):
 
 
 def calls_in_a_pass(model: tf.keras.Model, x: tf.Tensor) -> list[LayerCall]:
-    """What each layer is given in a training pass, inner layers first, up to any that fails."""
+    """Returns each layer's arguments in a training pass, inner layers first, up to any failure."""
     calls = []
 
     def watch(layer: Layer, *arguments: object, **keywords: object) -> tf.Tensor:

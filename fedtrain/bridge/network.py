@@ -67,7 +67,7 @@ class Network:
             variable.assign(value, read_value=False)
 
     def start_from(self, weights: Arrays) -> None:
-        """Like `set_weights`, but it also reaches the layers that keep a copy of theirs."""
+        """Sets the weights, also in the layers that keep a copy of theirs."""
         self.set_weights(weights)
         layers.set_weights(self.model, layers.get_weights(self.model))
 
@@ -115,7 +115,7 @@ class Network:
         return TrainingPass(losses, dense_gradients(gradients, sources), after)
 
     def training_outputs(self, weights: Weights, x: tf.Tensor, draws: Draws) -> tf.Tensor:
-        """A further pass within `training_pass`, under other weights, that changes no variable."""
+        """Calls the model again within `training_pass`, on other weights, changing no variable."""
         if not keras.ASSIGNS_VARIABLES:
             with self._holding(weights):
                 return layers.call(self.model, x, True, draws)
@@ -169,7 +169,7 @@ class Network:
         return self.on_temporary_variables(concrete)
 
     def on_temporary_variables(self, concrete: graphs.ConcreteFunction) -> Callable[..., Any]:
-        """The result runs a traced function on variables that last for one call.
+        """Returns a function that runs `concrete` on variables that last for one call.
 
         So one trace serves every thread, TFF and remote workers, and the model's own variables are
         never touched.
@@ -195,7 +195,7 @@ class Network:
 
 
 def dense_gradients(gradients: Sequence[tf.Tensor | None], sources: Sequence[tf.Tensor]) -> Weights:
-    """An embedding's gradient comes as slices, and that of an unused weight as None."""
+    """Converts gradients to dense tensors: an embedding's are slices, an unused weight's None."""
     return tuple(
         tf.zeros(s.shape) if g is None else tf.ensure_shape(tf.convert_to_tensor(g), s.shape)
         for s, g in zip(sources, gradients, strict=True)

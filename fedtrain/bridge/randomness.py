@@ -117,7 +117,7 @@ class KeyedDraws(Draws):
 
 
 class FreshDraws(Draws):
-    """Other numbers each time, from TensorFlow's own state, which needs no variable."""
+    """Random numbers that differ on each run of the graph, and need no variable."""
 
     def _key_and_counter(self) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
         key, *counter = tf.unstack(tf.random.uniform([3], 0, 2**62, tf.int64))
@@ -125,7 +125,7 @@ class FreshDraws(Draws):
 
 
 class FixedDraws(Draws):
-    """The same numbers each time, so that two ways to run a model can be compared."""
+    """Random numbers that never change, so that two ways to run a model can be compared."""
 
     def _key_and_counter(self) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
         return tf.constant(1, tf.int64), tf.zeros([2], tf.int64)

@@ -36,7 +36,7 @@ def compiled(function: Callable[..., _Result]) -> Callable[..., _Result]:
 
 @functools.cache
 def _set_flags() -> None:
-    """XLA reads its flags once, as it first compiles. The user's own are left as they are."""
+    """Sets XLA's flags, unless the user has. XLA reads them once, as it first compiles."""
     if "XLA_FLAGS" in os.environ or _VERSION not in _FLAGS:
         return
     os.environ["XLA_FLAGS"] = " ".join(_FLAGS[_VERSION])

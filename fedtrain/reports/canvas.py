@@ -18,12 +18,12 @@ _WIDTH, _HEIGHT, _AXIS_HEIGHT = 4.8, 3.2, 0.51
 
 
 def literal(text: object, most: int = 60) -> str:
-    """Matplotlib would read dollar signs as mathematics, and hide a label that starts with _."""
+    """Escapes a label: Matplotlib reads $ as mathematics, and hides one that starts with _."""
     return " " + str(text)[:most].replace("$", r"\$")
 
 
 class Canvas:
-    """The margins are fixed, because working them out would take longer than drawing."""
+    """Collects a report's charts. Margins are fixed, as a layout takes longer than drawing."""
 
     def __init__(self) -> None:
         self.charts: dict[str, Chart] = {}
@@ -37,7 +37,7 @@ class Canvas:
     def bars(
         self, title: str, x: str, names: Sequence[object], values: Mapping[str, np.ndarray]
     ) -> None:
-        """A group of bars for each name, from the top down, with a bar for each of `values`."""
+        """Adds a chart with a group of bars for each name, and in it a bar for each of `values`."""
         height = max(_HEIGHT, 0.9 + len(names) * (0.1 + 0.07 * len(values)))
         top = 0.35 if len(values) > 1 else 0.13
         box = (0.32, _AXIS_HEIGHT / height, 0.64, 1 - (_AXIS_HEIGHT + top) / height)
@@ -59,7 +59,7 @@ class Canvas:
 
 
 def shortened(names: Iterable[object], most: int) -> list[str]:
-    """Long names lose the start that they all share, and then their middle."""
+    """Shortens names to `most` characters, by cutting their common start and then their middle."""
     texts = [str(name) for name in names]
     shared = re.match(r"(.*[\W_])?", os.path.commonprefix(texts))
     if shared and len(texts) > 1 and max(map(len, texts)) > most:

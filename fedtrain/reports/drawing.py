@@ -53,7 +53,7 @@ class Chart:
 
     @property
     def axes(self) -> Axes:
-        """Notes each call of a method, and returns nothing."""
+        """A stand-in for the axes, whose methods record their calls and return nothing."""
         return cast("Axes", _Recorder(self.calls))
 
     def figure(self) -> Figure:
@@ -121,7 +121,7 @@ def _as_png(chart: Chart) -> bytes:
 
 @contextlib.contextmanager
 def helper() -> Iterator[None]:
-    """It serves one report, and ends with this block or as its input closes."""
+    """Runs a helper process for one report. It ends with this block, or when its input closes."""
     drawers = min(kernels.cores(), _MOST_DRAWERS)
     process = subprocess.Popen(
         [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({drawers})"],
@@ -140,7 +140,7 @@ def helper() -> Iterator[None]:
 
 
 def serve(drawers: int) -> None:
-    """The work of the helper. A first chart loads the fonts, which its forks then have too."""
+    """Draws the charts that arrive on standard input. A first one loads the fonts for all forks."""
     _as_png(Chart((1, 1), (0.3, 0.3, 0.5, 0.5)))
     gc.freeze()
     forking = multiprocessing.get_context("fork")

@@ -38,14 +38,14 @@ def _tables() -> tuple[np.ndarray, np.ndarray]:
 
 
 def _looked_up(table: np.ndarray, keys: tf.Tensor) -> tf.Tensor:
-    """The character of each key, or 0."""
+    """Returns the table's character for each key, or 0 if it has none."""
     rows = tf.constant(table)
     found = tf.gather(rows, tf.minimum(tf.searchsorted(rows[:, 0], keys), len(table) - 1))
     return found[:, 1] * tf.cast(tf.equal(found[:, 0], keys), tf.int64)
 
 
 def _joined(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
-    """The one character for each two, or 0."""
+    """Returns the character that each pair composes into, or 0 if there is none."""
     lead, vowel, tail, syllable = (
         first - _LEADS,
         second - _VOWELS,
@@ -60,7 +60,7 @@ def _joined(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
 
 
 def composed(texts: tf.Tensor) -> tf.Tensor:
-    """Takes and returns a vector of UTF-8 strings."""
+    """Returns the composed form of each of a vector of UTF-8 strings."""
     decoded = tf.raw_ops.UnicodeDecode(input=texts, input_encoding="UTF-8")
     characters = tf.cast(decoded.char_values, tf.int64)
     owners = tf.ragged.row_splits_to_segment_ids(decoded.row_splits)

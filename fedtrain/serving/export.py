@@ -56,7 +56,7 @@ class Servable:
         )
 
     def outputs(self, data: Dataset, rows: np.ndarray) -> np.ndarray:
-        """The outputs for some of the run's own rows, before there is an export."""
+        """Returns the logits for some of the run's own rows, without needing an export."""
         schema, specs = data.schema, raw_specs(data.schema)
         logits = tf.function(self.logits, [specs], autograph=False)
 
@@ -123,7 +123,7 @@ def write_export(folder: Path, servable: Servable, schema: Schema, notes: Notes)
 
 
 def _names(schema: Schema) -> dict[str, str]:
-    """A tf.Example's features go by the columns' own names, which may hold any character."""
+    """Maps each input's key to its feature in a tf.Example, which has the column's own name."""
     names = {c.source_key or c.key: c.format.source or c.name for c in schema.columns}
     return names or {ARRAY_KEY: ARRAY_KEY}
 

@@ -22,7 +22,7 @@ MOST_DEVIATIONS = 1e12  # A number is held within these, so that the model canno
 
 
 def input_specs(schema: Schema, numbers: tf.DType) -> dict[str, tf.TensorSpec]:
-    """The tensors that the export takes, by name. A forecast takes a window of each column."""
+    """Returns the specs of the export's inputs. A forecast takes a window of each column."""
     if not schema.is_table:
         return raw_specs(schema)
     shape = [None, schema.window.length] if schema.window else [None]
@@ -38,7 +38,7 @@ def input_specs(schema: Schema, numbers: tf.DType) -> dict[str, tf.TensorSpec]:
 
 
 def raw_columns(schema: Schema, given: Tensors) -> Tensors:
-    """Takes the tensors of `input_specs`, and gives those of `column_specs`, or else the array.
+    """Turns the tensors of `input_specs` into those of `column_specs`, or checks an array.
 
     Windows come out end to end. A text that the export embeds itself is left as text.
     """
@@ -64,7 +64,7 @@ def raw_columns(schema: Schema, given: Tensors) -> Tensors:
 
 
 def _from_texts(schema: Schema, given: Tensors) -> Tensors:
-    """The patterns take most of a prediction's time, so each distinct text meets them once."""
+    """Turns text inputs into raw columns. The patterns are slow, so each text is parsed once."""
     matrix, positions = tf.stack(list(given.values())), {key: n for n, key in enumerate(given)}
     distinct, indices = tf.unique(tf.reshape(matrix, [-1]))
     normal, indices = _normalised(schema, distinct), tf.reshape(indices, tf.shape(matrix))
@@ -110,7 +110,7 @@ def _finite(values: tf.Tensor, key: str) -> tf.Tensor:
 
 
 def _numbers(columns: list[Column], values: tf.Tensor) -> tf.Tensor:
-    """`values` has a row for each column."""
+    """Bounds and centres numbers, with NaN for missing ones. `values` has a row for each column."""
     named = [numerals.named_numbers(column.format.missing_values) for column in columns]
     is_missing = ~tf.math.is_finite(tf.cast(values, tf.float32))
     for number in sorted(
@@ -156,7 +156,10 @@ def _typed(column: Column, values: tf.Tensor, is_of_format_1: bool) -> tf.Tensor
 
 
 def _seconds(column: Column, values: tf.Tensor, is_strict: bool) -> tf.Tensor:
-    """The export cannot warn, so a text that is neither a date nor a known gap is an error."""
+    """Parses dates as seconds since 1970, with NaN for missing ones.
+
+    The export cannot warn, so with `is_strict` any other text is an error.
+    """
     known = column.format
     text = _rewritten(tf.strings.lower(values, "utf-8"), dates.rules(known.date_order))
     words = tf.where(tf.strings.regex_full_match(text, dates.EIGHT_NUMBERS), text, "0 " * 7 + "0")

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def as_table(data: object, schema: Schema) -> object:
-    """A model of one text also takes a list of texts."""
+    """Turns a list of texts into a table if the model reads one text, and leaves other data be."""
     is_of_text = [c.kind in ("text", "tokens", "embedding") for c in schema.columns] == [True]
     if is_of_text and isinstance(data, list | pd.Series):
         return pd.DataFrame({schema.columns[0].name: pd.Series(list(data), dtype=object)})
@@ -80,7 +80,7 @@ class Request:
         return cls(source, line.examples, rows, subjects, context)
 
     def leading_columns(self, kept: tuple[str, ...], part: slice) -> dict[str, object]:
-        """For `rows[part]`, the `kept` columns as they are spelt, and then the context."""
+        """Returns the `kept` columns of `rows[part]` in their original format, then the context."""
         context: dict[str, object] = {name: v[part] for name, v in self.context.items()}
         if not kept:
             return context
@@ -89,7 +89,7 @@ class Request:
         table = self.source.named_like(kept)
         loading.require(table, kept, "--keep_columns")
         columns = {name: table.frame[name] for name in kept}
-        # A forecast past the last row has no cells, so whole numbers must be able to have gaps.
+        # A forecast past the last row has no cells, so whole numbers must allow missing values.
         if self.context and (self.subjects < 0).any():
             columns = {name: column.astype(object) for name, column in columns.items()}
         rows = self.subjects[part]

@@ -1,4 +1,4 @@
-"""Holds another form of a model against its SavedModel, on made-up rows."""
+"""Checks another format of a model against its SavedModel's outputs on random rows."""
 
 from __future__ import annotations
 
@@ -42,7 +42,10 @@ class Reference(NamedTuple):
         return cls(given, encoded, model.serve(given, "serving_default"))
 
     def check(self, found: Mapping[str, np.ndarray], subject: str) -> None:
-        """Numbers above 1 may differ in proportion. A decision may differ only at a near tie."""
+        """Raises a RunError unless the outputs `found` for `subject` equal the expected ones.
+
+        The tolerance is relative for numbers above 1. One decision may differ, as at a near tie.
+        """
         for name, values in found.items():
             expected = self.expected[name]
             if values.shape != expected.shape:
@@ -62,7 +65,7 @@ class Reference(NamedTuple):
 
 
 def outputs_of(schema: Schema, model: tf.keras.Model, x: tf.Tensor) -> dict[str, tf.Tensor]:
-    """Those of the SavedModel's outputs that are numbers, for an encoded input."""
+    """Computes the SavedModel's numeric outputs with the Keras model, from an encoded input."""
     logits = layers.call_for_export(model, x, FixedDraws())
     logits = after_the_end(x, logits) if isinstance(schema.task, NextToken) else logits
     outputs = schema.task.exported_outputs(logits)

@@ -42,7 +42,7 @@ def _converting(name: str, model: tf.keras.Model) -> Iterator[None]:
 
 
 def _layer_at_fault(model: tf.keras.Model, message: str) -> str | None:
-    """A converter's message is long, but holds the operation's name, such as model/dense/MatMul."""
+    """Names the layer whose operation, such as model/dense/MatMul, a converter's message cites."""
     for layer in reversed(layers.all_layers(model)[1:]):
         if found := re.search(rf"\b{re.escape(layer.name)}(_\d+)?/(\w+/)*([A-Za-z0-9]+)", message):
             return f"the operation {found[3]} of its {layers.described(layer)} cannot be converted."

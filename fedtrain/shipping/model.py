@@ -29,13 +29,13 @@ class Predictor(ExportedModel):
     def __init__(
         self, run_dir: str | Path, model: str | Callable[..., object] | None = None
     ) -> None:
-        """`model` is the run's --model, if that was a Python object or its file has moved."""
+        """Opens a run's export. `model` is its --model, if that was an object or has moved."""
         super().__init__(run_dir)
         self._model = model
 
     @functools.cached_property
     def keras_model(self) -> tf.keras.Model:
-        """A model from what `encode` gives to the export's `logits`. This runs a --model file."""
+        """The Keras model from what `encode` gives to `logits`. Building it runs a --model file."""
         from fedtrain.shipping import checks
 
         model = self._rebuilt()

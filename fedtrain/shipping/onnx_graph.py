@@ -1,8 +1,8 @@
 """A model as ONNX, from the SavedModel's inputs to its outputs.
 
 tf2onnx converts the export's own encoding of numbers, and the model. It cannot convert the regular
-expressions that tidy texts, so ONNX's LabelEncoder turns texts into numbers before that graph, and
-the predicted class into a text after it.
+expressions that normalise texts, so ONNX's LabelEncoder turns texts into numbers before that graph,
+and the predicted class into a text after it.
 """
 
 from __future__ import annotations
@@ -86,7 +86,7 @@ def serialised(schema: Schema, model: tf.keras.Model) -> bytes:
 def _numeric_graph(
     schema: Schema, model: tf.keras.Model, specs: dict[str, tf.TensorSpec]
 ) -> tuple[onnx.GraphProto, list[str], int]:
-    """What tf2onnx makes, the real names of its outputs, and its version of the file format."""
+    """Converts the numeric part. Returns its graph, its outputs' names and its IR version."""
     import onnx
     import tf2onnx
 
@@ -113,7 +113,7 @@ def _numeric_graph(
 
 
 def _erfc_by_erf(graph: Graph, node: Node, name: str, arguments: list[str]) -> Node:
-    """Keras 3 computes gelu with erfc(x), which ONNX lacks. It equals 1 - erf(x)."""
+    """Rewrites erfc(x), which Keras 3's gelu uses and ONNX lacks, as 1 - erf(x)."""
     one = graph.make_const(f"{name}/one", np.ones((), np.float32))
     erf = graph.make_node("Erf", node.input)
     node.type = "Sub"
@@ -135,7 +135,7 @@ def _input_node(key: str, inner: str, column: Column | None) -> onnx.NodeProto:
 
 
 def _spellings(column: Column) -> dict[str, int]:
-    """ONNX cannot tidy a text, so the table holds the usual other spellings of each value too."""
+    """Maps a column's values and their usual variants to numbers, as ONNX cannot normalise text."""
     if column.kind == "boolean":
         truths = dict.fromkeys((*cells.FALSE, "0"), 0) | dict.fromkeys((*cells.TRUE, "1"), 1)
         known = {case: n for t, n in truths.items() for case in (t, t.title(), t.upper())}

@@ -37,6 +37,10 @@ _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getuse
 
 
 def fingerprint(code: object, flag: str) -> str:
+    """Returns the digest of the `code` that was given for `flag`, as a reference or an object.
+
+    Stored runs hold such digests, so a change to what is hashed would keep them from continuing.
+    """
     if isinstance(code, str) and references.file_of(code, flag):
         return fingerprint_of_format_1(code, flag)
     given = references.load(code, flag) if isinstance(code, str) else code
@@ -44,7 +48,7 @@ def fingerprint(code: object, flag: str) -> str:
 
 
 def fingerprint_of_format_1(code: object, flag: str) -> str:
-    """It sees a file's content, or a function's own source and none of the values that it reads."""
+    """Hashes a file's content, or a function's own source without the values that it reads."""
     if isinstance(code, str) and (path := references.file_of(code, flag)):
         content = path.read_bytes() + code.rpartition(":")[2].encode()
     elif isinstance(code, str) or callable(code):
@@ -99,7 +103,7 @@ class _Describer:
     def _call(
         self, function: object, args: tuple[object, ...], keywords: Mapping[str, object]
     ) -> object:
-        """A function with some of its arguments."""
+        """Describes a function together with the arguments that are bound to it."""
         if isinstance(function, types.MethodType):
             args, function = (function.__self__, *args), function.__func__
         if hasattr(function, "__wrapped__") and not self._is_users_function(function):
@@ -178,7 +182,7 @@ class _Describer:
         return self._is_users_module(kind.__module__)
 
     def _is_users_module(self, name: str) -> bool:
-        """A package that was given as --model is the user's, also if it is installed."""
+        """Returns whether a module is the user's, as the given package is even if installed."""
         package = name.partition(".")[0]
         if package in sys.stdlib_module_names or package in _LIBRARIES:
             return False

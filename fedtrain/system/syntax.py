@@ -17,7 +17,7 @@ _CHANGING_METHODS = frozenset(
 
 
 def definitions(code: types.CodeType) -> list[ast.AST]:
-    """The function's syntax tree, or all lambdas of its line. Empty if there is no source."""
+    """Returns a function's syntax tree, or those of all lambdas on its line, if it has a source."""
     try:
         functions = _functions_in("".join(inspect.findsource(code)[0]))
     except (OSError, SyntaxError):
@@ -39,7 +39,7 @@ def _functions_in(source: str) -> list[ast.Lambda | ast.FunctionDef]:
 
 
 def accesses(node: ast.AST) -> Iterator[Access]:
-    """Each use of a name, as far as it goes."""
+    """Yields each use of a name in a tree, with the attributes and keys that are taken of it."""
     if access := _access(node):
         yield access
     else:
@@ -48,7 +48,7 @@ def accesses(node: ast.AST) -> Iterator[Access]:
 
 
 def changes(tree: ast.AST) -> Iterator[Access]:
-    """What the function assigns to, or calls a method such as `append` on."""
+    """Yields what a function assigns to, or calls a method such as `append` on."""
     for node in ast.walk(tree):
         changed = None
         if isinstance(node, ast.Global | ast.Nonlocal):
@@ -62,7 +62,7 @@ def changes(tree: ast.AST) -> Iterator[Access]:
 
 
 def follow(value: object, access: Access) -> object:
-    """Takes the access's attributes and keys of `value`, as far as that is possible."""
+    """Applies the attributes and keys of an access to `value`, as far as that is possible."""
     for step in access[1:]:
         try:
             if isinstance(step, str) and step.startswith("."):
@@ -89,6 +89,6 @@ def _access(node: ast.AST) -> Access | None:
 
 
 def global_names(code: types.CodeType) -> set[str]:
-    """The globals and attributes that the function, or one within it, names."""
+    """Returns the globals and attributes that a function, or one within it, names."""
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
     return set(code.co_names).union(*map(global_names, inner))

@@ -20,7 +20,7 @@ _CROSSING_BUCKETS = 10  # A crossed number is cut into this many when --num_buck
 
 
 def features_of(schema: Schema, raw: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-    """What a model_fn gets: numbers in their own units with gaps filled, and categories as text."""
+    """Returns a model_fn's features: imputed numbers in their own units, and categories as text."""
     if not schema.is_flat_table:
         return {ARRAY_KEY: encoding.expand(schema, raw[ARRAY_KEY])}
     features = {}
@@ -47,7 +47,7 @@ def _missing_key(column: Column, schema: Schema) -> str:
 
 
 def _centred_key(column: Column, schema: Schema) -> str:
-    """The feature that holds a scalar less its `origin`."""
+    """Returns the name of the feature that holds a scalar less its `origin`."""
     return _unused(f"{column.key}__centred", schema) if column.origin else column.key
 
 
@@ -84,7 +84,7 @@ class Columns:
         return sum(column.variable_shape.num_elements() for column in self.dense)
 
     def squared_norms(self, features: dict[str, tf.Tensor]) -> tf.Tensor:
-        """Each row's, for the stability guard. A column with weights of its own counts as 1."""
+        """Returns each row's squared norm. A column with weights of its own counts as 1."""
         fixed = [column for column in self.dense if not hasattr(column, "dimension")]
         one_hot = float(len(self.dense) - len(fixed) + len(self.sparse))
         if not fixed:
@@ -95,7 +95,10 @@ class Columns:
 
 
 def make_columns(settings: ColumnSettings, schema: Schema) -> Columns:
-    """Call this inside model_fn: a strategy would rebuild columns in `params` as plain tuples."""
+    """Returns the feature columns that the flags and the schema call for.
+
+    Call it inside the model_fn: a strategy would rebuild columns in `params` as plain tuples.
+    """
     if settings.feature_columns is not None:
         return _own_columns(settings.feature_columns)
     if not schema.is_flat_table:

@@ -53,7 +53,7 @@ class Inputs:
         return self._dataset(lambda: (rows[i : i + size] for i in range(0, len(rows), size)), size)
 
     def _dataset(self, batches: Callable[[], Iterable[np.ndarray]], size: int) -> tf.data.Dataset:
-        """Python hands over many batches at a time, and the graph cuts them apart."""
+        """Returns a dataset of the batches. Python passes many at once, and the graph cuts them."""
         y = self._job.arrays["targets"]
         width = sum(spec.shape[1:].num_elements() for spec in self._specs.values())
         together = max(1, min(_MOST_BATCHES_PER_CHUNK, _VALUES_PER_CHUNK // (size * width)))

@@ -46,7 +46,7 @@ class ModelFnSettings:
 
 
 def warm_start_columns(run_dir: str | None, schema: Schema) -> dict[str, np.ndarray]:
-    """The feature columns' weights to start from. Their linear part belongs to the head."""
+    """Returns the feature columns' weights of a warm start. A new head drops their linear part."""
     if run_dir is None:
         return {}
     values = from_groups(exported.read_weights(run_dir))
@@ -108,7 +108,7 @@ class ModelFn:
         mode: str,
         config: tf.estimator.RunConfig | None = None,
     ) -> tf.estimator.EstimatorSpec:
-        """Takes the raw columns of `encoding.raw_specs` as `features`."""
+        """Builds Estimator's graph for a mode. `features` are those of `encoding.raw_specs`."""
         features = features_of(self._schema, features)
         if self._own is not None:
             return self._own_spec(

@@ -29,7 +29,7 @@ _LOGICAL_CPUS = 2
 
 
 def run_task(job: Job, connection: Connection) -> None:
-    """The entry of a mirrored run's process, and of each task of a cluster."""
+    """Runs one task of a cluster, or the process of a mirrored run."""
     task, files = connection.cluster.task, connection.files
     if task.type == "ps":  # In this role, train_and_evaluate would only start a server too.
         return serve(connection)

@@ -38,7 +38,7 @@ class StepSettings:
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """What is the same for every client and round."""
+    """The parts of a run that are the same for every client and round."""
 
     settings: StepSettings
     schema: Schema
@@ -103,7 +103,7 @@ class LocalTraining:
         self._optimizer = CLIENT_OPTIMIZERS[setup.settings.optimizer]
 
     def start(self, broadcast: Broadcast, local_layers: Weights = ()) -> LocalModel:
-        """The global weights with the client's own layers, and a fresh optimiser."""
+        """Returns the global weights with the client's own layers, and a fresh optimiser."""
         weights = self.setup.variables.local.replaced(broadcast.weights, local_layers)
         slots = self._optimizer.init(weights[: self.setup.network.num_trainable])
         return LocalModel(weights, slots, tf.constant(0.0), tf.constant(0.0))
@@ -111,7 +111,7 @@ class LocalTraining:
     def step(
         self, local: LocalModel, batch: Batch, assignment: Assignment, step: tf.Tensor
     ) -> LocalModel:
-        """One step of the optimiser. `step` counts from 0."""
+        """Takes one step of the client's optimiser on a batch. `step` counts from 0."""
         setup, settings, shared = self.setup, self.setup.settings, self.setup.variables.shared
         broadcast, rate = assignment.broadcast, assignment.learning_rate
         batch = batch._replace(y=self.labels(batch.y, assignment))
@@ -147,7 +147,7 @@ class LocalTraining:
     def training_pass(
         self, weights: Weights, batch: Batch, assignment: Assignment, step: tf.Tensor
     ) -> TrainingPass:
-        """The gradient of the batch's mean loss and of the algorithm's penalty."""
+        """Computes the gradient of the batch's mean loss and of the algorithm's penalty."""
         setup, shared = self.setup, self.setup.variables.shared
 
         def draws() -> KeyedDraws:
@@ -173,7 +173,7 @@ class LocalTraining:
         )
 
     def labels(self, y: tf.Tensor, assignment: Assignment) -> tf.Tensor:
-        """The labels on which this client trains."""
+        """Returns the labels on which this client trains, flipped if it has that fault."""
         if not (self.setup.settings.faulty_clients and self.setup.settings.fault == "flip_labels"):
             return y
         return tf.where(assignment.faulty, self.setup.loss.flipped(y), y)

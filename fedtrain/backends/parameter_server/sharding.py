@@ -37,7 +37,7 @@ class ShardedModel:
         partitioner: MatrixPartitioner,
         whole: tf.keras.Model,
     ) -> None:
-        """`whole` is the same model, made outside the strategy's scope."""
+        """Builds the model on the servers. `whole` is the same model, made outside the strategy."""
         # Keras would apply a constraint or a regulariser to each shard alone. A partitioner is told
         # only of shapes, so every variable of such a shape stays in one piece.
         partitioner.unsplit_shapes = {tuple(v.shape) for v in layers.seen_as_a_whole(whole)}

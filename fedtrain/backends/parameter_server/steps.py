@@ -28,7 +28,7 @@ _SHUFFLE_BYTES = 2**27
 
 
 def worker_dataset(job: Job, workers: int) -> tf.data.Dataset:
-    """Each worker reads the job's files itself, so no example is sent or enters a graph."""
+    """Returns a worker's batches. It reads the job's files itself, so no example is ever sent."""
     config, arrays = job.config, (job.arrays["x"], job.arrays["y"])
     widths = [math.prod(array.shape[1:]) * array.itemsize for array in arrays]
     files = [
@@ -91,7 +91,7 @@ def _step_function(
 def several_steps(
     job: Job, strategy: tf.distribute.Strategy, sharded: ShardedModel, loss: Loss
 ) -> Callable[..., Outputs]:
-    """A function of (iterator, count) that joins its steps' outputs along the first axis."""
+    """Returns a function of (iterator, count) that takes steps and concatenates their outputs."""
     step = _step_function(job, strategy, loss)
 
     def on_worker(x: tf.Tensor, y: tf.Tensor) -> Outputs:

@@ -27,14 +27,14 @@ _VALUES_PER_SLICE = 4_000_000
 
 
 def raw_specs(schema: Schema) -> dict[str, tf.TensorSpec]:
-    """What a backend's trained model takes: typed columns, or else examples in stored form."""
+    """Returns the specs of a trained model's inputs: typed columns, or else stored examples."""
     if not schema.is_flat_table:
         return {ARRAY_KEY: tf.TensorSpec([None, *schema.stored_shape], schema.dtype, ARRAY_KEY)}
     return column_specs(schema)
 
 
 def column_specs(schema: Schema) -> dict[str, tf.TensorSpec]:
-    """The typed columns by name. A scalar is a number less its column's `origin`, or NaN."""
+    """Returns each typed column's spec. A scalar is a number less its column's `origin`, or NaN."""
     return {
         column.key: tf.TensorSpec(
             [None, column.size] if column.kind == "embedding" else [None],
@@ -57,13 +57,13 @@ def expand(schema: Schema, stored: tf.Tensor) -> tf.Tensor:
 
 
 def label_inputs(schema: Schema) -> dict[str, int]:
-    """Where in a window's row each numeric label is. The mark of its gaps follows it."""
+    """Returns each numeric label's index in a window's row. Its missing indicator comes next."""
     starts = itertools.accumulate((column.width for column in schema.columns), initial=0)
     return {c.name: at for c, at in zip(schema.columns, starts) if c.is_label and c.is_scalar}
 
 
 def with_last_known_labels(schema: Schema, windows: tf.Tensor) -> tf.Tensor:
-    """A label that a window's last row lacks is its latest known one, and not the mean.
+    """Fills a label that is missing from a window's last row with its latest known value.
 
     That is the input on which a forecast leans most.
     """
@@ -108,7 +108,7 @@ def _rearranged(
     wanted: Sequence[Column],
     width: Callable[[Column], int],
 ) -> tf.Tensor:
-    """Takes rows whose values belong to the columns in one `order`, and puts them in another."""
+    """Reorders the values of rows, from their columns' `order` to the `wanted` one."""
     starts = dict(zip((c.key for c in order), itertools.accumulate(map(width, order), initial=0)))
     places = [starts[column.key] + i for column in wanted for i in range(width(column))]
     return rows if places == sorted(places) else tf.gather(rows, np.array(places), axis=1)
@@ -161,12 +161,12 @@ class Encoder(tf.Module):
             self._table = tf.lookup.StaticHashTable(entries, default_value=-1)
 
     def __call__(self, raw: dict[str, tf.Tensor]) -> tf.Tensor:
-        """Raw tensors, as `raw_specs` describes them, to the model's input."""
+        """Turns the tensors of `raw_specs` into the model's input."""
         schema = self._schema()
         return expand(schema, self.stored(raw) if schema.is_flat_table else raw[ARRAY_KEY])
 
     def stored(self, raw: dict[str, tf.Tensor]) -> tf.Tensor:
-        """The tensors of `column_specs` in stored form."""
+        """Turns the tensors of `column_specs` into a matrix of stored rows."""
         columns = self._schema().columns
         # Like columns go together: operations for each would make a wide table's graph huge.
         scalars = [column for column in columns if column.is_scalar]
@@ -182,7 +182,7 @@ class Encoder(tf.Module):
         return _rearranged(tf.concat(parts, axis=1), grouped, columns, lambda c: c.stored_width)
 
     def store(self, raw: dict[str, np.ndarray | pd.Categorical]) -> np.ndarray:
-        """All rows of a table in stored form. Each distinct text is encoded once."""
+        """Returns all rows of a table in stored form. Each distinct text is encoded once."""
         schema = self._schema()
         if schema.tokenizer:
             return schema.tokenizer.sequences(raw[schema.columns[0].key])
@@ -230,7 +230,7 @@ def _prefix(column: Column) -> str:
 
 
 def store_without_vocabulary(column: Column, values: tf.Tensor) -> tf.Tensor:
-    """The stored form of a scalar, a text or an embedding."""
+    """Returns the stored form of a raw scalar, text or embedding."""
     if column.kind == "embedding":
         return as_in_training(column, values) / column.scale
     if column.kind == "text":
@@ -265,7 +265,7 @@ def _means(columns: list[Column]) -> np.ndarray:
 
 
 def as_in_training(column: Column, values: tf.Tensor) -> tf.Tensor:
-    """Holds a constant column at its value. Others would meet weights that were never trained."""
+    """Replaces a constant column's values by its constant, as no weight was trained for others."""
     if not column.is_constant:
         return values
     if column.kind == "embedding":

@@ -40,7 +40,7 @@ def block_training(
     runs_on: str,
     trial_batch: tuple[np.ndarray, np.ndarray] | None,
 ) -> BlockTraining:
-    """The fastest way that the model and the algorithm's properties allow.
+    """Returns the fastest way to train a block that the model and the algorithm allow.
 
     `runs_on` is threads, cluster or tff. The last two can only be sent a graph, and inside TFF's
     runtime XLA gains nothing. A user's model comes with a `trial_batch`, on which other
@@ -67,8 +67,9 @@ def block_training(
 
 
 def _suits_xla(setup: Setup) -> bool:
-    """A user's penalty or loss would see the padding, so those rule it out. So does a loss
-    that is a mean over all the tokens of a batch.
+    """Returns whether the steps can run under XLA on padded batches.
+
+    A user's penalty or loss would see the padding, and so would a mean over a batch's tokens.
     """
     return (
         len(setup.schema.task.output_shape) == 1

@@ -40,7 +40,7 @@ class _Chunked(BlockTraining):
 
 
 class ChunkedClients(_Chunked):
-    """Each client has chunks of its own. Its report is made in the plain way."""
+    """Trains each client on chunks of its own, and makes its report as `BlockTraining` does."""
 
     def _local_steps(self, assignment: Assignment, block: Block, first: tf.Tensor) -> LocalModel:
         steps, end = self._steps, first + assignment.steps
@@ -82,7 +82,7 @@ class _StepOwners(NamedTuple):
 
 
 class ChunkedBlocks(_Chunked):
-    """A chunk runs on from one client into the next, which pays where clients are small.
+    """Lets a chunk run on from one client into the next, which pays where clients are small.
 
     It serves algorithms that change nothing at the clients, so these have no state to pass in.
     """

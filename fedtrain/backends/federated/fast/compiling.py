@@ -22,8 +22,10 @@ _DAMAGE = (OSError, EOFError, pickle.UnpicklingError, ValueError, TypeError, Run
 
 
 def compiled(may_reorder: bool = False, inline: bool = False) -> Callable[[_Function], _Function]:
-    """Sums become vector code only if they may be reordered. NaN and infinity keep their meaning,
-    so that a client that diverges is seen.
+    """Returns a decorator that compiles a function with Numba and caches the machine code.
+
+    Sums become vector code only with `may_reorder`. NaN and infinity keep their meaning, so that a
+    client that diverges is seen.
 
     Numba's runtime is left out, because counting the references to arrays would take half of a
     small step. So nothing here can allocate, and only an inlined function can return an array.
@@ -67,7 +69,7 @@ class _Cache(caching.FunctionCache):
 
 @functools.cache
 def _digest_of_other_sources() -> str:
-    """Numba itself notices a change only to the file that holds the function."""
+    """Hashes the sources that Numba's cache would miss: it watches only the function's own file."""
     sources = (Path(__file__), Path(__file__).with_name("vectors.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 

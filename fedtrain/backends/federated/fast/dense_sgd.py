@@ -40,7 +40,7 @@ _Five: TypeAlias = tuple[Vector, Vector, Vector, Vector, Vector]
 
 
 class Layers(NamedTuple):
-    """Each array has an entry for each layer.
+    """The shapes and activations of the chain. Each array has an entry for each layer.
 
     Attributes:
       units: the real units, without padding.
@@ -66,7 +66,8 @@ class Rows(NamedTuple):
       is_bits: which are whole numbers whose bits fill the inputs from their place on.
       row_width: the number of inputs that one stored row fills.
       window: the number of consecutive rows in one example, which is named after the last.
-      label_places: where in a window's row the numeric labels are. The mark of a gap follows each.
+      label_places: where in a window's row the numeric labels are. Each has its missing indicator
+        next.
     """
 
     pixels: np.ndarray
@@ -83,7 +84,7 @@ class Rows(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """How a step is taken. A `clip_norm` of 0 stands for none."""
+    """The loss and the settings of a step. A `clip_norm` of 0 stands for none."""
 
     task: int
     class_weights: np.ndarray
@@ -116,7 +117,7 @@ class Clients(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    """The memory that a call works in. It starts as zeros.
+    """The scratch buffers and the results of a call of `train`. They start as zeros.
 
     Attributes:
       values: a batch's input and each layer's output, each as wide as the widest.
@@ -226,7 +227,7 @@ def _each_plus_product(totals: _Five, values: _Five, factor: Vector) -> _Five:
 
 @_in_order
 def _add_five_products(kernel: np.ndarray, index: tuple[int, int], a: _Five, b: _Five) -> None:
-    """The small products are summed first, so that the weight is rounded only once."""
+    """Adds five products to the kernel. They are summed first, so the weight is rounded once."""
     total = repeated(_ZERO)
     for k in range(ROWS_AT_ONCE):
         total = plus_product(total, a[k], b[k])
@@ -325,7 +326,7 @@ def _through_activation(
 
 @_inlined
 def _exp(value: np.float32) -> np.float32:
-    """For values up to 0. Unlike the library's, it becomes vector code.
+    """Returns e^value for a value up to 0. Unlike the library's, it becomes vector code.
 
     With value = n log 2 + r, the result is 2^n e^r. Eight terms of the series give e^r in full.
     """
@@ -348,7 +349,7 @@ def _sigmoid(value: np.float32) -> np.float32:
 def _softmax_loss(
     data: Rows, rule: Rule, workspace: Workspace, batch: np.ndarray, count: int, flips: bool
 ) -> float:
-    """The summed loss of `count` classes. The last deltas take each example's own gradient."""
+    """Returns the batch's summed cross entropy, and puts its gradients in the last deltas."""
     outputs, deltas, scores, loss = (
         workspace.values[-1],
         workspace.deltas[-1],
@@ -408,7 +409,10 @@ def _loss_of_each_output(
 def _add_affine_terms(
     weights: np.ndarray, start: np.ndarray, decay: np.float32, slope: np.float32
 ) -> None:
-    """Takes both factors times -rate. As one factor of the weight, they would lose their digits."""
+    """Adds decay * weight + slope * (weight - start). Both factors come multiplied by -rate.
+
+    Merged into one factor of the weight, they would lose their digits.
+    """
     for i in range(len(weights)):
         weights[i] += decay * weights[i] + slope * (weights[i] - start[i])
 
@@ -468,7 +472,7 @@ def _find_deltas(
 def _move_weights(
     layers: Layers, rule: Rule, workspace: Workspace, clients: Clients, client: int, size: int
 ) -> None:
-    """The rest of what `LocalTraining.step` does. The affine terms see the old weights."""
+    """Applies a step, as `LocalTraining.step` does. The affine terms see the old weights."""
     weights, start = workspace.weights, clients.starts[client % len(clients.starts)]
     for k in range(len(layers.units)):
         bounds = (layers.starts[k], layers.bias_starts[k], layers.starts[k + 1])

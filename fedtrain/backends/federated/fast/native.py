@@ -142,7 +142,7 @@ class NativeBlocks(BlockTraining):
     def _steps_of(
         self, broadcast: Broadcast, block: Block, terms: _Terms | None
     ) -> tuple[Arrays, Arrays, np.ndarray, np.ndarray]:
-        """The weighted sum of the updates, and each client's weights, loss and finiteness."""
+        """Returns a block's summed update, and each client's weights, loss and finiteness."""
         from fedtrain.backends.federated.fast import dense_sgd
 
         setup, settings, layout = self.setup, self.setup.settings, self._layout
@@ -182,7 +182,7 @@ class NativeBlocks(BlockTraining):
         return update, layout.unpacked(clients.ends), workspace.losses, workspace.is_finite
 
     def _for_graphs(self, block: Block) -> Block:
-        """The block with only those examples that `initial_loss` needs."""
+        """Returns the block with only those examples that `initial_loss` needs."""
         rows = block.all_rows if self.needs_all_rows else np.zeros(0, np.int32)
         return block._replace(
             x=self.setup.schema.take(block.x, rows),
@@ -192,8 +192,10 @@ class NativeBlocks(BlockTraining):
         )
 
     def _affine_terms(self, broadcast: Broadcast, block: Block) -> _Terms:
-        """The offset is the algorithm's result at the global weights for a gradient of zero, and
-        the slope is its derivative there.
+        """Returns the slopes and offsets of the algorithm's `gradients` for each client.
+
+        The offset is its result at the global weights for a gradient of zero, and the slope is its
+        derivative there.
         """
         start = self.setup.variables.shared.of(broadcast.weights)
 

@@ -41,7 +41,7 @@ class WeightLayout:
         self.size = int(starts[-1])
 
     def packed(self, weights: Sequence[np.ndarray | float], count: int) -> np.ndarray:
-        """A weight without the first axis is given to all `count` clients."""
+        """Packs the weights into `count` rows. One without the first axis goes into each row."""
         rows = np.zeros((count, self.size), np.float32)
         for index, view in self._views(rows):
             view[...] = weights[index]
@@ -104,7 +104,7 @@ class RowLayout:
         )
 
     def rows(self, x: np.ndarray, targets: np.ndarray) -> dense_sgd.Rows:
-        """Takes all stored rows and what the loss takes for each, and copies neither."""
+        """Returns all stored rows and their targets as `dense_sgd` takes them, without a copy."""
         x, targets = _read_only(x.reshape(len(x), self._width)), _read_only(targets)
         rows = self._without_data
         rows = rows._replace(pixels=x) if x.dtype == np.uint8 else rows._replace(values=x)
@@ -118,7 +118,7 @@ def _rounded_up(count: _Count, multiple: int) -> _Count:
 
 
 def _aligned_zeros(*shape: int) -> np.ndarray:
-    """A vector that lies across two lines of the cache takes twice as long to load."""
+    """Returns zeros that start at a cache line: a vector across two takes twice as long to load."""
     size = math.prod(shape)
     spare = np.zeros(size + _CACHE_LINE // 4, np.float32)
     first = -spare.ctypes.data % _CACHE_LINE // 4
@@ -126,7 +126,7 @@ def _aligned_zeros(*shape: int) -> np.ndarray:
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
-    """Mapped arrays are read-only, and Numba would compile all again for each other kind."""
+    """Returns a read-only view, so that Numba compiles once for mapped and other arrays alike."""
     view = array.view(np.ndarray)
     view.flags.writeable = False
     return view

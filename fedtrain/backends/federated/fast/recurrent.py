@@ -2,7 +2,7 @@
 
 Keras multiplies the input by its kernel at each position, and its gradient forms both kernels'
 gradients at each. With a batch's few rows those products are slow. Here each is one large product
-outside the loop, and so are all the factors of the chain rule that the forward pass has settled.
+outside the loop, and so are all the factors of the chain rule that the forward pass determines.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ def _call(layer: layers.Layer, x: tf.Tensor, *arguments: object, **keywords: obj
 
 @tf.custom_gradient
 def _lstm(projected: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[..., _Tensors]]:
-    """The output at each time, given the input's share in the gates. Time is the first axis."""
+    """Runs an LSTM on inputs that are already multiplied by its kernel. Time is the first axis."""
     zeros = tf.zeros_like(projected[0, :, : kernel.shape[0]])
 
     def forward(given: _Tensors, state: _Tensors) -> _Tensors:
@@ -112,7 +112,7 @@ def _lstm_gates(sums: tf.Tensor) -> _Tensors:
 def _gru(
     projected: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor
 ) -> tuple[tf.Tensor, Callable[..., _Tensors]]:
-    """Like `_lstm`. `bias` is that of the recurrent product."""
+    """Runs a GRU as `_lstm` runs an LSTM. `bias` is that of the recurrent product."""
     zeros = tf.zeros_like(projected[0, :, : kernel.shape[0]])
 
     def forward(given: _Tensors, state: _Tensors) -> _Tensors:
@@ -180,7 +180,7 @@ def _scan(
 
 
 def _earlier(sequence: tf.Tensor) -> tf.Tensor:
-    """The value of the time before, which at first is zero."""
+    """Shifts a sequence one step later in time, and puts zeros first."""
     return tf.concat([tf.zeros_like(sequence[:1]), sequence[:-1]], axis=0)
 
 

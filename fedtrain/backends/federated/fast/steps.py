@@ -28,7 +28,7 @@ class Chunk(NamedTuple):
 
 
 class ChunkSteps(LocalTraining):
-    """Without XLA each operation has an overhead, so a whole chunk is decoded at once."""
+    """Takes steps without XLA. Each operation has an overhead, so it decodes a chunk at once."""
 
     fast_paths = frozenset({"chunks"})
     has_fixed_shapes = False
@@ -76,7 +76,7 @@ class ChunkSteps(LocalTraining):
 
 
 class PaddedSteps(ChunkSteps):
-    """Runs under XLA. A short batch keeps its padding, which gets no share in the mean.
+    """Takes steps under XLA. A short batch keeps its padding, which gets no share in the mean.
 
     So all shapes are fixed, and there is one compilation whatever the clients' sizes.
     """

@@ -1,4 +1,4 @@
-"""Holds one step of a fast path against a plain GradientTape on the user's model."""
+"""Checks one step of a fast path against a plain GradientTape on the user's model."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _RATE = 1024.0
 
 
 def agrees(make: type[ChunkSteps], setup: Setup, x: np.ndarray, y: np.ndarray) -> bool:
-    """Takes one batch of stored rows. Its last row stands for padding, which must not count."""
+    """Returns whether a step of the fast path `make` equals plain Keras' on a batch of stored rows.
+
+    The batch's last row stands for padding, which must not count.
+    """
     network, size = setup.network, max(1, len(y) - 1)
     steps, weights = make(_with_bare_sgd(setup), len(y)), agreement.trial_weights(network)
 

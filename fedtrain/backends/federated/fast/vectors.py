@@ -4,8 +4,7 @@ The compiler can turn a plain loop into vector code by itself. But it then check
 whether arrays overlap and what is left over, which takes most of the time of a short loop.
 
 Each operation here is a Numba intrinsic: it is called with the types of its arguments, and gives
-its signature and a function that writes its instructions. Numba's cache does not notice a change
-to this file; touch `dense_sgd.py` after one.
+its signature and a function that writes its instructions.
 """
 
 from __future__ import annotations
@@ -26,7 +25,7 @@ _Writer: TypeAlias = Callable[[BaseContext, ir.IRBuilder, Signature, _Values], i
 
 
 class Vector(types.Type):
-    """What Numba knows such a register as."""
+    """Numba's type for a register of eight float32 numbers."""
 
 
 _VECTOR = Vector("float32x8")
@@ -105,7 +104,7 @@ def sums(_: Context, a: Vector, b: Vector) -> tuple[Signature, _Writer]:
 def _address(
     context: BaseContext, code: ir.IRBuilder, kind: types.Array, values: _Values
 ) -> ir.Value:
-    """Takes an array and an index as the first two `values`."""
+    """Returns a pointer to the vector at an index of an array, which are the first two `values`."""
     if (kind.dtype, kind.layout) != (types.float32, "C"):
         raise TypeError(f"A vector needs float32 numbers that lie side by side, not {kind}.")
     array = context.make_array(kind)(context, code, values[0])
