@@ -21,7 +21,8 @@ from fedtrain.federation.evaluation import Model
 from fedtrain.federation.local import LocalFederation
 from fedtrain.reports import notices
 from fedtrain.reports.findings import describe
-from fedtrain.runs import crossing, divergence, identity, migrations, noise_key, resuming, storage
+from fedtrain.migrations import manifests as migrations
+from fedtrain.runs import crossing, divergence, identity, noise_key, resuming, storage
 from fedtrain.runs.callbacks import Callback, Record, RunInfo
 from fedtrain.runs.checkpoints import Checkpoint, Checkpoints
 from fedtrain.runs.directory import RunDirectory

@@ -18,7 +18,8 @@ from fedtrain.config.options import flag_text
 from fedtrain.errors import UserError
 from fedtrain.reports import drawing, markup, notices
 from fedtrain.reports.names import heading
-from fedtrain.runs import migrations, spreadsheet, storage
+from fedtrain.migrations import manifests as migrations
+from fedtrain.runs import spreadsheet, storage
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.identity import CODE_OPTIONS
 from fedtrain.runs.recorder import read_history

@@ -12,7 +12,8 @@ from typing import Any
 import filelock
 
 from fedtrain.errors import UserError, listing
-from fedtrain.runs import identity, migrations, storage
+from fedtrain.migrations import manifests as migrations
+from fedtrain.runs import identity, storage
 
 _LOCK = ".lock"
 

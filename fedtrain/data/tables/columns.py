@@ -18,7 +18,8 @@ import pandas as pd
 from fedtrain.data import differences, large_frames, spill
 from fedtrain.data.examples import Table
 from fedtrain.data.reading import ColumnFormat, Reading
-from fedtrain.data.tables import cells, dates, format_1, formats, numerals
+from fedtrain.data.tables import cells, dates, formats, numerals
+from fedtrain.migrations import format_1_columns as format_1
 from fedtrain.data.tables.cells import TEXT, Cells
 from fedtrain.data.tables.formats import CellProfile
 from fedtrain.errors import UserError, listing

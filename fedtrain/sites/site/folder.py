@@ -17,7 +17,8 @@ import filelock
 
 from fedtrain.errors import RunError, UserError
 from fedtrain.federation.base import Refused
-from fedtrain.runs import migrations, storage
+from fedtrain.migrations import manifests as migrations
+from fedtrain.runs import storage
 from fedtrain.sites.messages import Payload
 
 

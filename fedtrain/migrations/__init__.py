@@ -1,0 +1,1 @@
+"""Everything that knows an earlier format of what users have stored."""
