@@ -16,7 +16,7 @@ METHODS = {
     "FedAdagrad": ({"server_optimizer": "adagrad"}, [0.01, 0.03, 0.1]),
     "FedAdam": ({"server_optimizer": "adam"}, [0.003, 0.01, 0.03]),
     "FedYogi": ({"server_optimizer": "yogi"}, [0.003, 0.01, 0.03]),
-    "SCAFFOLD": ({"scaffold": True}, [0.25, 0.5, 1]),
+    "SCAFFOLD": ({"algorithm": "scaffold"}, [0.25, 0.5, 1]),
 }
 
 

@@ -11,6 +11,7 @@ from fedtrain.federation import client_results
 from fedtrain.federation.base import Federation
 from fedtrain.federation.evaluation import Evaluation
 from fedtrain.federation.local_model import LocalModel
+from fedtrain.migrations import reading
 from fedtrain.reports import notices
 from fedtrain.reports.findings import Findings, Rows, describe
 from fedtrain.reports.run_page import begin_report, write_report
@@ -58,7 +59,8 @@ def conclude(
     schema = dataclasses.replace(federation.schema, task=task)
     notes = export_notes(config, backend.vetting.probe, servable.local_layers, backend.export_holds)
     run.delivered.unlink(missing_ok=True)
-    write_export(run.export, servable, schema, notes)
+    with reading.for_model(schema):
+        write_export(run.export, servable, schema, notes)
 
     results, rows = evaluation.results("test", task), None
     test = results.metrics(with_intervals=True, min_count=k)

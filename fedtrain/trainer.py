@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import dataclasses
 import logging
 import math
 import shlex
@@ -19,9 +18,9 @@ from fedtrain.federation import preparation
 from fedtrain.federation.base import Federation
 from fedtrain.federation.evaluation import Model
 from fedtrain.federation.local import LocalFederation
+from fedtrain.migrations import reading
 from fedtrain.reports import notices
 from fedtrain.reports.findings import describe
-from fedtrain.migrations import manifests as migrations
 from fedtrain.runs import crossing, divergence, identity, noise_key, resuming, storage
 from fedtrain.runs.callbacks import Callback, Record, RunInfo
 from fedtrain.runs.checkpoints import Checkpoint, Checkpoints
@@ -42,7 +41,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # A run keeps these defaults as it first found them.
-LASTING = ("horizon", "stability_guard", "text_revision", "text_pooling")
+STORED_DEFAULTS = ("horizon", "stability_guard", "text_revision", "text_pooling")
 
 
 class Backend(abc.ABC):
@@ -120,26 +119,23 @@ class Trainer:
         """
         references.refuse_while_loading()
         run = RunDirectory(self.config.run_dir) if self.config.run_dir else None
-        federation = self._federation or LocalFederation(run is not None and run.is_of_format_1)
-        with (
-            refusals.waived_if(run is not None and run.is_of_earlier_release),
-            federation.connected(),
-        ):
-            return self._fit(federation, run)
+        federation, config = self._federation or LocalFederation(), self.config
+        with contextlib.ExitStack() as contexts:
+            if run and run.manifest.exists():
+                manifest = run.stored_identity()
+                defaults = {name: manifest["settings"].get(name) for name in STORED_DEFAULTS}
+                config = reading.options_of_run(config.with_defaults(**defaults), manifest)
+                contexts.enter_context(reading.for_run(manifest))
+                contexts.enter_context(refusals.waived_if(True))
+            contexts.enter_context(federation.connected())
+            result = self._fit(config, federation, run)
+        return result
 
-    def _fit(self, federation: Federation, run: RunDirectory | None) -> Result:
+    def _fit(self, config: Config, federation: Federation, run: RunDirectory | None) -> Result:
         started = time.perf_counter()
-        config = self.config.with_defaults(**{n: run.stored_setting(n) for n in LASTING if run})
-        of_format_1 = run is not None and run.is_of_format_1
-        if of_format_1 and not config.federated:  # Its sweeps left --partition out of such runs.
-            config = dataclasses.replace(config, partition=None)
-        if run and of_format_1:  # It clipped on a table by default.
-            config = config.with_defaults(clip_norm=run.stored_setting("clip_norm"))
         preparation.prepare(federation, config, run)
-        if run and run.is_of_earlier_release and federation.has_rows:
-            migrations.continue_data(federation, run.stored_identity()["data"])
         config = federation.config
-        this_run = identity.identity(config, federation.study.fingerprint, of_format_1)
+        this_run = identity.identity(config, federation.study.fingerprint)
         finished = _finished(run, config, this_run) if run else None
         if run and finished and not federation.awaits_model(run):
             return finished
@@ -167,7 +163,7 @@ class Trainer:
         backend = self._load_backend()(federation)
         refusals.refuse_in_a_new_run(*backend.vetting.lapses, *backend.lapses())
         if run and run.manifest.exists():
-            crossing.check(run.stored_identity().get("probe"), backend.vetting.probe, run.path)
+            crossing.check(run.stored_identity()["probe"], backend.vetting.probe, run.path)
         scoring = Scoring(task, config.select(ScoringSettings))
         if federation.has_rows:
             scoring.try_out(federation.data.y[federation.data.validation], config.select_by)

@@ -20,7 +20,7 @@ FEDERATED = [*MODEL, "--stragglers=0.3", "--clients_per_round=5", "--rounds=150"
 CENTRAL = [*MODEL[:3], "--checkpoint_every=100", "--eval_every=100", "--steps=2000"]
 RUNS = {
     "fedprox, compiled": ["--backend=fedprox", "--engine=compiled", *FEDERATED],
-    "fedavg, SCAFFOLD": ["--scaffold", "--server_optimizer=yogi", *FEDERATED],
+    "fedavg, SCAFFOLD": ["--algorithm=scaffold", "--server_optimizer=yogi", *FEDERATED],
     "fedavg, private": ["--engine=compiled", "--update_clip_norm=1", "--target_epsilon=50",
                         "--noise_seed=0", *FEDERATED],
     "fedprox, tff": ["--backend=fedprox", "--engine=tff", "--adaptive_mu", *FEDERATED],

@@ -40,7 +40,10 @@ def test_batch_norms_statistics_are_neither_clipped_nor_scaled_by_a_fault(fit):
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"scaffold": True, "aggregator": "median"}, "--scaffold with --aggregator: .* bypass"),
+        (
+            {"algorithm": "scaffold", "aggregator": "median"},
+            "--algorithm=scaffold with --aggregator: .* bypass",
+        ),
         ({"class_weights": "balanced", **PRIVATE}, "privacy with --class_weights=balanced"),
         ({"aggregator": "trimmed_mean", "clients_per_round": 2}, "three updates .* has 2"),
         ({"aggregator": "trimmed_mean", "stragglers": 0.5}, "three updates .* has 2"),

@@ -21,7 +21,8 @@ OWN = "subclassed__collections__frozen__conv1d__transformer__adapted_normalizati
 ROUNDS = {"engine": "compiled", "rounds": 2, "checkpoint_every": 1}
 TABLE = {"data": "table.csv", "label": "y", "client_column": "site", "model": "mlp"}
 RUNS = {
-    "table": {**TABLE, **ROUNDS, "dropout": 0.2, "scaffold": True, "server_optimizer": "yogi"},
+    "table": {**TABLE, **ROUNDS, "dropout": 0.2, "algorithm": "scaffold",
+              "server_optimizer": "yogi"},
     "own": {
         "data": "own.npz", "model": f"{ROOT}/tests/zoo.py:still_{OWN}", "num_clients": 2, **ROUNDS,
         **NO_SPLIT,

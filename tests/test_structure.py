@@ -3,6 +3,8 @@
 import ast
 import re
 
+from fedtrain.migrations import reading
+from fedtrain.system import overrides
 from tests.helpers import ROOT
 
 # From the top down. A module may import from its own layer and those below.
@@ -18,6 +20,7 @@ LAYERS = [
     {"models"},
     {"serving"},
     {"runs"},
+    {"migrations"},
     {"algorithms"},
     {"data"},
     {"tasks"},
@@ -130,3 +133,17 @@ def test_the_map_names_every_package():
     page = (ROOT / "WORKSPACE.md").read_text()
     packages = [path.parent.name for path in (ROOT / "fedtrain").glob("*/**/__init__.py")]
     assert packages and [name for name in packages if f"{name}/`" not in page] == []
+
+
+def test_only_the_migrations_know_an_earlier_format():
+    sources = [p for p in (ROOT / "fedtrain").rglob("*.py") if p.parent.name != "migrations"]
+    naming = re.compile(r"format.?[12]\b|first release", re.IGNORECASE)
+    assert sources and [path.name for path in sources if naming.search(path.read_text())] == []
+
+
+def test_the_migrations_override_just_the_functions_that_are_marked_for_it():
+    text = "".join(path.read_text() for path in (ROOT / "fedtrain").rglob("*.py"))
+    marked = sorted(re.findall(r"@overridable\s+def (\w+)", text))
+    with reading.for_run({"format_version": 1, "data": ""}):
+        overridden = [name.rpartition(".")[2] for name in overrides.active()]
+    assert sorted([*overridden, "_without_signed_zeros"]) == marked

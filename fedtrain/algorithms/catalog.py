@@ -33,20 +33,16 @@ class AlgorithmChoice:
 
     algorithm: object
     algorithm_args: tuple[str, ...]
-    scaffold: bool
-    fednova: bool
 
     @property
     def flag(self) -> str:
         """How messages name the algorithm."""
-        if self.algorithm is None and (self.scaffold or self.fednova):
-            return "--scaffold" if self.scaffold else "--fednova"
         is_built_in = isinstance(self.algorithm, str) and self.algorithm in ALGORITHMS
         return f"--algorithm={self.algorithm}" if is_built_in else "--algorithm"
 
 
 def create(choice: AlgorithmChoice) -> Algorithm:
-    chosen = _chosen(choice)
+    chosen = "fedavg" if choice.algorithm is None else choice.algorithm
     if isinstance(chosen, Algorithm):
         if choice.algorithm_args:
             raise UserError("--algorithm_args would be ignored: --algorithm is an instance.")
@@ -62,17 +58,6 @@ def create(choice: AlgorithmChoice) -> Algorithm:
         name = getattr(chosen, "__name__", type(chosen).__name__)
         raise UserError(f"--algorithm must be a subclass of fedtrain.Algorithm, and {name} is not.")
     return _constructed(chosen, choice.algorithm_args)
-
-
-def _chosen(choice: AlgorithmChoice) -> object:
-    named = {f"--{name}": name for name in ("scaffold", "fednova") if getattr(choice, name)}
-    if choice.algorithm is not None and choice.algorithm not in named.values():
-        named["--algorithm"] = choice.algorithm  # type: ignore[assignment]
-    if len(named) > 1:
-        raise UserError(
-            f"Cannot combine {' with '.join(named)}: a run has one algorithm. Remove one."
-        )
-    return next(iter(named.values()), "fedavg")
 
 
 def _constructed(kind: type[Algorithm], items: tuple[str, ...]) -> Algorithm:

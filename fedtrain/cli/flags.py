@@ -11,6 +11,7 @@ from fedtrain.config import OPTIONS, options, sites
 from fedtrain.config.common import READING_OPTIONS
 from fedtrain.config.options import Option
 from fedtrain.errors import UserError, suggestion
+from fedtrain.migrations.manifests import flagfile_line
 
 # Flags that steer a command but are no part of a run's Config.
 COMMAND_FLAGS = {
@@ -103,7 +104,9 @@ class Request:
 def parse(argv: list[str]) -> Request:
     values = _define()
     try:
-        arguments = map(options.plain_argument, values.read_flags_from_files(argv))
+        lines = values.read_flags_from_files(argv)
+        lines = [new for old in lines for new in ([old] if old in argv else flagfile_line(old))]
+        arguments = map(options.plain_argument, lines)
         words = values(["fedtrain", *arguments])[1:]
     except flags.UnrecognizedFlagError as error:
         hint = suggestion(f"--{error.flagname}", [f"--{name}" for name in values])

@@ -164,10 +164,6 @@ class AlgorithmSettings:
         "Raise mu by 0.1 when the training loss rises, and lower it after five falls in a row.",
         scopes=(FEDPROX,),
     )  # fmt: skip
-    fednova: bool = option(False, boolean, "The same as --algorithm=fednova.", scopes=(FEDERATED,))
-    scaffold: bool = option(
-        False, boolean, "The same as --algorithm=scaffold.", scopes=(FEDERATED,)
-    )
     update_clip_norm: float = option(
         0.0, number, "Largest norm of a client's update; 0 does not clip.",
         within=NOT_NEGATIVE, scopes=(FEDERATED,),

@@ -16,6 +16,7 @@ from fedtrain.data.tables import sentences, texts
 from fedtrain.data.tables.hub import HubEncoder
 from fedtrain.errors import UserError
 from fedtrain.system import kernels
+from fedtrain.system.overrides import overridable
 
 TEST_FRACTION = 0.2
 CLIENTS = 10  # A simulation has so many clients, and so many of them in a round.
@@ -117,6 +118,7 @@ def text_encoder_of(config: Config) -> TextEncoder | None:
     return TextEncoder(config.text_encoder, config.text_revision or "", config.text_pooling or "")
 
 
+@overridable
 def with_pinned_encoder(config: Config) -> Config:
     """Pins a Hugging Face model to its present commit and its own pooling."""
     if config.text_encoder is None:

@@ -14,6 +14,7 @@ import pandas as pd
 
 from fedtrain.data import large_frames, spill
 from fedtrain.data.reading import ColumnFormat, loosely
+from fedtrain.system.overrides import overridable
 from fedtrain.tasks.base import Labels
 
 _BY_ROW = (
@@ -172,11 +173,9 @@ class Examples:
         locate = joined_locator([self.locate, other.locate], lengths)
         return dataclasses.replace(self, locate=locate, **joined)
 
-    def fingerprint(self, keeps_signs: bool = False) -> str:
-        """A digest of the content, which does not depend on where the files lie.
-
-        With `keeps_signs`, -0.0 counts as different from 0.0, and so does a negative NaN from NaN.
-        """
+    @overridable
+    def fingerprint(self) -> str:
+        """Returns a digest of the content, which does not depend on where the files lie."""
         digest = hashlib.sha256()
         named = (self.clients, self.files, self.subjects)
         owners = [None if part is None else part.codes for part in named]
@@ -186,7 +185,7 @@ class Examples:
             if isinstance(part, pd.DataFrame | pd.Series):
                 digest.update(f"uint64{(len(part),)}".encode())
                 for rows in spill.slices(len(part)):
-                    values = _with_floats_as_bits(part.iloc[rows], keeps_signs)
+                    values = _with_floats_as_bits(part.iloc[rows])
                     hashes = pd.util.hash_pandas_object(values, index=False)
                     digest.update(hashes.to_numpy().data)
             elif part is not None:
@@ -195,19 +194,21 @@ class Examples:
         return digest.hexdigest()
 
 
-def _with_floats_as_bits(
-    values: pd.DataFrame | pd.Series, keeps_signs: bool
-) -> pd.DataFrame | pd.Series:
+def _with_floats_as_bits(values: pd.DataFrame | pd.Series) -> pd.DataFrame | pd.Series:
     """Versions of pandas differ in whether they hash -0.0 as 0.0, but they all hash bits alike."""
     if isinstance(values, pd.DataFrame):
-        columns = (_with_floats_as_bits(column, keeps_signs) for _, column in values.items())
+        columns = (_with_floats_as_bits(column) for _, column in values.items())
         return pd.DataFrame(dict(enumerate(columns)), index=values.index)
     if values.dtype.kind != "f":
         return values
-    numbers = values.to_numpy()
-    if not keeps_signs:
-        numbers = np.where(np.isnan(numbers), np.nan, numbers + 0.0).astype(numbers.dtype)
+    numbers = _without_signed_zeros(values.to_numpy())
     return pd.Series(numbers.view(f"u{numbers.itemsize}"), values.index)
+
+
+@overridable
+def _without_signed_zeros(numbers: np.ndarray) -> np.ndarray:
+    """NaN loses its sign too."""
+    return np.where(np.isnan(numbers), np.nan, numbers + 0.0).astype(numbers.dtype)
 
 
 def joined_locator(locators: list[Locator], lengths: list[int]) -> Locator:

@@ -78,9 +78,7 @@ def _typed_labels(examples: Examples, settings: Reading, are_classes: Guess) -> 
     if isinstance(labels, np.ndarray):
         if not _are_one_hot(labels, task):
             return labels.astype(np.float64), "regression"
-        labels = pd.Series(
-            labels.argmax(axis=1), dtype=None if settings.values_of_format_1 else "category"
-        )
+        labels = pd.Series(labels.argmax(axis=1), dtype="category")
 
     name = settings.label or "y"
     if settings.label_map:
@@ -185,11 +183,11 @@ def _are_classes(numbers: np.ndarray, known: ColumnFormat) -> bool:
 
 
 def _renamed(name: str, labels: pd.Series, examples: Examples, settings: Reading) -> pd.Series:
-    column = cells.Cells.of(name, labels, examples.locate, settings.values_of_format_1)
+    column = cells.Cells.of(name, labels, examples.locate)
     pairs = as_mapping(settings.label_map)
-    olds = cells.Cells.of(name, pd.Series([*pairs]), examples.locate, settings.values_of_format_1)
+    olds = cells.Cells.of(name, pd.Series([*pairs]), examples.locate)
     mapping = {class_keys([old])[0]: new for old, new in zip(olds.distinct, pairs.values())}
     limits.CLASSES.check(len(column.distinct), "A label that --label_map renames")
     renamed = [mapping.get(class_keys([text])[0], text) for text in column.distinct]
-    are_classes = isinstance(labels.dtype, pd.CategoricalDtype) and not settings.values_of_format_1
+    are_classes = isinstance(labels.dtype, pd.CategoricalDtype)
     return pd.Series(renamed, dtype="category" if are_classes else cells.TEXT).take(column.codes)

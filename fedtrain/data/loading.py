@@ -17,8 +17,9 @@ from fedtrain.data.readers import arrays, example_files
 from fedtrain.data.reading import ColumnFormat, Reading
 from fedtrain.data.schema import ARRAY_KEY, Column, Schema
 from fedtrain.data.tables import lines, sentences, suspicions, texts, times
-from fedtrain.data.tables.columns import AnyColumnReader, column_reader
+from fedtrain.data.tables.columns import ColumnReader, column_reader
 from fedtrain.errors import UserError, listing, suggestion
+from fedtrain.system.overrides import overridable
 
 _TABLE_OPTIONS = (
     "label", "client_column", "ignore_columns", "categorical_columns", "text_columns",
@@ -89,8 +90,7 @@ def fit_to_train_on(source: Examples | Table, settings: Reading) -> Examples | T
     for flag, named in roles.items():
         require(source, named, f"--{flag}")
     _refuse_double_roles(roles)
-    if not settings.rows_of_format_1:
-        lines.refuse_in_training(source, settings)
+    lines.refuse_in_training(source, settings)
     if manifest := example_files.from_manifest(source, settings):
         _refuse_for_arrays((*_CELL_OPTIONS, *_SEQUENCE_OPTIONS), settings)
         return _shaped(_with_weights_and_times(manifest, source, settings), settings)
@@ -172,7 +172,7 @@ def require(table: Table, names: Iterable[str], role: str) -> None:
 
 def from_table(
     table: Table,
-    reader: AnyColumnReader,
+    reader: ColumnReader,
     formats: Formats,
     settings: Reading,
     owned: bool = True,
@@ -222,7 +222,7 @@ def given(formats: Mapping[str, ColumnFormat]) -> Formats:
 
 
 def label_format(
-    table: Table, reader: AnyColumnReader, features: Iterable[str], settings: Reading
+    table: Table, reader: ColumnReader, features: Iterable[str], settings: Reading
 ) -> ColumnFormat:
     """The features may show how its numbers are spelt. Of several labels, that is all it keeps."""
     labels = settings.labels_among(table.frame.columns)
@@ -234,7 +234,7 @@ def label_format(
 
 
 def with_weights(
-    examples: Examples, table: Table, reader: AnyColumnReader, settings: Reading
+    examples: Examples, table: Table, reader: ColumnReader, settings: Reading
 ) -> Examples:
     if (name := settings.weight_column) is None:
         return examples
@@ -245,8 +245,9 @@ def with_weights(
     return dataclasses.replace(examples, weights=reader.numbers(name, known))
 
 
+@overridable
 def remembered(settings: Reading) -> dict[str, Any]:
-    more: tuple[str, ...] = ("decimal", "date_order") if settings.values_of_format_1 else ()
+    more: tuple[str, ...] = ()
     if settings.window:
         more += ("time_column", "window", "ahead", *["partition"] * (settings.partition == "files"))
     if settings.tokens:
@@ -260,7 +261,6 @@ def settings_for(schema: Schema, settings: Reading) -> Reading:
         settings,
         expected_columns=tuple(column.name for column in schema.given_columns),
         usual_separator=schema.reading.get("separator"),
-        values_of_format_1=schema.is_of_format_1,
     )
 
 
@@ -324,8 +324,7 @@ def _like_training_table(
         raise UserError("Set --label to the column that holds the labels.")
     labels = settings.labels_among(table.frame.columns) if labelled else ()
     require(table, labels, "the label")
-    if not settings.rows_of_format_1:
-        lines.refuse_for_model(table, schema, settings)
+    lines.refuse_for_model(table, schema, settings)
     table = suspicions.without_untaught_columns(table, schema)
     if schema.label_format and len(labels) == 1:
         trained = dict.fromkeys(labels, schema.label_format) | trained

@@ -33,8 +33,6 @@ class Reading:
       held_out_by: the flags that name those files.
       expected_columns: the columns of a trained model, which show how its files are separated.
       usual_separator: the --separator that a trained model was given.
-      rows_of_format_1: whether to find the rows as the first release did, to continue its run.
-      values_of_format_1: whether to read cells and pixels as the first release did, for its model.
       is_large: whether the files are so large together that their cells should stay on disk.
     """
 
@@ -70,8 +68,6 @@ class Reading:
     held_out_by: str = ""
     expected_columns: tuple[str, ...] = ()
     usual_separator: str | None = None
-    rows_of_format_1: bool = False
-    values_of_format_1: bool = False
     is_large: bool = False
 
     @property

@@ -65,7 +65,7 @@ class Rows:
             task.report_unseen(examples.labels.take(rows, axis=0), f"the {part} set")
 
 
-def load(config: Config, earlier: Schema | None, of_format_1: bool = False) -> tuple[Rows, Config]:
+def load(config: Config, earlier: Schema | None) -> tuple[Rows, Config]:
     """Reads, types and splits --data.
 
     Args:
@@ -77,9 +77,7 @@ def load(config: Config, earlier: Schema | None, of_format_1: bool = False) -> t
     """
 
     def reading_of(config: Config) -> Reading:
-        reading = dataclasses.replace(
-            config.select(Reading), rows_of_format_1=of_format_1, values_of_format_1=of_format_1
-        )
+        reading = config.select(Reading)
         return loading.settings_for(earlier, reading) if earlier else reading
 
     config = defaults.before_reading(config, earlier)

@@ -19,6 +19,7 @@ from fedtrain.data.profile import SCALAR_KINDS, ColumnProfile, Profile, as_numbe
 from fedtrain.data.reading import ColumnFormat
 from fedtrain.data.tables import sentences
 from fedtrain.errors import UserError
+from fedtrain.system.overrides import overridable
 from fedtrain.tasks import Task, tokens
 from fedtrain.tasks.tokens import Tokenizer
 
@@ -50,7 +51,7 @@ class Column:
       origin: what is taken off a number before it becomes float32, which could not otherwise tell
         such values as seconds since 1970 apart.
       size: the number of hash buckets, or an embedding's width.
-      words: the most words that are read of a text, or 0 for all. Only format 2 and earlier cut.
+      words: the most words that are read of a text, or 0 for all.
       has_pairs: whether a text is also cut into single characters and pairs of them.
       encoder: the --text_encoder of an embedding.
       encoder_is_exported: whether the export holds the encoder. It can hold a SavedModel, but no
@@ -102,6 +103,11 @@ class Column:
             return 1
         return -(-self.size // BITS_PER_VALUE) if self.kind == "text" else self.width
 
+    @overridable
+    def continued(self, known: ColumnFormat) -> Column:
+        """Returns the column for a warm start, whose own files are in the format `known`."""
+        return dataclasses.replace(self, format=known, words=0)
+
     def embedded_by(self, encoder: TextEncoder) -> Column:
         is_local = sentences.is_saved_model(encoder.name)
         return dataclasses.replace(
@@ -135,7 +141,7 @@ class Schema:
     Attributes:
       reading: the options with which new data must be read.
       label_format: how the cells of a table's label are read.
-      is_of_format_1: whether values are read and encoded as the first release did.
+      conventions: the name under which `migrations` has another way of reading this model's data.
       scales_bytes: whether uint8 examples are divided by 255, as they are unless they are tokens.
       time_formats: how the cells of the time columns are read.
       mean_weight: the mean of the training rows' weights, or 0 if they have none.
@@ -148,7 +154,7 @@ class Schema:
     dtype: str = "float32"
     reading: dict[str, Any] = dataclasses.field(default_factory=dict)
     label_format: ColumnFormat | None = None
-    is_of_format_1: bool = False
+    conventions: str = ""
     scales_bytes: bool = True
     window: Window | None = None
     time_formats: dict[str, ColumnFormat] = dataclasses.field(default_factory=dict)
@@ -220,6 +226,7 @@ class Schema:
         return max(1, _VALUES_PER_BATCH // values)
 
     @classmethod
+    @overridable
     def fit(cls, profile: Profile, task: Task, encoder: TextEncoder | None) -> Schema:
         """Takes the profile of the training split."""
         sources = [column.format.source for column in profile.columns.values()]
@@ -246,14 +253,6 @@ class Schema:
             persistence = tuple((1 - profile.changes.variance / variance / 2).clip(-1, 1).tolist())
         columns = tuple(dataclasses.replace(c, is_label=c.name in labels) for c in self.columns)
         return dataclasses.replace(self, columns=columns, window=Window(length, step, persistence))
-
-    def as_of_format_1(self) -> Schema:
-        """Leaves out what the first release did not do, for a run that it began."""
-        columns = tuple(
-            dataclasses.replace(column, is_constant=False, origin=0.0, has_pairs=False)
-            for column in self.columns
-        )
-        return dataclasses.replace(self, columns=columns, is_of_format_1=True)
 
     def with_quantiles(self, features: pd.DataFrame, rows: np.ndarray) -> Schema:
         """Adds what Estimator's buckets need. Quantiles do not merge, so this takes pooled rows."""
@@ -284,27 +283,29 @@ class Schema:
         def frozen(fields: dict[str, Any]) -> dict[str, Any]:
             return {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
 
-        def column(fields: dict[str, Any]) -> Column:
-            known = fields.get("format", {"kind": fields["kind"].replace("hashed", "category")})
-            return Column(**{**frozen(fields), "format": ColumnFormat(**frozen(known))})
+        def format_of(fields: dict[str, Any]) -> ColumnFormat:
+            return ColumnFormat(**frozen(fields))
 
         label, window = stored.get("label_format"), stored.get("window")
+        names = {field.name for field in dataclasses.fields(cls)}
         return cls(
-            tasks.from_dict(frozen(stored["target"])),
-            tuple(map(column, stored["columns"])),
-            tuple(stored["shape"]),
-            stored["dtype"],
-            stored["reading"],
-            ColumnFormat(**frozen(label)) if label else None,
-            stored.get("is_of_format_1", True),
-            stored.get("scales_bytes", True),
-            Window(**frozen(window)) if window else None,
-            {n: ColumnFormat(**frozen(f)) for n, f in stored.get("time_formats", {}).items()},
-            stored.get("mean_weight", 0.0),
-            stored.get("magnitude", 0.0),
+            **{name: value for name, value in frozen(stored).items() if name in names}
+            | {
+                "task": tasks.from_dict(frozen(stored["target"])),
+                "columns": tuple(
+                    Column(**frozen(each) | {"format": format_of(each["format"])})
+                    for each in stored["columns"]
+                ),
+                "label_format": label and format_of(label),
+                "window": window and Window(**frozen(window)),
+                "time_formats": {
+                    n: format_of(f) for n, f in stored.get("time_formats", {}).items()
+                },
+            }
         )
 
 
+@overridable
 def _fit_column(
     name: str, key: str, profile: ColumnProfile, rows: int, encoder: TextEncoder | None
 ) -> Column:

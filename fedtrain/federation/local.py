@@ -38,9 +38,6 @@ class LocalFederation(Federation):
 
     has_rows = True
 
-    def __init__(self, of_format_1: bool = False) -> None:
-        self._of_format_1 = of_format_1
-
     @classmethod
     def prepared(cls, config: Config) -> LocalFederation:
         federation = cls()
@@ -50,8 +47,8 @@ class LocalFederation(Federation):
     def type_rows(
         self, config: Config, earlier: Schema | None
     ) -> tuple[DataTypes, FileConventions]:
-        typed, config = rows.load(config, earlier, self._of_format_1)
-        if not earlier and not self._of_format_1:
+        typed, config = rows.load(config, earlier)
+        if not earlier:
             config = defaults.with_pinned_encoder(config)
         self.config, self._is_warm_start = config, earlier is not None
         self._pooled = Client(config)
@@ -75,7 +72,6 @@ class LocalFederation(Federation):
     def encode_rows(self, schema: Schema, class_counts: np.ndarray) -> None:
         client, config = self._pooled, self.config
         if not self._is_warm_start:
-            schema = schema.as_of_format_1() if self._of_format_1 else schema
             suspicions.warn_of_doubtful_columns(client.rows.examples)
             texts.warn_of_cut_texts(client.rows.examples.features, schema)
             schema = differences.with_reference(schema, *client.rows.part("train"), config.private)

@@ -15,6 +15,7 @@ from fedtrain.data.tables import suspicions
 from fedtrain.errors import UserError, listing
 from fedtrain.federation.base import DataTypes, Federation
 from fedtrain.federation.statistics import pooled_profile
+from fedtrain.migrations import reading
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.serving import exported
 from fedtrain.system import kernels
@@ -31,7 +32,8 @@ def prepare(federation: Federation, config: Config, run: RunDirectory | None = N
     folder = exported.find(config.warm_start) if config.warm_start else None
     earlier = exported.read_schema(folder) if folder else None
     if not federation.resume(config, earlier, run):
-        _fit_schema(federation, config, earlier)
+        with reading.for_model(earlier):
+            _fit_schema(federation, config, earlier)
     if folder:
         fingerprint = federation.study.fingerprint + exported.digest(folder)
         federation.study = dataclasses.replace(federation.study, fingerprint=fingerprint)
@@ -76,10 +78,7 @@ def _new_schema(profile: Profile, step: float, config: Config) -> Schema:
 
 def _continued(earlier: Schema, types: DataTypes, profile: Profile, config: Config) -> Schema:
     """Returns a warm start's schema, with a new task if the training labels do not fit its own."""
-    columns = tuple(
-        dataclasses.replace(column, format=types.columns[column.name], words=0)
-        for column in earlier.columns
-    )
+    columns = tuple(column.continued(types.columns[column.name]) for column in earlier.columns)
     task, labels = earlier.task, profile.labels
     if config.task == task.name and task.can_predict(labels) and task.label_names == labels.names:
         task = task.with_positive_class(config.positive_class)

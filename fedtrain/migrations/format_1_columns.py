@@ -1,8 +1,4 @@
-"""How the first release typed and read columns. Its runs and exports go on reading them this way.
-
-Their weights fit these values, and a stored run is known by their digest. So this file keeps that
-release's mistakes, and no new run uses it.
-"""
+"""How the release of format 1 typed and read columns, with its mistakes. No new run uses it."""
 
 from __future__ import annotations
 
@@ -51,9 +47,7 @@ class ColumnReader:
                 "--date_order=ymd, and reads its data as that did. Remove the flag, or train anew."
             )
         self._table, self._settings, self._trained = table, settings, trained or {}
-        self.cells = functools.cache(
-            lambda name: Cells.of(name, table.frame[name], table.locate, of_format_1=True)
-        )
+        self.cells = functools.cache(lambda name: Cells.of(name, table.frame[name], table.locate))
         self._numerals = functools.cache(lambda name: Numerals(self.cells(name)))
         self._plain = functools.cache(lambda name: cells.plain_numbers(table.frame[name]))
 
@@ -146,7 +140,7 @@ class ColumnReader:
         marks: set[str] = set()
         for name, column in self._table.frame[:1000].items():
             if column.dtype == cells.TEXT:
-                numerals = Numerals(Cells.of(name, column, self._table.locate, of_format_1=True))
+                numerals = Numerals(Cells.of(name, column, self._table.locate))
                 if (numerals.matches | numerals.cells.blank).mean() >= _MOSTLY:
                     marks |= numerals.marks()
         return marks

@@ -61,7 +61,7 @@ def _check_crossing(
     run_dir: str, settings: ModelSettings, schema: Schema, input_shape: tuple[int, ...] | None
 ) -> None:
     stored = exported.read_notes(run_dir).probe
-    if not settings.is_built_in and (stored is None or stored["keras"] != keras.NAME):
+    if stored and not settings.is_built_in and stored["keras"] != keras.NAME:
         model = new_model(settings, exported.read_schema(exported.find(run_dir)), input_shape)
         crossing.check(stored, inspection.probe(model, input_shape or schema.input_shape), run_dir)
 

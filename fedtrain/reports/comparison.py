@@ -16,9 +16,9 @@ import pandas as pd
 from fedtrain.config import DEFAULTS, OPTIONS, applies
 from fedtrain.config.options import flag_text
 from fedtrain.errors import UserError
+from fedtrain.migrations import manifests
 from fedtrain.reports import drawing, markup, notices
 from fedtrain.reports.names import heading
-from fedtrain.migrations import manifests as migrations
 from fedtrain.runs import spreadsheet, storage
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.identity import CODE_OPTIONS
@@ -165,7 +165,7 @@ def _settings(
     far.
     """
     manifest = run.stored_identity()
-    options = migrations.settings_of(result.summary["options"], manifest["format_version"])
+    options = manifests.settings(result.summary["options"], manifest["format_version"])
     for name in (name for name, value in options.items() if value is None):
         digest = manifest["settings"].get(name, manifest["data"])
         if (name, digest) not in objects:

@@ -34,9 +34,8 @@ def agree(first: list[float], second: list[float]) -> bool:
     return len(first) == len(second) and np.allclose(second, first, 0, 1e-3 * np.abs(first).max())
 
 
-def check(stored: Probe | None, current: Probe, source: object) -> None:
-    """Refuses a model that is another on this stack. The first release stored no probe."""
-    stored = stored or Probe(keras="Keras 2", outputs=None)
+def check(stored: Probe, current: Probe, source: object) -> None:
+    """Refuses a model that is another on this stack."""
     was, now = stored["outputs"], current["outputs"]
     if stored["keras"] == current["keras"] or now is None:
         return

@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 
 from fedtrain.errors import UserError, listing
-from fedtrain.migrations import manifests as migrations
+from fedtrain.migrations import manifests
 from fedtrain.runs import identity, storage
 
 _LOCK = ".lock"
@@ -67,21 +67,6 @@ class RunDirectory:
                     "or empty --run_dir."
                 )
 
-    @property
-    def format_version(self) -> int:
-        """That of the release which began this run, or today's if it is yet to begin."""
-        is_begun = self.manifest.exists()
-        return self.stored_identity()["format_version"] if is_begun else storage.SETTINGS_FORMAT
-
-    @property
-    def is_of_format_1(self) -> bool:
-        """Whether the first release began this run, under that release's defaults and checks."""
-        return self.format_version == 1
-
-    @property
-    def is_of_earlier_release(self) -> bool:
-        return self.format_version < storage.SETTINGS_FORMAT
-
     def stored_setting(self, name: str) -> object:
         return self.stored_identity()["settings"].get(name) if self.manifest.exists() else None
 
@@ -89,15 +74,13 @@ class RunDirectory:
         stored = storage.read_json(self.manifest, storage.SETTINGS_FORMAT)
         if not {"settings", "data"} <= set(stored):
             raise UserError(f"{self.path} is no run directory; choose a new or empty --run_dir.")
-        settings = migrations.settings_of(stored["settings"], stored["format_version"])
-        return {**stored, "settings": settings}
+        return manifests.manifest(stored)
 
     @property
     def has_secret_noise(self) -> bool:
         """Whether all the noise of this run, which must be private, came from a secret key."""
         stored = self.stored_identity()
-        is_seeded = migrations.had_noise_from_seed(stored, stored["format_version"])
-        return not is_seeded and "noise_seed" not in stored["settings"]
+        return not stored.get("noise_is_from_seed") and "noise_seed" not in stored["settings"]
 
     def read_summary(self) -> dict[str, Any]:
         return storage.read_json(self.summary, remedy=storage.WRITE_AGAIN)

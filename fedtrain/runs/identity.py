@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import glob
 import json
-import logging
 import os
 from typing import Any
 
@@ -13,8 +11,6 @@ from fedtrain.config import DEFAULTS, OPTIONS, Config
 from fedtrain.config.options import flag_text, flagfile_line
 from fedtrain.data import builtin
 from fedtrain.system import fingerprints, references
-
-log = logging.getLogger(__name__)
 
 _DATA = ("data", "test_data", "validation_data")
 _FOLDERS = ("warm_start", "text_encoder")
@@ -28,28 +24,15 @@ def is_code(name: str, value: object) -> bool:
     return name in CODE_OPTIONS and not (isinstance(value, str) and ":" not in value)
 
 
-def identity(config: Config, data_fingerprint: str, of_format_1: bool) -> dict[str, Any]:
+def identity(config: Config, data_fingerprint: str) -> dict[str, Any]:
     """Data and code count by their content, so they may move."""
-    digest = _digest_of_format_1 if of_format_1 else fingerprints.fingerprint
     fixed: dict[str, Any] = {}
     for name, value in config.applicable().items():
         if is_code(name, value):
-            fixed[name] = "sha256:" + digest(value, f"--{name}")
+            fixed[name] = "sha256:" + fingerprints.fingerprint(value, f"--{name}")
         elif name not in (*_DATA, *_FOLDERS) and not OPTIONS[name].may_change:
             fixed[name] = value
-    if fixed.get("algorithm") in ("scaffold", "fednova"):  # Their own flags mean the same.
-        fixed[fixed.pop("algorithm")] = True
     return json.loads(json.dumps({"settings": fixed, "data": data_fingerprint}))
-
-
-def _digest_of_format_1(code: object, flag: str) -> str:
-    if isinstance(code, functools.partial) or getattr(code, "__closure__", None):
-        log.warning(
-            "This stored run has no record of the values that are bound into %s, so a change to "
-            "them would go unnoticed.",
-            flag,
-        )
-    return fingerprints.fingerprint_of_format_1(code, flag)
 
 
 def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:

@@ -9,10 +9,10 @@ from typing import Any
 
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError, first_line
+from fedtrain.migrations import exports
 from fedtrain.runs import storage
 from fedtrain.runs.archives import DAMAGE, Groups, read_arrays
 from fedtrain.runs.crossing import Probe
-from fedtrain.runs.directory import RunDirectory
 
 SCHEMA_FILE = "assets.extra/fedtrain.json"
 WEIGHTS_FILE = "assets.extra/weights.npz"
@@ -33,7 +33,8 @@ def find(run_dir: str | Path) -> Path:
 
 
 def _read_description(folder: Path) -> dict[str, Any]:
-    return storage.read_json(folder / SCHEMA_FILE, storage.SCHEMA_FORMAT, storage.WRITE_AGAIN)
+    stored = storage.read_json(folder / SCHEMA_FILE, storage.SCHEMA_FORMAT, storage.WRITE_AGAIN)
+    return exports.description(stored, folder)
 
 
 def read_schema(folder: Path) -> Schema:
@@ -60,16 +61,8 @@ class Notes:
 
 
 def read_notes(run_dir: str | Path) -> Notes:
-    """The first release wrote none, but the run directory around its export has the settings."""
-    folder = find(run_dir)
-    content, run = _read_description(folder), RunDirectory(folder.parent)
-    if "private" in content or run.export != folder or not run.manifest.exists():
-        return Notes(**{field.name: content.get(field.name) for field in dataclasses.fields(Notes)})
-    settings = run.stored_identity()["settings"]
-    private = "noise_multiplier" in settings or "target_epsilon" in settings
-    options = run.read_summary()["options"] if run.summary.exists() else None
-    model = options and {name: options[name] for name in MODEL_OPTIONS if name in options}
-    return Notes(private, "feature_columns" in settings, model=model)
+    content = _read_description(find(run_dir))
+    return Notes(**{field.name: content.get(field.name) for field in dataclasses.fields(Notes)})
 
 
 def read_weights(run_dir: str | Path) -> Groups:

@@ -14,6 +14,7 @@ from fedtrain.data.tables import cells, dates, numerals, times
 from fedtrain.data.tables.encoding import column_specs, raw_specs
 from fedtrain.data.tables.texts import END_MARK
 from fedtrain.serving.composition import composed
+from fedtrain.system.overrides import overridable
 from fedtrain.tasks import NextToken
 
 Tensors = dict[str, tf.Tensor]
@@ -48,7 +49,7 @@ def raw_columns(schema: Schema, given: Tensors) -> Tensors:
         given = {key: tf.reshape(values, [-1]) for key, values in given.items()}
     if isinstance(schema.task, NextToken):
         [(key, texts)] = given.items()
-        marked = _normalised(schema, texts + END_MARK)
+        marked = _normalised(texts + END_MARK)
         lengths = tf.strings.length(marked) - len(END_MARK)
         return {key: tf.strings.substr(marked, tf.zeros_like(lengths), lengths)}
     # Like columns go together: operations for each would make a wide table's graph huge.
@@ -67,7 +68,7 @@ def _from_texts(schema: Schema, given: Tensors) -> Tensors:
     """Turns text inputs into raw columns. The patterns are slow, so each text is parsed once."""
     matrix, positions = tf.stack(list(given.values())), {key: n for n, key in enumerate(given)}
     distinct, indices = tf.unique(tf.reshape(matrix, [-1]))
-    normal, indices = _normalised(schema, distinct), tf.reshape(indices, tf.shape(matrix))
+    normal, indices = _normalised(distinct), tf.reshape(indices, tf.shape(matrix))
 
     def converted(keys: list[str], convert: Callable[[tf.Tensor], tf.Tensor]) -> list[tf.Tensor]:
         own = tf.gather(indices, [positions[key] for key in keys])
@@ -83,7 +84,7 @@ def _from_texts(schema: Schema, given: Tensors) -> Tensors:
     seconds: Tensors = {}
     for columns in alike.values():
         keys = [column.key for column in columns]
-        typed = functools.partial(_typed, columns[0], is_of_format_1=schema.is_of_format_1)
+        typed = functools.partial(_typed_strings, columns[0])
         raw.update(zip(keys, converted(keys, typed), strict=True))
     for column in (column for column in schema.columns if column.source_key):
         if (source := column.source_key) not in seconds:
@@ -126,9 +127,8 @@ def _numbers(columns: list[Column], values: tf.Tensor) -> tf.Tensor:
     return tf.where(is_missing, np.nan, tf.cast(centred, tf.float32))
 
 
-def _normalised(schema: Schema, values: tf.Tensor) -> tf.Tensor:
-    if schema.is_of_format_1:
-        return _rewritten(values, [(r"^[\s\pZ]+|[\s\pZ]+$", "")])
+@overridable
+def _normalised(values: tf.Tensor) -> tf.Tensor:
     # Plain ASCII without a space at either end, as most cells are, is normal already.
     unusual = tf.where(~tf.strings.regex_full_match(values, "([!-~]([ -~]*[!-~])?)?"))
     normal = composed(_rewritten(tf.gather_nd(values, unusual), cells.INVISIBLE))
@@ -141,18 +141,19 @@ def _blank_if_missing(column: Column, values: tf.Tensor) -> tf.Tensor:
     return tf.where(_among(_rewritten(values, [cells.WHOLE_NUMBER]), named), "", values)
 
 
-def _typed(column: Column, values: tf.Tensor, is_of_format_1: bool) -> tf.Tensor:
+@overridable
+def _typed_strings(column: Column, values: tf.Tensor) -> tf.Tensor:
     values = _blank_if_missing(column, values)
     whole = _rewritten(values, [cells.WHOLE_NUMBER])
     if column.kind == "boolean":
         otherwise = tf.where(_among(whole, (*cells.FALSE, "0")), 0.0, np.nan)
         return tf.where(_among(whole, (*cells.TRUE, "1")), 1.0, otherwise)
     if column.kind == "date":
-        seconds = _seconds(column, values, is_strict=not (is_of_format_1 or column.is_constant))
+        seconds = _seconds(column, values, is_strict=not column.is_constant)
         return tf.cast(seconds / 86400 - np.float64(column.origin), tf.float32)
     if column.kind in ("category", "hashed"):
         return tf.where(_among(values, cells.MISSING), "", whole)
-    return values if is_of_format_1 else tf.where(_among(values, cells.MISSING), "", values)
+    return tf.where(_among(values, cells.MISSING), "", values)
 
 
 def _seconds(column: Column, values: tf.Tensor, is_strict: bool) -> tf.Tensor:

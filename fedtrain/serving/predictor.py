@@ -21,6 +21,7 @@ from fedtrain.data.labelling import labelled
 from fedtrain.data.reading import Reading
 from fedtrain.data.schema import ARRAY_KEY
 from fedtrain.errors import UserError, first_line, listing
+from fedtrain.migrations.reading import for_model
 from fedtrain.runs import storage
 from fedtrain.serving import exported
 from fedtrain.serving.batches import in_batches
@@ -114,8 +115,9 @@ class ExportedModel:
         settings = loading.settings_for(schema, config.select(Reading))
         scoring = Scoring(task, config.select(ScoringSettings))
         self._note_local_layers()
-        examples = loading.for_model(as_table(data, schema), schema, settings, labelled=True)
-        examples = labelled(examples, settings, schema.step).examples
+        with for_model(schema):
+            examples = loading.for_model(as_table(data, schema), schema, settings, labelled=True)
+            examples = labelled(examples, settings, schema.step).examples
         rows, last = examples.rows, examples.last_labels
         labels = examples.labels.take(rows, axis=0)
         task.report_unseen(labels, "the data")
@@ -125,7 +127,8 @@ class ExportedModel:
 
     def _request(self, data: object, reading: dict[str, object]) -> Request:
         settings = loading.settings_for(self.schema, self._config(reading).select(Reading))
-        return Request.of(data, self.schema, settings)
+        with for_model(self.schema):
+            return Request.of(data, self.schema, settings)
 
     @property
     def _batch_rows(self) -> int:

@@ -27,7 +27,7 @@ SENT = (
     *(field.name for field in dataclasses.fields(OptimizerSettings)),
     "fast_paths", "rounds", "clients_per_round", "local_epochs", "local_steps",
     "proximal_strength", "weighting", "stragglers", "straggler_policy",
-    "algorithm", "algorithm_args", "local_layers", "adaptive_mu", "fednova", "scaffold",
+    "algorithm", "algorithm_args", "local_layers", "adaptive_mu",
     "update_clip_norm", "faulty_clients", "fault", "fault_scale", "finetune_epochs",
     "noise_multiplier", "target_epsilon", "delta",
 )  # fmt: skip

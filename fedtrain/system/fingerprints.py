@@ -30,24 +30,26 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from fedtrain.system import references, syntax
+from fedtrain.system.overrides import overridable
 
 _PLAIN = (type(None), numbers.Number, str, bytes, range, slice, enum.Enum, os.PathLike, np.dtype)
 _LIBRARIES = ("fedtrain", "tensorflow", "tensorflow_federated", "keras")
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
+@overridable
 def fingerprint(code: object, flag: str) -> str:
     """Returns the digest of the `code` that was given for `flag`, as a reference or an object.
 
     Stored runs hold such digests, so a change to what is hashed would keep them from continuing.
     """
     if isinstance(code, str) and references.file_of(code, flag):
-        return fingerprint_of_format_1(code, flag)
+        return digest_of_source(code, flag)
     given = references.load(code, flag) if isinstance(code, str) else code
     return hashlib.sha256(repr(_Describer(given).describe(given)).encode()).hexdigest()
 
 
-def fingerprint_of_format_1(code: object, flag: str) -> str:
+def digest_of_source(code: object, flag: str) -> str:
     """Hashes a file's content, or a function's own source without the values that it reads."""
     if isinstance(code, str) and (path := references.file_of(code, flag)):
         content = path.read_bytes() + code.rpartition(":")[2].encode()

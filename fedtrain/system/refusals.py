@@ -1,29 +1,24 @@
-"""Refusals of input that an earlier release accepted.
+"""Refusals that are made when a run begins, and not again when it goes on.
 
-A run that such a release began must still open and continue, and it can do so only with the data
-and code that it began with. So for such a run these refusals become warnings.
+A run can go on only with the data and code that it began with, so it would be stuck if a check that
+it has passed, or that did not yet exist, refused it later.
 """
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
-import logging
 from collections.abc import Iterator
 
 from fedtrain.errors import UserError
-
-log = logging.getLogger(__name__)
 
 _ARE_WAIVED = contextvars.ContextVar("refusals_are_waived", default=False)
 
 
 def refuse_in_a_new_run(*messages: str) -> None:
     """Raises a UserError with the first of the messages, if there are any."""
-    for message in messages:
-        if not are_waived():
-            raise UserError(message)
-        log.warning("This stored run goes on, but a new one would be refused: %s", message)
+    if messages and not are_waived():
+        raise UserError(messages[0])
 
 
 def are_waived() -> bool:
@@ -31,8 +26,8 @@ def are_waived() -> bool:
 
 
 @contextlib.contextmanager
-def waived_if(is_of_earlier_release: bool) -> Iterator[None]:
-    token = _ARE_WAIVED.set(is_of_earlier_release)
+def waived_if(has_begun: bool) -> Iterator[None]:
+    token = _ARE_WAIVED.set(has_begun)
     try:
         yield
     finally:

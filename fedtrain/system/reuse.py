@@ -7,6 +7,8 @@ import contextvars
 from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar, cast
 
+from fedtrain.system import overrides
+
 _Result = TypeVar("_Result")
 _MOST_KEPT = 4  # So many results of each step stay in memory.
 
@@ -29,7 +31,10 @@ def once(step: str, inputs: tuple[object, ...], compute: Callable[[], _Result]) 
 
     An input that cannot be hashed is the same only if it is the very same object.
     """
-    results, key = _kept.get({}).setdefault(step, {}), tuple(map(_key, inputs))
+    results, key = (
+        _kept.get({}).setdefault(step, {}),
+        tuple(map(_key, (*inputs, overrides.active()))),
+    )
     if key not in results:
         if len(results) == _MOST_KEPT:
             del results[next(iter(results))]

@@ -76,13 +76,20 @@ def test_a_private_run_continues_but_is_known_to_give_no_protection(caplog):
     assert longer.history[:3] == history and longer.summary["privacy"]["protected"] is False
 
 
-def test_a_new_refusal_is_only_a_warning_for_a_stored_run(train, caplog):
+def test_a_new_refusal_does_not_stop_a_stored_run(train):
     """The release took a median of two updates."""
     manifest = Path("fedavg/run.json")
     stored = json.loads(manifest.read_text())
     changes = {"aggregator": "median", "clients_per_round": 2}
     manifest.write_text(json.dumps({**stored, "settings": stored["settings"] | changes}))
     options = options_of("fedavg") | changes | {"rounds": 4}
-    assert train(**options).step == 4 and "a new one would be refused" in caplog.text
+    assert train(**options).step == 4
     with pytest.raises(fedtrain.UserError, match="needs three updates"):
         train(**options | {"run_dir": "new"})
+
+
+def test_its_flagfile_names_an_algorithm_by_a_switch_that_is_gone():
+    assert "--scaffold=" in Path("scaffold/flags.txt").read_text()
+    assert flags.parse(["--flagfile=scaffold/flags.txt"]).options["algorithm"] == "scaffold"
+    with pytest.raises(fedtrain.UserError, match="Unknown flag --scaffold"):
+        flags.parse(["--scaffold"])

@@ -83,7 +83,11 @@ def test_no_single_damaged_file_loses_more_than_one_checkpoint(in_files, tmp_pat
 
 
 def test_a_run_resumes_from_its_state_files(fit, monkeypatch):
-    options = {"data": helpers.clients((9,) * 8)[1], "scaffold": True, "clients_per_round": 3}
+    options = {
+        "data": helpers.clients((9,) * 8)[1],
+        "algorithm": "scaffold",
+        "clients_per_round": 3,
+    }
     options |= {"checkpoint_every": 1}
     unbroken = weights(fit(rounds=8, **options))
     monkeypatch.setattr(state_files, "MOST_BYTES_IN_A_CHECKPOINT", 0)

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from fedtrain.cli import flags
+from fedtrain.runs.directory import RunDirectory
 from tests import training, user_models
 from tests.helpers import ROOT, assert_close, records
 from tests.runs import awkward
@@ -23,7 +24,7 @@ ROUNDS = {**TABLE, "rounds": 4, "engine": "compiled"}
 STEPS = {**TABLE, "steps": 4, "optimizer": "ftrl", "shuffle": False, "batch_size": 0}
 OPTIONS = {
     "default clipping": {**ROUNDS, "learning_rate": 0.5},
-    "scaffold and median": {**ROUNDS, "scaffold": True, "aggregator": "median",
+    "scaffold and median": {**ROUNDS, "algorithm": "scaffold", "aggregator": "median",
                             "weighting": "uniform"},
     "noise and balanced weights": {**ROUNDS, "noise_multiplier": 0.5, "update_clip_norm": 0.1,
                                    "class_weights": "balanced"},
@@ -46,24 +47,8 @@ def stored_weights(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name, warning",
-    [
-        ("default clipping", None),
-        ("scaffold and median", "a new one would be refused: Cannot combine --scaffold"),
-        ("nothing to trim", "would be refused: --aggregator=trimmed_mean needs three"),
-        ("partial", "no record of the values that are bound into --model"),
-        ("secure sum", None),
-        ("compression", None),
-        ("ftrl under estimator", None),
-        ("ftrl under parameter server", None),
-        ("awkward table", "--data and --test_data both hold"),
-        ("awkward table under estimator", None),
-        ("awkward workbook", None),
-        ("awkward pictures", None),
-    ],
-)
-def test_its_old_command_continues_it_as_the_release_would_have(fit, caplog, name, warning):
+@pytest.mark.parametrize("name", [name for name in OPTIONS if not name.startswith("noise")])
+def test_its_old_command_continues_it_as_the_release_would_have(fit, name):
     shutil.copy(STORED / "table.csv", ".")
     awkward.write()
     shutil.copytree(STORED / "stopped" / name.replace(" ", "-"), "run")
@@ -72,11 +57,10 @@ def test_its_old_command_continues_it_as_the_release_would_have(fit, caplog, nam
     last.unlink()
     fit(run_dir="run", **OPTIONS[name])
     assert_close(stored_weights(last), expected)
-    assert warning in caplog.text if warning else "refused" not in caplog.text
     assert json.loads(Path("run/run.json").read_text())["format_version"] == 1
 
 
-def test_a_private_run_continues_with_secret_noise_in_place_of_the_releases(fit, caplog):
+def test_a_private_run_continues_with_secret_noise_in_place_of_the_releases(fit):
     shutil.copy(STORED / "table.csv", ".")
     shutil.copytree(STORED / "stopped/noise-and-balanced-weights", "run")
     last, history = Path("run/checkpoints/step-00000004.npz"), records("run")
@@ -86,7 +70,7 @@ def test_a_private_run_continues_with_secret_noise_in_place_of_the_releases(fit,
     assert result.history[:2] == history[:2]
     assert result.history[3]["privacy"] == pytest.approx(history[3]["privacy"], rel=1e-3)
     assert 1e-3 < np.abs(stored_weights(last)[0] - seeded[0]).max() < 0.3
-    assert "would be refused: Cannot combine differential privacy" in caplog.text
+    assert not RunDirectory("run").has_secret_noise
 
 
 def test_scaffolds_server_variate_is_worked_out_again_from_the_clients(fit):

@@ -10,6 +10,7 @@ import numpy as np
 from fedtrain.bridge import layers, optimizers, tf
 from fedtrain.bridge.installed import keras
 from fedtrain.errors import UserError
+from fedtrain.migrations import checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +66,7 @@ class ShardedModel:
         return {"weights": _joined(self._weights), "slots": _joined(self._slots)}
 
     def write(self, groups: dict[str, list[np.ndarray]]) -> None:
-        if len(slots := groups.get("slots", [])) > len(self._slots):
-            # Format 1 follows each of FTRL's accumulators with a second slot, which is not needed.
-            groups = {**groups, "slots": slots[::2]}
+        groups = checkpoints.of_parameter_server(groups, len(self._slots))
         for name, variables in (("weights", self._weights), ("slots", self._slots)):
             for shards, value in zip(variables, groups.get(name, ())):
                 cuts = np.cumsum([shard.shape[0] for shard in shards[:-1]], dtype=int)

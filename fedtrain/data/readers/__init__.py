@@ -31,6 +31,7 @@ from fedtrain.data.reading import Reading
 from fedtrain.data.tables.cells import TEXT
 from fedtrain.errors import UserError, listing
 from fedtrain.system import reuse
+from fedtrain.system.overrides import overridable
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ READERS: dict[str, Callable[[Path, Reading], Examples | Table]] = {
 # The settings that a reader of files may look at. The others are applied to what it returns.
 _OPTIONS = (
     "label", "column_names", "encoding", "separator", "sheet", "input_shape", "test_files",
-    "expected_columns", "usual_separator", "rows_of_format_1", "values_of_format_1", "task",
+    "expected_columns", "usual_separator", "task",
     "text_columns",
 )  # fmt: skip
 
@@ -62,9 +63,7 @@ def read_training(
     held_out = {flag: str(each) for flag, each in given.items() if _names_files(each)}
     if not _names_files(source) or not held_out:
         return read(source, settings)
-    found = [
-        layouts.find(os.path.expanduser(s), settings.rows_of_format_1) for s in held_out.values()
-    ]
+    found = [layouts.find(os.path.expanduser(s)) for s in held_out.values()]
     test_files = frozenset(path.resolve() for each in found for path in (each.test or each).paths)
     training = read(
         source,
@@ -87,7 +86,7 @@ def files_of(source: object) -> set[Path]:
     """The files that reading `source` opens, resolved, apart from those that a manifest lists."""
     if not _names_files(source):
         return set()
-    layout = layouts.find(os.path.expanduser(str(source)), False)
+    layout = layouts.find(os.path.expanduser(str(source)))
     return {path.resolve() for part in (layout, layout.test) if part for path in part.paths}
 
 
@@ -122,7 +121,7 @@ def read(source: object, settings: Reading) -> Examples | Table:
 
 
 def _read_path(name: str, settings: Reading) -> Examples | Table:
-    layout = layouts.find(name, settings.rows_of_format_1)
+    layout = layouts.find(name)
     layouts.name_the_unread(name, layout)
     whole = _read_layout(_without_test_files(layout, settings), settings)
     if layout.test is None:
@@ -130,11 +129,12 @@ def _read_path(name: str, settings: Reading) -> Examples | Table:
     return dataclasses.replace(whole, test=_read_layout(layout.test, settings))
 
 
+@overridable
 def _without_test_files(layout: Layout, settings: Reading) -> Layout:
     rest = layout.without(settings.test_files) if settings.test_files else layout
     shared = listing(map(str, sorted({*layout.paths} - {*rest.paths})))
     flags = settings.held_out_by
-    if shared and (settings.rows_of_format_1 or not rest.paths):
+    if shared and not rest.paths:
         log.warning("--data and %s both hold %s, so the test is not a fair one.", flags, shared)
         return layout
     if shared:
@@ -159,8 +159,7 @@ def _read_layout(layout: Layout, settings: Reading) -> Examples | Table:
         return example_files.from_files(layout.paths, settings)
     settings = dataclasses.replace(settings, is_large=files.are_large(layout.paths))
     parts = [_read_file(path, settings) for path in layout.paths]
-    if not settings.rows_of_format_1:
-        parts = list(map(_with_columns, parts, map(layout.partition_of, layout.paths)))
+    parts = list(map(_with_partition_columns, parts, map(layout.partition_of, layout.paths)))
     separators = {part.separator for part in parts if isinstance(part, Table) and part.separator}
     if separators:
         log.info(
@@ -178,7 +177,8 @@ def _read_file(path: Path, settings: Reading) -> Examples | Table:
         return READERS.get(files.suffix(path), text_files.read_text)(path, settings)
 
 
-def _with_columns(part: Examples | Table, values: dict[str, str]) -> Examples | Table:
+@overridable
+def _with_partition_columns(part: Examples | Table, values: dict[str, str]) -> Examples | Table:
     if isinstance(part, Table):
         for name in (name for name in values if name not in part.frame):
             part.frame[name] = pd.Series(values[name], part.frame.index, TEXT)

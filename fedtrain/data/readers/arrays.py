@@ -17,6 +17,7 @@ from fedtrain.data.readers import files, frames
 from fedtrain.data.reading import Reading
 from fedtrain.data.tables.cells import Cells
 from fedtrain.errors import UserError, listing
+from fedtrain.system.overrides import overridable
 from fedtrain.system.refusals import refuse_in_a_new_run
 
 log = logging.getLogger(__name__)
@@ -24,12 +25,11 @@ log = logging.getLogger(__name__)
 _NAMES = ("x", "y", "client", "w")
 
 
+@overridable
 def read_npz(path: Path, settings: Reading) -> Examples | Table:
     files.check_archive(path)
     with np.load(path, allow_pickle=False) as archive:
-        # The first release did not read weights, and so a run that it began goes on without them.
-        names = [name for name in archive.files if name != "w" or not settings.rows_of_format_1]
-        return from_arrays({name: archive[name] for name in names}, str(path))
+        return from_arrays({name: archive[name] for name in archive.files}, str(path))
 
 
 def read_npy(path: Path, settings: Reading) -> Examples | Table:
@@ -88,9 +88,7 @@ def from_arrays(arrays: Mapping[str, object], source: str) -> Examples | Table:
 
 def clients_in(table: Table, settings: Reading) -> pd.Categorical:
     name = str(settings.client_column)
-    return client_names(
-        Cells.of(name, table.frame[name], table.locate, settings.values_of_format_1)
-    )
+    return client_names(Cells.of(name, table.frame[name], table.locate))
 
 
 def subjects_in(table: Table, settings: Reading) -> pd.Categorical | None:

@@ -23,6 +23,7 @@ from fedtrain.data.readers import files, grid
 from fedtrain.data.reading import Reading, loosely
 from fedtrain.data.tables.cells import TEXT
 from fedtrain.errors import UserError, first_line
+from fedtrain.system.overrides import overridable
 
 SPACES = " "  # This stands for any run of spaces and tabs.
 _NONE = "\x1f"  # No text holds this, so it leaves each line whole.
@@ -53,9 +54,11 @@ def separator_of(copy: Path, top: list[str], path: Path, settings: Reading) -> s
             [(guess,)] = database.execute(sniff, [str(copy)]).fetchall()
     except duckdb.Error:
         guess = ","  # Reading it will say what is wrong, and where.
-    if settings.rows_of_format_1:
-        return guess
+    return _best_separator(guess, top, settings)
 
+
+@overridable
+def _best_separator(guess: str, top: list[str], settings: Reading) -> str:
     usual = [_BY_NAME.get(s, s) for s in [settings.usual_separator] if s]
     rows: dict[str, list[list[str]]] = {
         s: list(filter(None, _split(top, s))) for s in [guess, *usual, ";", "\t", ",", "|", SPACES]

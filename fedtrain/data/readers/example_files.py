@@ -18,6 +18,7 @@ from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import arrays, files
 from fedtrain.data.reading import Reading
 from fedtrain.errors import UserError, listing
+from fedtrain.system.overrides import overridable
 from fedtrain.system.refusals import refuse_in_a_new_run
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ def from_class_folders(
     paths: Sequence[Path], classes: Sequence[str], settings: Reading
 ) -> Examples:
     """Folders that are named by numbers are classes too, however many there are."""
-    labels = pd.Series(classes, dtype=object if settings.values_of_format_1 else "category")
+    labels = pd.Series(classes, dtype="category")
     return dataclasses.replace(from_files(paths, settings), labels=labels)
 
 
@@ -87,11 +88,11 @@ def _stacked(paths: Sequence[Path], settings: Reading) -> np.ndarray:
     images = [path for path in paths if path.suffix.lower() != ".npy"]
     in_colour = wanted[-1] == 3 if wanted else any(map(_is_in_colour, images))
     with_pages: dict[str, None] = {}
-    first = _read(paths[0], in_colour, with_pages, settings)
+    first = _read(paths[0], in_colour, with_pages)
 
     def each() -> Iterator[np.ndarray]:
         for path in paths:
-            example = _read(path, in_colour, with_pages, settings)
+            example = _read(path, in_colour, with_pages)
             if (example.shape, example.dtype) != (first.shape, first.dtype):
                 raise UserError(
                     f"{path} holds {example.dtype} of shape {example.shape}, but {paths[0]} holds "
@@ -125,9 +126,7 @@ def _is_in_colour(path: Path) -> bool:
         return image.mode == "P" or Image.getmodebase(image.mode) != "L"
 
 
-def _read(
-    path: Path, in_colour: bool, with_pages: dict[str, None], settings: Reading
-) -> np.ndarray:
+def _read(path: Path, in_colour: bool, with_pages: dict[str, None]) -> np.ndarray:
     """Adds an image that has several pages to `with_pages`."""
     with files.reading(path):
         if path.suffix.lower() == ".npy":
@@ -137,21 +136,22 @@ def _read(
                 # A camera's JPEG may hold its own preview as a second frame.
                 if getattr(image, "is_animated", False) and image.format != "MPO":
                     with_pages[f"{path.parent.name}/{path.name}"] = None
-                values = _pixels(image, in_colour, settings.values_of_format_1)
+                values = _pixels(image, in_colour)
         example = arrays.as_features(values[None], path)[0]
         return example.reshape(arrays.natural_shape(example.shape))
 
 
-def _pixels(image: Image.Image, in_colour: bool, of_format_1: bool) -> np.ndarray:
+@overridable
+def _pixels(image: Image.Image, in_colour: bool) -> np.ndarray:
     """What a viewer shows: the picture upright, and on white where it is transparent."""
     upright = ImageOps.exif_transpose(image)
     # Pillow's conversion would clip 16-bit values to 255. It holds those of a PGM in 32 bits.
-    is_deep_pgm = (image.format, image.mode) == ("PPM", "I") and not of_format_1
+    is_deep_pgm = (image.format, image.mode) == ("PPM", "I")
     if image.mode.startswith("I;16") or is_deep_pgm:
         return np.asarray(upright) / 65535
     if image.mode in ("I", "F"):
         return np.asarray(upright)
-    if upright.has_transparency_data and not of_format_1:
+    if upright.has_transparency_data:
         white = Image.new("RGBA", upright.size, "white")
         upright = Image.alpha_composite(white, upright.convert("RGBA"))
     return np.asarray(upright.convert("RGB" if in_colour else "L"))

@@ -14,6 +14,7 @@ from fedtrain.data import large_frames, limits, spill
 from fedtrain.data.examples import Locator, Table
 from fedtrain.data.reading import Reading, loosely
 from fedtrain.errors import UserError
+from fedtrain.system.overrides import overridable
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ def unique_names(cells: Iterable[object], source: object) -> list[str]:
     return list(names)
 
 
+@overridable
 def table_in(
     grid: pd.DataFrame,
     locate: Locator,
@@ -69,8 +71,7 @@ def table_in(
     if names is None:
         names, rows, start = top, rows[1:], rows[0] + 1
     _check_widths(grid, rows, len(names), locate)
-    if not settings.rows_of_format_1:
-        _refuse_repeated_header(grid, rows, names, locate)
+    _refuse_repeated_header(grid, rows, names, locate)
 
     columns = [at for at, name in enumerate(names) if name or _filled(grid, at)[rows].any()]
     is_row = (is_filled | grid.iloc[:, min(1, grid.shape[1] - 1)].notna().to_numpy())[start:]
@@ -88,6 +89,7 @@ def _filled(grid: pd.DataFrame, position: int) -> np.ndarray:
     return large_frames.marked(grid.iloc[:, position], lambda c: c.fillna("").str.strip() != "")
 
 
+@overridable
 def _refuse_repeated_header(
     grid: pd.DataFrame, rows: np.ndarray, names: list[str], locate: Locator
 ) -> None:

@@ -43,7 +43,7 @@ def read_pair(images: Path, settings: Reading) -> Examples:
     x, y = _read(images), _read(labels_of(images))
     examples = arrays.from_arrays({"x": x, "y": y}, str(images))
     assert isinstance(examples, Examples)
-    if y.dtype.kind == "f" or y.size != len(y) or settings.values_of_format_1:
+    if y.dtype.kind == "f" or y.size != len(y):
         return examples
     return dataclasses.replace(examples, labels=examples.labels.astype("category"))
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from fedtrain.data import builtin
 from fedtrain.data.readers import example_files, files, idx
 from fedtrain.errors import UserError, listing, suggestion
+from fedtrain.system.overrides import overridable
 
 log = logging.getLogger(__name__)
 
@@ -61,11 +62,11 @@ class Layout:
         }
 
 
-def find(name: str, of_format_1: bool) -> Layout:
+def find(name: str) -> Layout:
     """Takes a file, a folder or a glob."""
     if name and Path(name).is_dir():
         with files.reading(Path(name)):
-            return _in_folder(Path(name), of_format_1)
+            return _in_folder(Path(name))
     paths = [path for path in _matches(name) if not path.is_dir()]
     if not paths:
         raise UserError(
@@ -75,7 +76,12 @@ def find(name: str, of_format_1: bool) -> Layout:
     if os.path.exists(name):
         return Layout(paths[0].parent, paths)
     fixed = itertools.takewhile(lambda part: not glob.has_magic(part), Path(name).parts)
-    return Layout(Path(*fixed), paths if of_format_1 else list(dict.fromkeys(paths)))
+    return Layout(Path(*fixed), _without_repeats(paths))
+
+
+@overridable
+def _without_repeats(paths: list[Path]) -> list[Path]:
+    return list(dict.fromkeys(paths))
 
 
 def _matches(name: str) -> list[Path]:
@@ -84,14 +90,14 @@ def _matches(name: str) -> list[Path]:
     )
 
 
-def _in_folder(folder: Path, of_format_1: bool) -> Layout:
+def _in_folder(folder: Path) -> Layout:
     entries = [path for path in sorted(folder.iterdir()) if not re.match("[._~]", path.name)]
     if any(idx.is_images(path) for path in entries):
         train, *test = (Layout(folder, [path]) for path in idx.sets_in(folder))
         return dataclasses.replace(train, test=test[0] if test else None)
     folders = [path for path in entries if path.is_dir()]
     if parts := [folder / part for part in ("train", "test") if folder / part in folders]:
-        train, *test = (_in_folder(part, of_format_1) for part in parts)
+        train, *test = (_in_folder(part) for part in parts)
         return dataclasses.replace(train, test=test[0]) if test else train
     own = [path for path in entries if path.is_file()]
     paths = [path for path in own if files.suffix(path) in TABLE_ENDINGS]
@@ -99,8 +105,7 @@ def _in_folder(folder: Path, of_format_1: bool) -> Layout:
         return Layout(folder, paths)
 
     below = [(top, path) for top in folders for path in sorted(top.rglob("*")) if path.is_file()]
-    if not of_format_1:
-        below = [(top, path) for top, path in below if not _is_hidden(path.relative_to(folder))]
+    below = [(top, path) for top, path in below if not _is_hidden(path.relative_to(folder))]
     if found := [(top.name, path) for top, path in below if example_files.is_example(path)]:
         return Layout(folder, [path for _, path in found], [name for name, _ in found])
     paths = [
@@ -118,6 +123,7 @@ def _in_folder(folder: Path, of_format_1: bool) -> Layout:
     )
 
 
+@overridable
 def _is_hidden(relative: Path) -> bool:
     return any(part.startswith((".", "~$", "__MACOSX")) for part in relative.parts)
 

@@ -17,6 +17,7 @@ from fedtrain.data.readers import files, frames, grid
 from fedtrain.data.reading import Reading
 from fedtrain.data.tables.cells import TEXT
 from fedtrain.errors import UserError, listing
+from fedtrain.system.overrides import overridable
 from fedtrain.system.refusals import refuse_in_a_new_run
 
 if TYPE_CHECKING:
@@ -44,8 +45,7 @@ def read_workbook(path: Path, settings: Reading) -> Table:
     if not len(filled):
         raise UserError(f"{source} is empty; check --data.")
     first, end = filled[0], filled[-1] + 1
-    spell = _spelled_as_in_format_1 if settings.values_of_format_1 else str
-    texts = pd.DataFrame(values[first:end], dtype=object).map(spell, na_action="ignore")
+    texts = pd.DataFrame(values[first:end], dtype=object).map(_cell_text, na_action="ignore")
 
     def typed(start: int) -> pd.DataFrame:
         markup.fill_merged(values, first + start)
@@ -57,7 +57,7 @@ def read_workbook(path: Path, settings: Reading) -> Table:
         lambda row: f"{source}, row {first + row + 1}",
         settings,
         source,
-        None if settings.values_of_format_1 else typed,
+        typed,
     )
 
 
@@ -88,10 +88,9 @@ def _values(sheet: Worksheet, path: Path) -> np.ndarray:
     return values
 
 
-def _spelled_as_in_format_1(value: object) -> str:
-    """A number with three decimals gets a fourth, so that it cannot be taken for thousands."""
-    text = str(value)
-    return text + "0" if isinstance(value, float) and text[-4:-3] == "." else text
+@overridable
+def _cell_text(value: object) -> str:
+    return str(value)
 
 
 @dataclasses.dataclass(frozen=True)

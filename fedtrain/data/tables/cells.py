@@ -17,6 +17,7 @@ from fedtrain.data import large_frames, spill
 from fedtrain.data.examples import Locator
 from fedtrain.data.large_frames import TEXT
 from fedtrain.errors import UserError
+from fedtrain.system.overrides import overridable
 
 # The export's graph uses these spellings and patterns too. Arrow and TensorFlow both run RE2.
 # Spellings are compared in lower case.
@@ -59,7 +60,6 @@ class Cells:
         name: str,
         column: pd.Series,
         locate: Locator,
-        of_format_1: bool = False,
         among: int = 32,
     ) -> Cells:
         try:
@@ -75,7 +75,7 @@ class Cells:
             spelled = [spell(value).encode(errors="backslashreplace").decode() for value in values]
         distinct = pd.concat([pd.Series(spelled, dtype=TEXT), pd.Series([""], dtype=TEXT)])
         distinct = distinct.str.strip().reset_index(drop=True)
-        distinct = distinct if of_format_1 else tidied(distinct)
+        distinct = tidied(distinct)
         return cls(name, distinct, codes, are_numbers, locate, among)
 
     def without(self, missing_values: tuple[str, ...]) -> Cells:
@@ -201,6 +201,7 @@ def occurrences(texts: pd.Series, pattern: str) -> np.ndarray:
     return pc.count_substring_regex(array, pattern).to_numpy(zero_copy_only=False)
 
 
+@overridable
 def tidied(texts: pd.Series, form: str = "NFC") -> pd.Series:
     """Gives texts that look the same the same characters."""
     unusual = ~matching(texts, "[ -~]*")

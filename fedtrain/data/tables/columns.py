@@ -19,10 +19,10 @@ from fedtrain.data import differences, large_frames, spill
 from fedtrain.data.examples import Table
 from fedtrain.data.reading import ColumnFormat, Reading
 from fedtrain.data.tables import cells, dates, formats, numerals
-from fedtrain.migrations import format_1_columns as format_1
 from fedtrain.data.tables.cells import TEXT, Cells
 from fedtrain.data.tables.formats import CellProfile
 from fedtrain.errors import UserError, listing
+from fedtrain.system.overrides import overridable
 from fedtrain.system.refusals import refuse_in_a_new_run
 
 log = logging.getLogger(__name__)
@@ -279,14 +279,10 @@ class ColumnReader:
             )  # fmt: skip
 
 
-AnyColumnReader = ColumnReader | format_1.ColumnReader
-
-
+@overridable
 def column_reader(
     table: Table, settings: Reading, trained: Mapping[str, ColumnFormat] | None = None
-) -> AnyColumnReader:
-    if settings.values_of_format_1:
-        return format_1.ColumnReader(table, settings, trained)
+) -> ColumnReader:
     return ColumnReader(table, settings, trained)
 
 

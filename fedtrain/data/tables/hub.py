@@ -38,7 +38,7 @@ class HubEncoder:
     """
 
     def __init__(self, name: str, revision: str, pooling: str) -> None:
-        """An empty `revision` is the latest. An empty `pooling` is that of the first release."""
+        """An empty `revision` is the latest. An empty `pooling` is the mean or the first token."""
         try:
             import huggingface_hub  # noqa: F401
             import tokenizers

@@ -17,6 +17,7 @@ from fedtrain.data.reading import Reading
 from fedtrain.data.schema import Schema
 from fedtrain.data.tables.cells import BLANKS, TEXT, Cells, spell, tidied
 from fedtrain.errors import UserError
+from fedtrain.system.overrides import overridable
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ def without_empty_rows(table: Table) -> Table:
     return table.take(spill.by_row(np.flatnonzero(~empty)))
 
 
+@overridable
 def refuse_in_training(table: Table, settings: Reading) -> None:
     """The other rows show which columns hold numbers, and which words are values."""
     gaps = {*BLANKS, *(value.lower() for value in settings.missing_values)}
@@ -67,6 +69,7 @@ def refuse_in_training(table: Table, settings: Reading) -> None:
         _refuse_totals(table, span[-1], lambda name, cell: name in declared or recurs(name, cell))
 
 
+@overridable
 def refuse_for_model(table: Table, schema: Schema, settings: Reading) -> None:
     """The model's columns show it, so that a row alone is judged as it is among others."""
     if not table.spans:

@@ -13,7 +13,7 @@ from fedtrain.data.examples import Locator
 from fedtrain.data.reading import ColumnFormat, loosely
 from fedtrain.data.tables import dates
 from fedtrain.data.tables.cells import TEXT, rewritten
-from fedtrain.data.tables.columns import AnyColumnReader
+from fedtrain.data.tables.columns import ColumnReader
 from fedtrain.errors import UserError, listing
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def as_dates(seconds: np.ndarray) -> pd.Categorical:
     return pd.Categorical.from_codes(codes, dates.in_iso(distinct).to_numpy(object))
 
 
-def read(reader: AnyColumnReader, formats: Formats, locate: Locator) -> np.ndarray:
+def read(reader: ColumnReader, formats: Formats, locate: Locator) -> np.ndarray:
     """Each row's time, or NaN. A date counts in seconds since 1970."""
     names, kinds = list(formats), [known.kind for known in formats.values()]
     if kinds == ["number"]:
@@ -84,7 +84,7 @@ def read(reader: AnyColumnReader, formats: Formats, locate: Locator) -> np.ndarr
     return seconds
 
 
-def _time_of_day(reader: AnyColumnReader, name: str) -> np.ndarray:
+def _time_of_day(reader: ColumnReader, name: str) -> np.ndarray:
     """Takes 18:30, 6:30 pm, 18.30.00 or a bare hour."""
     column = reader.cells(name)
     rules = [(r"^(\d\d?)(\.0)?$", r"\1:00"), (r"^(\d\d?)\.(\d\d)\.(\d\d)$", r"\1:\2:\3")]

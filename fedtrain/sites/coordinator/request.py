@@ -78,9 +78,9 @@ def with_defaults(config: Config, earlier: Schema | None, run: RunDirectory | No
     """Resolves the defaults that need no site. `earlier` is the schema of a --warm_start."""
     config = config.with_defaults(clients_per_round=run and run.stored_setting("clients_per_round"))
     if earlier:
-        if earlier.is_of_format_1:
+        if earlier.conventions:
             raise UserError(
-                f"--warm_start names {config.warm_start}, whose cells are read as the first "
+                f"--warm_start names {config.warm_start}, whose cells are read as an earlier "
                 "release did, and sites cannot do that. Train it anew, or continue it with train."
             )
         if any(column.encoder for column in earlier.columns) and not config.text_encoder:

@@ -17,7 +17,7 @@ import filelock
 
 from fedtrain.errors import RunError, UserError
 from fedtrain.federation.base import Refused
-from fedtrain.migrations import manifests as migrations
+from fedtrain.migrations import site_folders
 from fedtrain.runs import storage
 from fedtrain.sites.messages import Payload
 
@@ -51,8 +51,11 @@ class SiteFolder:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock.acquire()
             self.audit.touch(0o600)
+            if not self.studies.exists():
+                with storage.replacing_folder(self.studies) as studies:
+                    site_folders.copy_studies(self.path, studies)
             if not self._secrets.exists():
-                sent = migrations.site_folder(self.path, self.studies)
+                sent = site_folders.digests_sent_without_key(self.audit)
                 content = {"key": secrets.token_hex(32), "digests_sent_without_key": sent}
                 storage.write_json(self._secrets, content, secret=True)
         except filelock.Timeout:

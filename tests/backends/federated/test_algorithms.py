@@ -126,13 +126,13 @@ def test_fednova(resumed, options, local, effort):
         normalised = weighted([times(1 / a, delta) for a, delta in zip(efforts, deltas)])
         return times(np.average(efforts, weights=SIZES), normalised)
 
-    assert_close(weights(resumed(fednova=True, **options)), replay(combine, **local))
+    assert_close(weights(resumed(algorithm="fednova", **options)), replay(combine, **local))
 
 
 @pytest.mark.parametrize(
     "options, formula, arguments, floats_up",
     [
-        ({"scaffold": True}, reference.scaffold, [], 2 * 18),
+        ({"algorithm": "scaffold"}, reference.scaffold, [], 2 * 18),
         ({"algorithm": "feddyn", "algorithm_args": "alpha:0.7"}, reference.feddyn, [0.7], 18),
         ({"algorithm": "qffl", "algorithm_args": {"q": 2}}, reference.q_fedavg, [2], 18 + 1),
     ],
@@ -152,7 +152,9 @@ def test_scaffold_reaches_the_optimum_that_fedavg_weighs(fit):
     owner = np.repeat([0, 1], [90, 10])
     data = (np.zeros((100, 1), np.float32), owner.astype(np.float32), owner)
     options = {**BASE, "batch_size": 0, "local_epochs": 5, "task": "regression"}
-    assert weights(fit(data=data, scaffold=True, **options))[1] == pytest.approx(0.1, abs=1e-5)
+    assert weights(fit(data=data, algorithm="scaffold", **options))[1] == pytest.approx(
+        0.1, abs=1e-5
+    )
 
 
 def krum(deltas):
@@ -256,17 +258,16 @@ def test_a_budget_is_spent_and_not_exceeded(train):
         ({"noise_multiplier": 1, "weighting": "examples", **PRIVATE}, "privacy with --weighting"),
         ({"noise_multiplier": 1, "aggregator": "krum", **PRIVATE}, "privacy with --aggregator"),
         ({"noise_multiplier": 1, "model": user_models.nested_batch_norm, **PRIVATE}, "BatchNorm"),
-        ({"scaffold": True, "fednova": True}, "--scaffold with --fednova"),
-        ({"scaffold": True, "algorithm": "qffl"}, "--scaffold with --algorithm"),
-        ({"scaffold": True, "optimizer": "momentum"}, "--scaffold is defined for"),
+        ({"algorithm": "scaffold", "optimizer": "momentum"}, "--algorithm=scaffold is defined for"),
         pinned(
-            {"scaffold": True, "tff_aggregator": "secure_sum", "engine": "auto"}, "would bypass"
+            {"algorithm": "scaffold", "tff_aggregator": "secure_sum", "engine": "auto"},
+            "would bypass",
         ),
         ({"num_workers": 2, "engine": "tff"}, "--engine=tff cannot run a cluster"),
         ({"tff_aggregator": "compression"}, "--engine=compiled cannot run --tff_aggregator"),
         pinned({"tff_aggregator": "zip", "engine": "auto"}, "must be compression"),
         ({"aggregator": "medain"}, "Did you mean 'median'"),
-        ({"fednova": True, "optimizer": "adam"}, "--fednova is defined for"),
+        ({"algorithm": "fednova", "optimizer": "adam"}, "--algorithm=fednova is defined for"),
     ],
 )
 def test_combinations_are_refused_by_name(fit, options, message, tmp_path):

@@ -84,7 +84,8 @@ def test_fedbn_keeps_each_clients_statistics_and_hides_them_from_the_algorithm(f
     x, y, owner = DATA
     options = {**BASE, "data": (x + 100 * owner[:, None], y, owner), "batch_size": 0}
     result = fit(
-        model=user_models.nested_batch_norm, local_layers="batchnorm", scaffold=True, rounds=30,
+        model=user_models.nested_batch_norm, local_layers="batchnorm",
+        algorithm="scaffold", rounds=30,
         **options,
     )  # fmt: skip
     with np.load(result.run_dir / "checkpoints/step-00000030.npz") as stored:

@@ -174,7 +174,7 @@ def test_the_initial_loss_is_computed_only_if_it_is_used():
 
 @pytest.mark.slow
 def test_states_that_spill_to_disk_give_the_same_run(fit, monkeypatch):
-    options = {"scaffold": True, **KNOWN}
+    options = {"algorithm": "scaffold", **KNOWN}
     in_memory, spilled = weights(fit(rounds=6, **options)), []
     monkeypatch.setattr(client_states, "MOST_BYTES_IN_MEMORY", 500)
     monkeypatch.setattr(client_states, "_BYTES_PER_PIECE", 500)
@@ -212,13 +212,14 @@ def test_under_privacy_a_reported_update_is_clipped_again(fit):
 @pytest.mark.namespace
 def test_auto_keeps_states_and_aggregators_on_compiled():
     requests = [
-        {"scaffold": True}, {"algorithm": "feddyn"}, {"aggregator": "median"}, {"fednova": True},
+        {"algorithm": "scaffold"}, {"algorithm": "feddyn"}, {"aggregator": "median"},
+        {"algorithm": "fednova"},
         {"local_layers": "head", "model": "mlp"},
     ]  # fmt: skip
     engines = [training.federation(**BASE, **options).engine for options in requests]
     assert engines == ["compiled", "compiled", "compiled", "tff", "compiled"]
     with pytest.raises(fedtrain.UserError, match="no place for clients' states"):
-        fedtrain.learning_process(scaffold=True, **BASE).__enter__()
+        fedtrain.learning_process(algorithm="scaffold", **BASE).__enter__()
 
 
 PRIVATE = {"noise_multiplier": 1, "update_clip_norm": 1}
