@@ -1,7 +1,7 @@
 """Finds bins of scores that are fine enough for AUC, but each hold at least k subjects in total.
 
-It starts from hundredths, and cuts only crowded bins finer. So the counts locate a score that
-stands alone to no better than a hundredth, or a 32nd of the crowded bin that it lay in.
+It starts from tenths, and cuts a bin only as much finer as it is crowded. So the counts locate a
+score that stands alone to no better than a tenth.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import numpy as np
 
 from fedtrain.tasks.rankings import Bins
 
-_FIRST_BINS, _PIECES, _MOST_REFINEMENTS = 100, 32, 4
+_FIRST_BINS, _MOST_PIECES, _MOST_REFINEMENTS = 10, 64, 4
 _TIED_PAIRS = 5e-4  # Once so few of all pairs share a crowded bin, AUC is within about 1e-3.
 
 
@@ -45,7 +45,9 @@ def _refined(edges: np.ndarray, counts: np.ndarray, min_count: int) -> np.ndarra
     if counts[is_crowded] @ (counts[is_crowded] - 1.0) <= _TIED_PAIRS * total**2:
         return edges
     ends = np.append(edges[1:], 1)[is_crowded]
-    return np.union1d(edges, np.linspace(edges[is_crowded], ends, _PIECES, endpoint=False))
+    pieces = np.minimum(4 * counts[is_crowded] // min_count, _MOST_PIECES)
+    finer = (np.linspace(*each, endpoint=False) for each in zip(edges[is_crowded], ends, pieces))
+    return np.union1d(edges, np.concatenate(list(finer)))
 
 
 def _merged(edges: np.ndarray, counts: np.ndarray, cut: float, min_count: int) -> np.ndarray:

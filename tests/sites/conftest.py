@@ -1,6 +1,14 @@
+import os
+
 import pytest
 
 from tests.sites.fleet import NAMES, Fleet
+
+
+@pytest.fixture(autouse=True)
+def _without_the_machines_proxy(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture

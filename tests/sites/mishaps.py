@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import os
 import signal
 from pathlib import Path
@@ -11,8 +12,9 @@ import numpy as np
 from fedtrain.backends.federated.remote.client import ClientLearner
 from fedtrain.runs.recorder import Recorder
 from fedtrain.sites import wire
+from fedtrain.sites.coordinator import connections
 from fedtrain.sites.coordinator.totals import Collector
-from fedtrain.sites.flower import server
+from fedtrain.sites.flower import link, server
 
 
 def mishap(function):
@@ -125,3 +127,32 @@ def coordinator_keeps_requests_in(file):
     stage = Collector._masking_stage
     Collector._masking_stage = keeping_masked_updates
     server._Admission.once_authenticated = listening
+
+
+@mishap
+def coordinator_keeps_messages_in(file):
+    """Each line has a site's name and its message, or "total" and a sum that has been opened."""
+    understood, fields = connections._understood, wire.Vector.fields
+
+    def keep(source, content):
+        def plain(value):
+            return value.tolist() if isinstance(value, np.ndarray) else vars(value)
+
+        with open(file, "a") as kept:
+            print(json.dumps([source, content], default=plain), file=kept)
+
+    def message(event):
+        keep(event.site, json.loads(event.payload.text))
+        return understood(event)
+
+    def total(vector, like):
+        found = fields(vector, like)
+        keep("total", {".".join(path): v for path, v in found.items() if path != ("values",)})
+        return found
+
+    connections._understood, wire.Vector.fields = message, total
+
+
+@mishap
+def requests_time_out_after(seconds):
+    link._REQUEST_SECONDS = seconds

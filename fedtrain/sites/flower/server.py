@@ -64,9 +64,9 @@ def _refusal(status: HTTPStatus) -> Response:
 class _Loop(asyncio.SelectorEventLoop):
     """uvicorn has no setting for how long a TLS handshake may take."""
 
-    create_server = functools.partialmethod(  # type: ignore[assignment]
-        asyncio.SelectorEventLoop.create_server, ssl_handshake_timeout=_STRANGER_SECONDS
-    )
+    async def create_server(self, *arguments: object, **keywords: object) -> asyncio.Server:
+        keywords["ssl_handshake_timeout"] = _STRANGER_SECONDS
+        return await super().create_server(*arguments, **keywords)  # type: ignore[call-overload]
 
 
 class _Connection(H11Protocol):

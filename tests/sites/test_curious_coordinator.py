@@ -1,0 +1,120 @@
+"""A coordinator looks for one patient in all that it has received, opened and stored.
+
+The patient is at south, and is the only one with a diagnosis, a dose, a ward, a label and an
+extreme score. A row with a rare label is not trained on, so that label is on a second row of theirs.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedtrain
+from tests.sites import mishaps
+from tests.sites.fleet import summary, table
+
+pytestmark = pytest.mark.slow
+
+K, DOSE = 5, 7.4321987
+WORDS = {"category": "ebola", "label": "lycanthropy"}
+COLUMNS = {"hiv": "diagnosis", "dose": "dose", "ward": "category", "label": "label"}
+COUNTS = {
+    "class_counts", "confusion_matrix", "support", "tp", "fp", "tn", "fn", "num_examples",
+    "examples", "test_examples", "rows",
+}  # fmt: skip
+
+
+def ordinary(rows, seed):
+    """The outcome is rare and hard to predict, so ordinary scores are far from the patient's."""
+    frame, rng = table(rows, seed).assign(hiv=0, dose=0.0), np.random.default_rng(seed)
+    frame["y"] = np.where(rng.random(rows) < 0.2 + (frame.age - 55) / 150, "ill", "fine")
+    frame.loc[: 2 * (seed == 0) - 1, "age"] = np.nan
+    return frame
+
+
+def leaves(value, path=()):
+    if isinstance(value, dict | list):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(each, (*path, key))
+    else:
+        yield path, value
+
+
+def tables_of_counts(value, path=()):
+    if isinstance(value, dict):
+        if value and all(type(each) is int for each in value.values()):
+            yield path, sum(value.values())
+        for key, each in value.items():
+            yield from tables_of_counts(each, (*path, key))
+
+
+def about(path):
+    return {COLUMNS[key] for key in path if key in COLUMNS}
+
+
+def recovered(source, messages, sizes, score):
+    """Returns what these messages give away. `sizes` has the numbers of rows that are known."""
+    found, numbers = set(), [(p, v) for p, v in leaves(messages) if type(v) in (int, float)]
+    found |= {what for what, word in WORDS.items() if word in json.dumps(messages)}
+    for path, value in numbers:
+        products = value * np.array([1, *sizes])
+        found |= {"dose"} if np.isclose(products, DOSE, 1e-9, 0).any() else set()
+        found |= {"score"} if np.isclose(value, score, 1e-5, 0) else set()
+        # A mean of one over the number of rows, or a small count, is that of one patient.
+        is_of_one = np.isclose(products[1:], 1, 1e-9, 0).any() or value in range(1, K)
+        found |= about(path) if is_of_one and source != "total" else set()
+    if source != "total":  # A pooled count may be small, since it is tied to no site.
+        for path, named in tables_of_counts(dict(enumerate(messages))):
+            found |= about(path) if any(0 < size - named < K for size in sizes) else set()
+    return found | ({"site"} if found and source not in ("total", "model") else set())
+
+
+def test_a_curious_coordinator_finds_nothing_of_one_patient(new_fleet):
+    fleet = new_fleet(3)
+    patient = table(1, 9).assign(age=230, hiv=1, dose=DOSE, ward=WORDS["category"], y="ill")
+    coordinator = fleet.serve(
+        mishaps.coordinator_keeps_messages_in("received"), rounds=6, validation_fraction=0
+    )
+    for seed, name in enumerate(fleet.names):
+        own = [patient.assign(age=70), patient.assign(y=WORDS["label"])] * (name == "south")
+        fleet.give(name, pd.concat([ordinary(150, seed), *own]))
+        test = pd.concat([ordinary(60, 10 + seed), *[patient] * (name == "south")])
+        test.to_csv(f"{name}-test.csv", index=False)
+        fleet.join(name, test_data=f"{name}-test.csv")
+    coordinator.ends()
+
+    model, result = fedtrain.load_model("real"), summary("real")
+    score = model.predict(patient).probability_ill[0]
+    others = model.predict(pd.concat(ordinary(60, 10 + seed) for seed in range(3))).probability_ill
+    assert score > others.max() + 0.2
+
+    received = [json.loads(line) for line in Path("received").read_text().splitlines()]
+    stored = [json.loads(path.read_text()) for path in Path("real").rglob("*.json")]
+    stored += [json.loads(line) for line in Path("real/metrics.jsonl").read_text().splitlines()]
+    sizes = [
+        n for site in (*result["sites"].values(), result["data"]) for n in site["rows"].values()
+    ]
+    by_source = {source: [m for s, m in received if s == source] for source, _ in received}
+    by_source["model"] = stored
+    found = {source: recovered(source, each, sizes, score) for source, each in by_source.items()}
+    assert found == dict.fromkeys([*fleet.names, "total", "model"], set())
+
+    # The classes in a bin of scores are those of k patients or more, and so is what is left of them
+    # once the confusion matrix is taken away.
+    [test] = [total for total in by_source["total"] if "sums.confusion" in total]
+    by_bin = np.sum(test["sums.ranking.rows"], axis=1)
+    assert by_bin.min() >= K and by_bin.sum() == 181
+
+    counts = [v for path, v in leaves(stored) if COUNTS & set(path) and type(v) is int]
+    counts += list(pd.read_csv("real/clients.csv").test_examples)
+    counts += [
+        round(c["missing"] * result["data"]["rows"]["train"]) for c in result["data"]["columns"]
+    ]
+    assert len(counts) > 20 and [count for count in counts if 0 < count < K] == []
+    assert None in np.ravel(result["test"]["confusion_matrix"])
+    everything = b"".join(path.read_bytes() for path in Path("real").rglob("*") if path.is_file())
+    assert [
+        w for w in WORDS.values() if w.encode() in everything + coordinator.output.encode()
+    ] == []
