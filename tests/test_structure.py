@@ -147,3 +147,14 @@ def test_the_migrations_override_just_the_functions_that_are_marked_for_it():
     with reading.for_run({"format_version": 1, "data": ""}):
         overridden = [name.rpartition(".")[2] for name in overrides.active()]
     assert sorted([*overridden, "_without_signed_zeros"]) == marked
+
+
+def test_only_tasks_and_the_lists_of_choices_name_a_task():
+    naming = re.compile(
+        r'"(classification|regression|multilabel|next_token)"'
+        r"|(import|isinstance).*\b(Classification|Regression|Multilabel|NextToken)\b"
+    )
+    sources = [p for p in (ROOT / "fedtrain").rglob("*.*") if p.suffix in (".py", ".html")]
+    found = {p.name for p in sources if p.parent.name != "tasks" and naming.search(p.read_text())}
+    # The options list the choices of --task, and the native step those that it supports.
+    assert found == {"common.py", "scopes.py", "dense_sgd.py"}

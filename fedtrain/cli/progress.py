@@ -36,7 +36,7 @@ def _describe(data: dict[str, Any]) -> str:
         sizes = [(name, "few" if n is None else f"{n:,}") for name, n in counts[:_MOST_SHOWN]]
         classes = ", ".join(f"{printable(name)} ({size})" for name, size in sizes)
         more = ", ..." if len(counts) > _MOST_SHOWN else ""
-        kind = "labels" if data["task"] == "multilabel" else "classes"
+        kind = "labels" if TASKS[data["task"]].label_kind == "marks" else "classes"
         lines.append(f"Task: {data['task']}, {len(counts)} {kind}: {classes}{more}")
     else:
         lines.append(f"Task: {data['task']}.")

@@ -12,7 +12,7 @@ import types
 import typing
 from typing import Any
 
-from fedtrain.config import combinations
+from fedtrain.config import combinations, scopes
 from fedtrain.config.central import CentralSettings, ClusterSettings
 from fedtrain.config.common import (
     DataSettings,
@@ -109,6 +109,10 @@ class Config(
         return self.backend == "fedprox"
 
     @property
+    def continues_text(self) -> bool:
+        return scopes.continues_text(self)
+
+    @property
     def validation_share(self) -> float:
         """The share of --data that is split off for validation."""
         return self.validation_fraction if self.validation_data is None else 0.0
@@ -172,7 +176,7 @@ class Config(
         """Recurrent and attention layers hardly learn at the rates that suit a linear model."""
         optimizer = self.optimizer or ("sgd" if self.federated else "adam")
         rates = {"sgd": 0.05 if self.window else 1.0, "momentum": 0.1, "adam": 0.003}
-        recurrent = (256,) if self.task == "next_token" else (64,)
+        recurrent = (256,) if self.continues_text else (64,)
         return self.with_defaults(
             optimizer=optimizer,
             learning_rate=rates.get(optimizer),

@@ -50,11 +50,10 @@ def _of_splits(config: Config) -> Iterator[str]:
 
 
 def _of_sequences(config: Config) -> Iterator[str]:
-    predicts_tokens = config.task == "next_token"
     if config.text_encoder and (config.window or config.model in SEQUENCE_MODELS):
         other = "--window" if config.window else f"--model={config.model}"
         yield f"--text_encoder makes one vector of a text, which {other} cannot take; remove one."
-    if not predicts_tokens:
+    if not config.continues_text:
         return
     for name in ("label", "label_map", "window", "calendar", "categorical_columns", "text_encoder"):
         if getattr(config, name):

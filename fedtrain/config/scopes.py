@@ -23,6 +23,11 @@ def when(name: str, *values: str) -> Scope:
     return Scope(f"--{name}={'|'.join(values)}", holds)
 
 
+def continues_text(config: object) -> bool:
+    """Whether --task makes each text its own label. The options are checked before tasks load."""
+    return getattr(config, "task") == "next_token"  # noqa: B009
+
+
 def unless(name: str) -> Scope:
     return Scope(f"runs without --{name}", lambda config: getattr(config, name) is None)
 
@@ -36,7 +41,7 @@ SYNTHETIC = when("data", "synthetic")
 HIDDEN_LAYERS = when("model", "mlp", "wide_deep", "cnn", *SEQUENCE_MODELS)
 TOKENS = Scope(
     f"runs with --tokens, --task=next_token or --model={'|'.join(SEQUENCE_MODELS)}",
-    lambda c: bool(c.tokens) or c.task == "next_token" or c.model in SEQUENCE_MODELS,
+    lambda c: bool(c.tokens) or continues_text(c) or c.model in SEQUENCE_MODELS,
 )
 
 

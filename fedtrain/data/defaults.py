@@ -49,9 +49,9 @@ def continuing(config: Config, earlier: Schema) -> Config:
             f"--time_column={flag_text(had['time_column'])} again."
         )
     implied = {name: had[name] for name in _INHERITED if name in had}
-    if had["task"] == "next_token" and config.label is None:
-        implied |= {"task": "next_token", "text_columns": tuple(had["text_columns"])}
-    elif config.task != "next_token":
+    if earlier.task.continues_text and config.label is None:
+        implied |= {"task": earlier.task.name, "text_columns": tuple(had["text_columns"])}
+    elif not config.continues_text:
         implied["label"] = had["label"]
     return _filled(config, implied)
 
@@ -62,16 +62,17 @@ def after_reading(config: Config, source: Examples | Table, earlier: Schema | No
     implied = dict(source.defaults)
     if source.absent_is_zero:
         implied["label"] = libsvm.LABEL
-    if config.task == "next_token":
+    if config.continues_text:
         implied.pop("label", None)
-    if earlier and not earlier.tokenizer and "next_token" in (config.task, implied.get("task")):
+    config = _filled(config, implied)
+    if earlier and not earlier.tokenizer and config.continues_text:
         raise UserError("The --warm_start run did not read tokens, which --task=next_token needs.")
-    return for_a_table(_filled(config, implied))
+    return for_a_table(config)
 
 
 def for_a_table(config: Config) -> Config:
     """A sequence model reads a table's text as tokens, unless it forecasts."""
-    if config.task == "next_token":
+    if config.continues_text:
         config = config.with_defaults(tokens="chars")
     elif config.model in SEQUENCE_MODELS:
         config = config.with_defaults(tokens="words")
@@ -82,7 +83,9 @@ def for_a_table(config: Config) -> Config:
             f"--model={config.model} cannot read tokens; use {', '.join(SEQUENCE_MODELS)} or your "
             "own."
         )
-    return config.with_defaults(sequence_length=texts.default_length(config.tokens, config.task))
+    return config.with_defaults(
+        sequence_length=texts.default_length(config.tokens, config.continues_text)
+    )
 
 
 def after_typing(config: Config, examples: Examples, task: str, has_test_set: bool) -> Config:

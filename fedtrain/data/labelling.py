@@ -31,7 +31,7 @@ def labelled(examples: Examples, settings: Reading, step: float | None = None) -
     else:
         if examples.times is not None and settings.time_column:
             examples = examples.take(windows.rows_with_a_time(examples))
-        if settings.task == "next_token":
+        if settings.continues_text:
             result = Labelled(texts.in_pieces(examples), settings.task)
         else:
             result = Labelled(*read_labels(examples, settings))

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
+from fedtrain import tasks
 from fedtrain.config.options import as_mapping
 from fedtrain.data import limits, spill
 from fedtrain.data.examples import Examples, Table
@@ -18,7 +19,7 @@ from fedtrain.data.tables import cells
 from fedtrain.data.tables.columns import ColumnReader, column_reader
 from fedtrain.errors import UserError, listing
 from fedtrain.system.refusals import refuse_in_a_new_run
-from fedtrain.tasks.base import Labels
+from fedtrain.tasks.base import LabelKind, Labels
 from fedtrain.tasks.classification import class_keys
 
 log = logging.getLogger(__name__)
@@ -38,8 +39,9 @@ def with_typed_labels(
     """
     if examples.labels is None:
         raise UserError("The data has no labels; name their column with --label, or store `y`.")
-    labels, task = _typed_labels(examples, settings, are_classes or _are_classes)
-    are_several = isinstance(examples.labels, pd.DataFrame) and task != "classification"
+    labels, kind = _typed_labels(examples, settings, are_classes or _are_classes)
+    task = tasks.USUAL[kind] if settings.task == "auto" else settings.task
+    are_several = isinstance(examples.labels, pd.DataFrame) and kind != "class"
     names = tuple(examples.labels.columns) if are_several else ()
     return dataclasses.replace(examples, labels=labels, label_names=names), task
 
@@ -65,19 +67,21 @@ def read_labels(examples: Examples, settings: Reading) -> tuple[Examples, str]:
     return examples, task
 
 
-def _typed_labels(examples: Examples, settings: Reading, are_classes: Guess) -> tuple[Labels, str]:
-    labels, task = examples.labels, settings.task
+def _typed_labels(
+    examples: Examples, settings: Reading, are_classes: Guess
+) -> tuple[Labels, LabelKind]:
+    labels, wanted = examples.labels, tasks.label_kind(settings.task)
     if isinstance(labels, pd.DataFrame):
         return _several(examples, settings)
-    if task == "multilabel":
+    if wanted == "marks":
         if not isinstance(labels, np.ndarray):
             raise UserError("--task=multilabel needs several label columns, as in --label=a,b,c.")
         if labels.dtype.kind not in "biuf" or not _are_binary(labels.astype(np.float64)).all():
             raise UserError("--task=multilabel needs a y of zeros and ones.")
-        return labels.astype(np.float64), task
+        return labels.astype(np.float64), wanted
     if isinstance(labels, np.ndarray):
-        if not _are_one_hot(labels, task):
-            return labels.astype(np.float64), "regression"
+        if not _are_one_hot(labels, wanted):
+            return labels.astype(np.float64), "numbers"
         labels = pd.Series(labels.argmax(axis=1), dtype="category")
 
     name = settings.label or "y"
@@ -90,21 +94,21 @@ def _typed_labels(examples: Examples, settings: Reading, are_classes: Guess) -> 
     table = Table(pd.DataFrame({name: labels}, copy=False), examples.locate)
     reader = column_reader(table, settings)
     own = reader.formats([name])[name]
-    if task == "regression" or (task == "auto" and own.kind == "number"):
+    if wanted == "numbers" or (wanted is None and own.kind == "number"):
         # Training, or the label's neighbours, may have shown how its numbers are spelled.
         numbers = reader.numbers(name, spelled if spelled.kind == "number" else own)
         if (
-            task == "regression"
+            wanted == "numbers"
             or settings.window
             or not are_classes(numbers[~np.isnan(numbers)], own)
         ):
-            return numbers[:, None], "regression"
-    return pd.Series(reader.cells(name).texts(), copy=False), "classification"
+            return numbers[:, None], "numbers"
+    return pd.Series(reader.cells(name).texts(), copy=False), "class"
 
 
-def _several(examples: Examples, settings: Reading) -> tuple[Labels, str]:
+def _several(examples: Examples, settings: Reading) -> tuple[Labels, LabelKind]:
     """The label columns of a table. Each holds numbers, or such words as yes and no."""
-    spelled, task = examples.label_format or ColumnFormat(""), settings.task
+    spelled, wanted = examples.label_format or ColumnFormat(""), tasks.label_kind(settings.task)
     settings = dataclasses.replace(
         settings, missing_values=spelled.missing_values or settings.missing_values
     )
@@ -127,40 +131,40 @@ def _several(examples: Examples, settings: Reading) -> tuple[Labels, str]:
         columns.append(as_numbers(pd.Series(reader.read(name, own)), kind))
     labels = np.stack(columns, axis=1)
     are_binary = _are_binary(labels)
-    if task == "regression" or (task == "auto" and not are_binary.all()):
-        return labels, "regression"
+    if wanted == "numbers" or (wanted is None and not are_binary.all()):
+        return labels, "numbers"
     if not are_binary.all():
         name = frame.columns[are_binary.argmin()]
         raise UserError(
-            f"--task={task} needs zeros and ones in each label, but {name!r} has others."
+            f"--task={settings.task} needs zeros and ones in each label, but {name!r} has others."
         )
-    if task != "classification":
-        return labels, "multilabel"
+    if wanted != "class":
+        return labels, "marks"
     if (labels.sum(axis=1)[~lacks_label(labels)] != 1).any():
         raise UserError("A label with several columns must be one-hot to be classified.")
     classes = np.where(lacks_label(labels), "", frame.columns[labels.argmax(axis=1)])
-    return pd.Series(classes, dtype=object).astype("category"), task
+    return pd.Series(classes, dtype=object).astype("category"), wanted
 
 
 def _are_binary(labels: np.ndarray) -> np.ndarray:
     return (np.isin(labels, (0, 1)) | np.isnan(labels)).all(axis=0)
 
 
-def _are_one_hot(labels: np.ndarray, task: str) -> bool:
+def _are_one_hot(labels: np.ndarray, wanted: LabelKind | None) -> bool:
     if labels.dtype.kind not in "biuf" or np.isinf(labels).any():
         raise UserError("A label with several columns must hold finite numbers.")
     are_binary = np.isin(labels, (0, 1)).all()
     one_hot = bool(are_binary and (labels.sum(axis=1) == 1).all())
-    if task == "classification" and not one_hot:
+    if wanted == "class" and not one_hot:
         raise UserError("A label with several columns must be one-hot to be classified.")
     are_shares = (labels >= 0).all() and np.allclose(labels.sum(axis=1), 1)
-    if task == "auto" and not one_hot and (are_binary or are_shares):
+    if wanted is None and not one_hot and (are_binary or are_shares):
         choices = "--task=multilabel or " * bool(are_binary) + "--task=regression"
         refuse_in_a_new_run(
             f"Not every row of y holds a single 1, so its {labels.shape[1]} columns are no "
             f"classes; correct it, or set {choices}."
         )
-    return one_hot and task != "regression"
+    return one_hot and wanted != "numbers"
 
 
 def _are_classes(numbers: np.ndarray, known: ColumnFormat) -> bool:

@@ -68,7 +68,7 @@ def as_the_model_takes(formats: Formats, time_formats: Formats, settings: Readin
 def fit_to_train_on(source: Examples | Table, settings: Reading) -> Examples | Table:
     """Holds the data against the flags. Returns arrays, or a table that is yet to be typed."""
     if isinstance(source, Examples):
-        if settings.task == "next_token":
+        if settings.continues_text:
             raise UserError("--task=next_token needs a table with a column of text, not arrays.")
         others = (*_CELL_OPTIONS, *_SEQUENCE_OPTIONS, "text_encoder", "separator")
         _refuse_for_arrays((*_TABLE_OPTIONS, *others), settings)
@@ -80,9 +80,9 @@ def fit_to_train_on(source: Examples | Table, settings: Reading) -> Examples | T
     if not len(source):
         raise UserError("The data has a header but no rows; check --data.")
     columns = source.frame.columns
-    if settings.task == "next_token" and len(settings.text_columns) != 1:
+    if settings.continues_text and len(settings.text_columns) != 1:
         raise UserError(f"--task=next_token needs one of {listing(columns)} as --text_columns.")
-    if settings.label is None and settings.task != "next_token":
+    if settings.label is None and not settings.continues_text:
         raise UserError(f"Set --label to the column to predict: {listing(columns)}.")
     roles = {name: _as_tuple(getattr(settings, name)) for name in _TABLE_OPTIONS}
     roles["label"] = settings.labels_among(columns)
@@ -124,7 +124,7 @@ def _with_weights_and_times(manifest: Examples, table: Table, settings: Reading)
 
 def feature_names(table: Table, settings: Reading) -> list[str]:
     """A forecast's window holds its labels too, but not its time."""
-    if settings.task == "next_token":
+    if settings.continues_text:
         return list(settings.text_columns)
     labels = settings.labels_among(table.frame.columns)
     roles = {settings.client_column, settings.subject_column, settings.weight_column}
@@ -181,11 +181,11 @@ def from_table(
     """Types the features and the time. The labels stay as they are spelt."""
     columns, found = {}, None
     for name, known in given(formats).items():
-        keeps_ends = settings.task == "next_token"
+        keeps_ends = settings.continues_text
         columns[name] = (
             texts.with_their_ends(table, name) if keeps_ends else reader.read(name, known)
         )
-    if settings.task != "next_token" and not settings.window:
+    if not settings.continues_text and not settings.window:
         suspicions.warn_of_empty_rows(pd.DataFrame(columns, copy=False), table)
     if time_formats:
         found = times.read(reader, time_formats, table.locate)
@@ -251,7 +251,7 @@ def remembered(settings: Reading) -> dict[str, Any]:
     if settings.window:
         more += ("time_column", "window", "ahead", *["partition"] * (settings.partition == "files"))
     if settings.tokens:
-        more += ("tokens", "sequence_length", *["text_columns"] * (settings.task == "next_token"))
+        more += ("tokens", "sequence_length", *["text_columns"] * settings.continues_text)
     return {name: getattr(settings, name) for name in (*_READING_OPTIONS, *more)}
 
 
@@ -320,7 +320,7 @@ def _like_training_table(
     needs_time = schema.window or {known.source for known in features.values()} - {"", *trained}
     time_columns = tuple(schema.time_formats) if needs_time else settings.time_column * trains
     require(table, time_columns, "the time")
-    if labelled and settings.label is None and settings.task != "next_token":
+    if labelled and settings.label is None and not settings.continues_text:
         raise UserError("Set --label to the column that holds the labels.")
     labels = settings.labels_among(table.frame.columns) if labelled else ()
     require(table, labels, "the label")

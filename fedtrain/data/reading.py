@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from fedtrain import tasks
 from fedtrain.config.options import names
 
 
@@ -69,6 +70,11 @@ class Reading:
     expected_columns: tuple[str, ...] = ()
     usual_separator: str | None = None
     is_large: bool = False
+
+    @property
+    def continues_text(self) -> bool:
+        """Whether each text is its own label, so that no column holds one."""
+        return tasks.label_kind(self.task) == "text"
 
     @property
     def wanted_columns(self) -> tuple[str, ...]:

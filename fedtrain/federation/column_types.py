@@ -26,7 +26,7 @@ from fedtrain.data.tables.columns import ColumnReader
 from fedtrain.errors import UserError, listing
 from fedtrain.federation.base import Conflict, DataTypes, Party, Question
 from fedtrain.federation.client import Client
-from fedtrain.tasks import TASKS, Classification, Regression
+from fedtrain.tasks import TASKS, USUAL
 from fedtrain.tasks.base import LabelProfile
 from fedtrain.tasks.classification import class_keys
 
@@ -283,7 +283,7 @@ def _label_types(
     each, subject = list(by_client.values()), f"The label {config.label or 'y'!r}"
     widths = {name: f"{own.label_width or 1} column(s)" for name, own in by_client.items()}
     Conflict.check(f"{subject} has", widths)
-    numeric = DataTypes({}, Regression.name, (), each[0].label_width or 1, each[0].label_names)
+    numeric = DataTypes({}, USUAL["numbers"], (), each[0].label_width or 1, each[0].label_names)
     if len({own.task for own in each}) == 1 and TASKS[each[0].task].label_kind != "class":
         return dataclasses.replace(numeric, task=each[0].task, label_width=each[0].label_width)
     if config.task == "auto":
@@ -311,7 +311,7 @@ def _label_types(
             f"The sites name fewer than two classes of the label ({listing(named) or 'none'}). A "
             "class needs --min_count subjects at one site; check --label and --task."
         )
-    return DataTypes({}, Classification.name, tuple(named))
+    return DataTypes({}, each[0].task, tuple(named))
 
 
 def _are_numbers(names: list[str]) -> bool:

@@ -13,6 +13,7 @@ from typing import Annotated
 import numpy as np
 import pandas as pd
 
+from fedtrain import tasks
 from fedtrain.answers import Counts, Sums, Values
 from fedtrain.data import defaults, limits
 from fedtrain.data.profile import SCALAR_KINDS, ColumnProfile, Profile
@@ -20,7 +21,7 @@ from fedtrain.data.reading import ColumnFormat
 from fedtrain.data.tables import sentences
 from fedtrain.federation.base import DataTypes, Federation, Party, Question
 from fedtrain.federation.client import Client
-from fedtrain.tasks import TASKS, Classification, small_counts, tokens
+from fedtrain.tasks import TASKS, small_counts, tokens
 from fedtrain.tasks.base import LabelProfile
 from fedtrain.tasks.moments import Moments
 
@@ -168,7 +169,7 @@ class ColumnSums(Question[TrainingSums]):
         filled = np.array([profile.rows - column.missing for column in columns.values()], int)
         subjects = [_subjects_with_value(client, name) for name in columns if client.has_subjects]
         characters = [(column.characters, column.unspaced) for column in columns.values()]
-        counts = Classification.of(self.classes).class_counts if self.classes else None
+        counts = tasks.of_classes(self.classes).class_counts if self.classes else None
         return TrainingSums(
             subjects=np.array(client.count_subjects()),
             subjects_with_value=np.array(subjects or filled, int),
@@ -222,7 +223,7 @@ def pooled_profile(federation: Federation, types: DataTypes, columns: tuple[str,
         name: tuple(each)[: limits.VOCABULARY + 1] for name, each in common.categories.items()
     }
     values |= {name: tuple(each) for name, each in common.tokens.items()}
-    classes = tuple(map(str, Classification.of(types.classes).classes)) if types.classes else ()
+    classes = tuple(map(str, tasks.of_classes(types.classes).classes)) if types.classes else ()
     question = ColumnSums(
         {name: values.get(name, ()) for name in columns},
         {role: tuple(names) for role, names in common.varying.items()},

@@ -13,7 +13,6 @@ from fedtrain.data.schema import Schema
 from fedtrain.data.tables.encoding import label_inputs
 from fedtrain.errors import UserError
 from fedtrain.models.builtin import LayerSettings
-from fedtrain.tasks import NextToken
 
 layers = tf.keras.layers
 
@@ -32,7 +31,7 @@ def build(kind: str, schema: Schema, outputs: int, settings: LayerSettings) -> t
         x = layers.Reshape((schema.input_shape[0], int(np.prod(schema.input_shape[1:]))))(x)
 
     x = _attention_blocks(x, settings) if kind == "transformer" else _recurrent(kind, x, settings)
-    if schema.tokenizer and not isinstance(schema.task, NextToken):
+    if schema.tokenizer and not schema.task.continues_text:
         is_real = layers.Reshape((*schema.input_shape, 1))(layers.ReLU(max_value=1.0)(inputs))
         x = layers.GlobalMaxPooling1D()(layers.Multiply()([layers.ReLU()(x), is_real]))
     elif not schema.tokenizer:
@@ -91,7 +90,7 @@ def starting_from_the_last_value(model: tf.keras.Model, schema: Schema) -> tf.ke
     assert schema.window is not None
     places, output = label_inputs(schema), model.get_layer("output")
     names = schema.task.label_names or tuple(places)
-    if schema.task.name != "regression" or not places or not set(names) <= set(places):
+    if schema.task.label_kind != "numbers" or not places or not set(names) <= set(places):
         return model
     persistence = np.zeros((schema.input_shape[1], output.units), np.float32)
     for target, (name, share) in enumerate(zip(names, schema.window.persistence)):

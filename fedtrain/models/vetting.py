@@ -14,7 +14,6 @@ from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
 from fedtrain.models import ModelSettings, agreement, cause_of, inspection
 from fedtrain.runs.crossing import Probe
-from fedtrain.tasks import NextToken
 from fedtrain.tasks.losses import Loss
 
 _RANDOM_INPUTS = 8
@@ -88,7 +87,7 @@ def _vetted(model: tf.keras.Model, schema: Schema, x: np.ndarray, more: Iterable
 def _lapses_of_outputs(model: tf.keras.Model, schema: Schema, x: np.ndarray) -> Iterator[str]:
     if schema.task.gives_logits and inspection.gives_probabilities(model, x):
         yield "--model must give logits; remove the last layer's softmax or sigmoid."
-    if isinstance(schema.task, NextToken) and inspection.looks_ahead(model, schema):
+    if schema.task.continues_text and inspection.looks_ahead(model, schema):
         yield (
             "The outputs of --model depend on later tokens, which are its labels; use one-way "
             'layers, padding="causal" and use_causal_mask=True.'

@@ -14,7 +14,7 @@ from fedtrain.reports.drawing import Chart
 from fedtrain.reports.findings import Findings
 from fedtrain.reports.names import client_columns, in_words
 from fedtrain.runs.callbacks import Record
-from fedtrain.tasks import Multilabel, NextToken, Task
+from fedtrain.tasks import Task
 
 _MOST_CLIENTS, _MOST_BARS = 100, 24
 
@@ -82,14 +82,14 @@ def _client_bars(canvas: Canvas, clients: pd.DataFrame, models: dict[str, str], 
 def _label_mix(canvas: Canvas, data: Dataset) -> None:
     """Draws each client's examples, stacked by class or by fifth of a regression's labels."""
     task = data.schema.task
-    if data.clients is None or isinstance(task, NextToken):
+    if data.clients is None or task.continues_text:
         return
-    counted = "training labels" if isinstance(task, Multilabel) else "training examples"
+    counted = "training labels" if task.label_kind == "marks" else "training examples"
     axes = canvas.new("Label mix per client", "client", counted)
     shown = min(len(data.clients), _MOST_CLIENTS)
     labels = [data.y[data.clients[k]] for k in range(shown)]
     names = [literal(name) for name in task.classes] or [f"fifth {k}" for k in range(1, 6)]
-    if isinstance(task, Multilabel):
+    if task.label_kind == "marks":
         counts = np.array([y.sum(axis=0) for y in labels])
     else:
         if not task.classes:

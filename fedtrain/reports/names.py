@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fedtrain.tasks import TASKS
 from fedtrain.tasks.metrics import Metrics
 
 _WORDS = {
@@ -19,8 +20,7 @@ _WORDS = {
     "r2": "R²",
     "std": "standard deviation",
     "support": "examples",
-    "next_token": "next-token prediction",
-    "multilabel": "multi-label classification",
+    **{name: task.title for name, task in TASKS.items()},
     "train_seconds": "seconds of training",
 }
 # These are the models that a client can be tested with, in the order in which they are shown.

@@ -11,7 +11,7 @@ from fedtrain.data.tables import times
 from fedtrain.reports.canvas import Canvas, literal
 from fedtrain.reports.findings import Findings, Rows
 from fedtrain.serving import importance
-from fedtrain.tasks import Regression, Task
+from fedtrain.tasks import Task
 from fedtrain.tasks.rankings import Levels, Ranking
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def draw(canvas: Canvas, findings: Findings) -> None:
         axes.imshow(np.array(findings.test["confusion_matrix"], float), "Blues")
     if rows is None:
         return
-    if isinstance(task, Regression):
+    if task.label_kind == "numbers":
         if rows.data.schema.window:
             _forecast(canvas, task, rows)
         truth, guess = (task.unscaled(v[:_MOST_POINTS])[:, 0] for v in (rows.labels, rows.outputs))
@@ -47,8 +47,8 @@ def _diagonal(axes: Axes) -> None:
     axes.plot([0, 1], [0, 1], ":", color="grey", linewidth=0.8)
 
 
-def _of_first(task: Regression) -> str:
-    return f" of{literal(task.names[0], 30)}" if task.names else ""
+def _of_first(task: Task) -> str:
+    return f" of{literal(task.label_names[0], 30)}" if task.label_names else ""
 
 
 def _ranking_curves(canvas: Canvas, task: Task, ranking: Ranking, findings: Findings) -> None:
@@ -99,7 +99,7 @@ def _calibration(canvas: Canvas, task: Task, bins: np.ndarray) -> None:
     axes.scatter(expected / rows, hits / rows, 6 + 200 * rows / rows.sum())
 
 
-def _forecast(canvas: Canvas, task: Regression, rows: Rows) -> None:
+def _forecast(canvas: Canvas, task: Task, rows: Rows) -> None:
     """Draws the latest test forecasts of the client that has the most, in order of time."""
     data, examples, last_y = rows.data, rows.data.test_examples, rows.data.test_last_y
     assert examples.times is not None and last_y is not None and data.schema.window

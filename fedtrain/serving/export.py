@@ -28,7 +28,6 @@ from fedtrain.serving.exported import (
 )
 from fedtrain.serving.inputs import Tensors
 from fedtrain.system import paths
-from fedtrain.tasks.next_token import NextToken, after_the_end
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,8 +86,8 @@ def write_export(folder: Path, servable: Servable, schema: Schema, notes: Notes)
         if sequences:
             raw = {ARRAY_KEY: tf.reshape(sequences.stored(raw), [-1, *schema.stored_shape])}
         outputs = servable.logits(raw)
-        if isinstance(schema.task, NextToken):
-            outputs = after_the_end(raw[ARRAY_KEY], outputs)
+        if schema.task.continues_text:
+            outputs = schema.task.for_prediction(raw[ARRAY_KEY], outputs)
         return schema.task.exported_outputs(outputs)
 
     @tf.function(autograph=False)
@@ -111,7 +110,7 @@ def write_export(folder: Path, servable: Servable, schema: Schema, notes: Notes)
     if any(column.kind == "number" and column.origin for column in schema.columns):
         precise = inputs.input_specs(schema, tf.float64)
         signatures[PRECISE_SIGNATURE] = from_columns.get_concrete_function(precise)
-    if isinstance(schema.task, NextToken):
+    if schema.task.continues_text:
         signatures[TOKENS_SIGNATURE] = from_tokens.get_concrete_function(raw_specs(schema))
     with storage.replacing_folder(folder) as partial:
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)

@@ -15,7 +15,6 @@ from fedtrain.data.tables.encoding import column_specs, raw_specs
 from fedtrain.data.tables.texts import END_MARK
 from fedtrain.serving.composition import composed
 from fedtrain.system.overrides import overridable
-from fedtrain.tasks import NextToken
 
 Tensors = dict[str, tf.Tensor]
 
@@ -47,7 +46,7 @@ def raw_columns(schema: Schema, given: Tensors) -> Tensors:
         return {ARRAY_KEY: _finite(given[ARRAY_KEY], ARRAY_KEY)}
     if schema.window:
         given = {key: tf.reshape(values, [-1]) for key, values in given.items()}
-    if isinstance(schema.task, NextToken):
+    if schema.task.continues_text:
         [(key, texts)] = given.items()
         marked = _normalised(texts + END_MARK)
         lengths = tf.strings.length(marked) - len(END_MARK)

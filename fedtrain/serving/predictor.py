@@ -27,7 +27,7 @@ from fedtrain.serving import exported
 from fedtrain.serving.batches import in_batches
 from fedtrain.serving.requests import Request, as_table
 from fedtrain.system import paths
-from fedtrain.tasks import NextToken, metrics
+from fedtrain.tasks import metrics
 from fedtrain.tasks.base import ClassName, NamedArrays
 from fedtrain.tasks.scoring import Scoring, ScoringSettings
 
@@ -97,7 +97,7 @@ class ExportedModel:
 
         schema, request = self.schema, self._request(data, reading)
         stored = request.examples.features
-        if isinstance(schema.task, NextToken) and schema.tokenizer:
+        if schema.task.continues_text and schema.tokenizer:
             stored = schema.tokenizer.sequences(stored.iloc[:, 0], last=True)
         elif schema.is_table:
             stored = Encoder(schema).store(loading.raw_inputs(stored, schema))
@@ -155,7 +155,7 @@ class ExportedModel:
         schema = self.schema
 
         def run(batch: np.ndarray) -> ArrayLike:
-            if not (isinstance(schema.task, NextToken) and schema.tokenizer):
+            if not (schema.task.continues_text and schema.tokenizer):
                 return self.serve(self.inputs(examples, batch))["logits"]
             sequences = schema.tokenizer.sequences(examples.labels.take(batch))
             return self.serve({ARRAY_KEY: sequences}, exported.TOKENS_SIGNATURE)["logits"]

@@ -18,7 +18,6 @@ from fedtrain.serving import inputs
 from fedtrain.serving.predictor import ExportedModel
 from fedtrain.tasks import tokens
 from fedtrain.tasks.base import NamedArrays
-from fedtrain.tasks.next_token import NextToken, after_the_end
 
 TOLERANCE = 1e-5
 _ROWS = 32
@@ -67,7 +66,7 @@ class Reference(NamedTuple):
 def outputs_of(schema: Schema, model: tf.keras.Model, x: tf.Tensor) -> dict[str, tf.Tensor]:
     """Computes the SavedModel's numeric outputs with the Keras model, from an encoded input."""
     logits = layers.call_for_export(model, x, FixedDraws())
-    logits = after_the_end(x, logits) if isinstance(schema.task, NextToken) else logits
+    logits = schema.task.for_prediction(x, logits)
     outputs = schema.task.exported_outputs(logits)
     return {name: values for name, values in outputs.items() if values.dtype != tf.string}
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fedtrain.tasks.base import Task
+from fedtrain.tasks.base import LabelKind, Task
 from fedtrain.tasks.classification import Classification
 from fedtrain.tasks.multilabel import Multilabel
 from fedtrain.tasks.next_token import NextToken
@@ -14,6 +14,18 @@ from fedtrain.tasks.regression import Regression
 
 _KINDS: tuple[type[Task], ...] = (Classification, Regression, Multilabel, NextToken)
 TASKS = {kind.name: kind for kind in _KINDS}
+# This has the task that --task=auto takes for each kind of label: the first that has that kind.
+USUAL = {kind.label_kind: kind.name for kind in reversed(_KINDS)}
+
+
+def label_kind(name: str) -> LabelKind | None:
+    """Returns the kind of label that a choice of --task asks for, or None for auto."""
+    return TASKS[name].label_kind if name in TASKS else None
+
+
+def of_classes(names: Iterable[str]) -> Task:
+    """Returns a task that encodes and counts these classes, before the run's own is fitted."""
+    return Classification.of(names)
 
 
 def to_dict(task: Task) -> dict[str, object]:

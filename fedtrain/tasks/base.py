@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 # Classes and texts are a categorical Series. Numeric targets and the marks of several labels are a
 # (rows, outputs) float64 array.
 Labels: TypeAlias = pd.Series | np.ndarray
+# A typed label is a class, some numbers, some zeros and ones, or the text that the model reads.
+LabelKind = Literal["class", "numbers", "marks", "text"]
 ClassName = str | int | float | bool
 NamedArrays = dict[str, np.ndarray]
 
@@ -123,14 +125,15 @@ class Task(abc.ABC):
     row for each example.
 
     Attributes:
-      label_kind: what a typed label is: a class, numbers, zeros and ones, or a text.
+      title: what a report calls it.
       headline: the metric that is shown for each validation and each client.
       gives_logits: whether the outputs become probabilities.
       has_unbounded_gradients: whether the loss's gradient by the outputs can grow without limit.
     """
 
     name: ClassVar[str]
-    label_kind: ClassVar[Literal["class", "numbers", "marks", "text"]]
+    title: ClassVar[str]
+    label_kind: ClassVar[LabelKind]
     headline: ClassVar[str]
     higher_is_better: ClassVar[bool]
     gives_logits: ClassVar[bool] = True
@@ -148,6 +151,19 @@ class Task(abc.ABC):
         if spelling:
             raise self._needs_classes("--positive_class")
         return self
+
+    @property
+    def continues_text(self) -> bool:
+        """Whether the model gives outputs at each position of a text, for the token after it."""
+        return self.label_kind == "text"
+
+    def for_prediction(self, inputs: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        """Returns those of the model's outputs from which each example's prediction is made."""
+        return outputs
+
+    def unscaled(self, values: np.ndarray) -> np.ndarray:
+        """Returns encoded numeric labels, or outputs, in the label's own units."""
+        return values
 
     def reading(self, tokenizer: Tokenizer | None) -> Self:
         """Takes the tokenizer of the model's input, for a task whose labels are tokens too."""

@@ -40,6 +40,7 @@ class Classification(Task):
     """An encoded label is its class's index. One that training never saw lies past the last."""
 
     name = "classification"
+    title = "classification"
     label_kind = "class"
     headline = "accuracy"
     higher_is_better = True

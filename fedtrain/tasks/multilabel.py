@@ -35,6 +35,7 @@ class Multilabel(Task):
     """Its `classes` are the labels' names, and an encoded label is a row of zeros and ones."""
 
     name = "multilabel"
+    title = "multi-label classification"
     label_kind = "marks"
     headline = "micro_f1"
     higher_is_better = True

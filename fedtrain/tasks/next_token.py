@@ -28,6 +28,7 @@ class NextToken(Task):
     """
 
     name = "next_token"
+    title = "next-token prediction"
     label_kind = "text"
     headline = "accuracy"
     higher_is_better = True
@@ -118,6 +119,13 @@ class NextToken(Task):
     def constant_output(self, y: np.ndarray, class_weights: np.ndarray) -> np.ndarray:
         return np.log(np.bincount(y[y != PADDING], minlength=self.num_outputs).clip(1e-9))
 
+    def for_prediction(self, inputs: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        """Returns the outputs at each sequence's last token, which are for the one that follows."""
+        from fedtrain.bridge import tf
+
+        ends = tf.reduce_sum(tf.cast(tf.not_equal(inputs, PADDING), tf.int32), axis=1) - 1
+        return tf.reduce_sum(outputs * tf.one_hot(ends, inputs.shape[1])[..., None], axis=1)
+
     def prediction_columns(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         """Like `exported_outputs`, this takes only the outputs that follow each text's end."""
         best = self.predicted(outputs)
@@ -140,14 +148,6 @@ class NextToken(Task):
     @property
     def predicted_names(self) -> list[str]:
         return self._tokenizer.names
-
-
-def after_the_end(sequences: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-    """The outputs at each sequence's last token, which are for the token that follows the text."""
-    from fedtrain.bridge import tf
-
-    ends = tf.reduce_sum(tf.cast(tf.not_equal(sequences, PADDING), tf.int32), axis=1) - 1
-    return tf.reduce_sum(outputs * tf.one_hot(ends, sequences.shape[1])[..., None], axis=1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -34,6 +34,7 @@ class Regression(Task):
     """
 
     name = "regression"
+    title = "regression"
     label_kind = "numbers"
     headline = "rmse"
     higher_is_better = False

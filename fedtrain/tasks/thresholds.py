@@ -116,7 +116,7 @@ def warn_of_neglected_classes(task: Task, test: Metrics) -> None:
         return
     name, scores = min(neglected.items(), key=lambda item: item[1]["recall"])
     remedies = ["--threshold=f1 or --threshold=recall:0.8"] * bool(task.decided_classes)
-    if task.name == "classification":
+    if task.label_kind == "class":
         remedies += ["--class_weights=balanced"]
         if task.decided_classes and name != str(task.decided_classes[0]):
             remedies[0] += f" with --positive_class={name}"

@@ -1,7 +1,7 @@
 """A coordinator looks for one patient in all that it has received, opened and stored.
 
 The patient is at south, and is the only one with a diagnosis, a dose, a ward, a label and an
-extreme score. A row with a rare label is not trained on, so that label is on a second row of theirs.
+extreme score. A row with a rare label is not trained on, so it is on a second row.
 """
 
 import json

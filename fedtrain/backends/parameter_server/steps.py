@@ -18,7 +18,6 @@ from fedtrain.data.tables.encoding import expand
 from fedtrain.errors import UserError
 from fedtrain.models.streaming import StreamingMetrics
 from fedtrain.system import references
-from fedtrain.tasks import Classification
 from fedtrain.tasks.losses import Loss
 
 Outputs = dict[str, tf.Tensor]
@@ -82,10 +81,11 @@ def _step_function(
     step, task = references.load(job.config.step_fn, "--step_fn"), job.schema.task
     if "metrics" not in inspect.signature(step).parameters:
         return step
-    if not isinstance(task, Classification):
+    if task.label_kind != "class":
         raise UserError("--step_fn takes `metrics`, which need classes; remove that parameter.")
     with strategy.scope():
-        return functools.partial(step, metrics=StreamingMetrics(task.num_outputs, task.positive))
+        positive = task.scored_classes[0] if task.decided_classes else None
+        return functools.partial(step, metrics=StreamingMetrics(task.num_outputs, positive))
 
 
 def several_steps(

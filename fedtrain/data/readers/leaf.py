@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from fedtrain import tasks
 from fedtrain.data.examples import Examples, Table, repeated
 from fedtrain.data.readers import arrays, files, frames, typed_tables
 from fedtrain.data.reading import Reading
@@ -52,7 +53,7 @@ def _is_tweet(example: object) -> bool:
 def _texts(x: list[str], y: list[object] | None, clients: pd.Categorical, path: Path) -> Table:
     columns = {"x": x, "client": list(clients)} | ({} if y is None else {"y": y})
     defaults = {"text_columns": ("x",), "client_column": "client"}
-    defaults |= {"task": "next_token"} if y is None else {"label": "y"}
+    defaults |= {"task": tasks.USUAL["text"]} if y is None else {"label": "y"}
     return dataclasses.replace(
         frames.from_frame(pd.DataFrame(columns), str(path)), defaults=defaults
     )
@@ -76,7 +77,7 @@ def _shakespeare(
         before = (client, text[1:] + following)
     # One-character labels of texts that do not run on, such as 0 and 1, are classes.
     are_classes = len(texts) == len(x) and " " not in y and len(set(y)) <= _MOST_SHORT_CLASSES
-    if settings.task == "next_token" or (settings.task == "auto" and not are_classes):
+    if settings.continues_text or (settings.task == "auto" and not are_classes):
         return _texts(["".join(parts) for parts in texts], None, pd.Categorical(owners), path)
     # As a class, a space or a question mark would be taken for an empty cell.
     return _texts(x, [{" ": "space", "?": "question mark"}.get(c, c) for c in y], clients, path)

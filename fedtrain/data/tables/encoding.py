@@ -212,7 +212,7 @@ class Encoder(tf.Module):
 
     def _store(self, column: Column, values: tf.Tensor) -> tf.Tensor:
         if column.kind == "tokens":
-            continues = self._schema().task.name == "next_token"
+            continues = self._schema().task.continues_text
             return column.tokenizer.sequences_in_graph(values, self._table, continues)
         if column.kind == "category":
             return self._indices([column], [values])

@@ -14,7 +14,7 @@ from fedtrain.data.schema import Schema
 from fedtrain.data.tables import hub, sentences
 from fedtrain.data.tables.cells import Cells, spell
 from fedtrain.errors import UserError, listing
-from fedtrain.tasks import NextToken, tokens
+from fedtrain.tasks import tokens
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +25,8 @@ _LENGTHS = {"chars": 200, "words": 50}
 _LENGTHS_OF_PIECES = {"chars": 80, "words": 20}
 
 
-def default_length(unit: str, task: str) -> int:
-    return (_LENGTHS_OF_PIECES if task == "next_token" else _LENGTHS)[unit]
+def default_length(unit: str, continues_text: bool) -> int:
+    return (_LENGTHS_OF_PIECES if continues_text else _LENGTHS)[unit]
 
 
 def with_tokens(formats: dict[str, ColumnFormat], settings: Reading) -> dict[str, ColumnFormat]:
@@ -88,7 +88,7 @@ def warn_of_cut_texts(features: pd.DataFrame | np.ndarray, schema: Schema) -> No
     """Counts the texts whose end a sequence or a sentence encoder has no room for."""
     for column in schema.columns:
         known = column.format
-        is_sequence = column.kind == "tokens" and not isinstance(schema.task, NextToken)
+        is_sequence = column.kind == "tokens" and not schema.task.continues_text
         if not is_sequence and not (column.encoder and not column.encoder_is_exported):
             continue
         values = pd.Categorical(features[column.name])

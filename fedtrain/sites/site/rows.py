@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from fedtrain import tasks
 from fedtrain.config import Config
 from fedtrain.data import builtin, defaults, differences, loading, readers, rows
 from fedtrain.data.clients import Clients
@@ -26,7 +27,6 @@ from fedtrain.errors import UserError, listing
 from fedtrain.federation.base import DataTypes, Refused
 from fedtrain.federation.client import Client
 from fedtrain.sites.messages import Encoding
-from fedtrain.tasks import Classification, Regression
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class Files:
             return reading
         own_label = builtin.LABELS.get(config.data) if isinstance(config.data, str) else None
         label = reading.label or (libsvm.LABEL if source.absent_is_zero else own_label)
-        if label is None and reading.task != "next_token":
+        if label is None and not reading.continues_text:
             raise Refused("The coordinator has not set --label; ask it to.", "no_column")
         reading = dataclasses.replace(reading, label=label)
         _require(source, list(reading.labels_among(source.frame.columns)), "the run's --label")
@@ -140,7 +140,7 @@ def type_rows(client: Client, files: Files, types: DataTypes) -> None:
         _held_out(client, files.test, "--test_data"),
     )
     if types.classes:
-        task = Classification.of(types.classes)
+        task = tasks.of_classes(types.classes)
         client.rows.report_unseen_labels(task, files.validation is not None)
     for part in PARTS[1:]:
         if 0 < (count := client.count_subjects(part=part)) < client.min_count:
@@ -165,7 +165,7 @@ def _held_out(client: Client, source: Source | None, flag: str) -> Examples | No
         raise UserError(f"{flag} has another shape or type than --data; make them alike.")
     judged = tuple(n for n, f in own.formats.items() if f.kind in (*SCALAR_KINDS, "category"))
     if not reading.window and (judged or are_arrays):
-        schema = Schema.fit(client.profile(judged), Regression(), None)
+        schema = Schema.fit(client.profile(judged), tasks.of_classes("01"), None)  # Any task does.
         schema = dataclasses.replace(schema, time_formats=dict(own.time_formats))
         schema = differences.with_reference(schema, own, train, is_private=False)
         differences.check(its, schema, reading.accept_differences)
@@ -173,7 +173,7 @@ def _held_out(client: Client, source: Source | None, flag: str) -> Examples | No
 
 
 def _with_known_labels(examples: Examples, types: DataTypes) -> Examples:
-    task = Classification.of(types.classes)
+    task = tasks.of_classes(types.classes)
     is_known = task.is_known(task.encode(examples.labels))
     if examples.is_example is not None:
         is_known |= ~examples.is_example

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedtrain import tasks
 from fedtrain.algorithms import catalog
 from fedtrain.algorithms.privacy import PrivacySettings
 from fedtrain.backends.federated import compatibility
@@ -34,7 +35,6 @@ from fedtrain.serving.export import Servable
 from fedtrain.system import references
 from fedtrain.system.refusals import refuse_in_a_new_run
 from fedtrain.system.signals import StopSignals
-from fedtrain.tasks import Classification
 from fedtrain.tasks.metrics import Metrics
 from fedtrain.trainer import Backend
 
@@ -140,7 +140,7 @@ def check_before_waiting(config: Config, sites: int) -> bool:
     )
     local_layers = ("head",) * bool(config.local_layers)
     stand_in = dataclasses.replace(stand_in, hidden_units=(2,), local_layers=local_layers)
-    schema = Schema(Classification((0, 1)), shape=(2,))
+    schema = Schema(tasks.of_classes("01"), shape=(2,))
     clients = ClientSizes(np.ones(sites, int), np.zeros(0, np.float32))
     try:
         learner = RemoteLearner(defaults.with_step_size(stand_in, schema), schema, clients)
