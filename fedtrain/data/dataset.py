@@ -98,7 +98,7 @@ class Dataset:
             encoder.store(loading.raw_inputs(features.iloc[rows], self.schema))
             for rows in spill.slices(*shape)
         )
-        return spill.gathered(parts, shape, self.schema.dtype, among=4)
+        return spill.gathered(parts, shape, self.schema.dtype)
 
     def _all_stored(self, examples: Examples) -> np.ndarray:
         inputs = (examples.features, self.schema.columns)

@@ -167,7 +167,7 @@ class Examples:
             if ours is None or theirs is None:
                 return None
             shape = (sum(lengths), *ours.shape[1:])
-            return spill.gathered([ours, theirs], shape, ours.dtype, 4 * len(self.formats) or 1)
+            return spill.gathered([ours, theirs], shape, ours.dtype)
 
         joined = {name: join(getattr(self, name), getattr(other, name)) for name in _BY_ROW}
         locate = joined_locator([self.locate, other.locate], lengths)

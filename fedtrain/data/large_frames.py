@@ -40,40 +40,31 @@ def mapped_texts(batches: Iterable[pa.RecordBatch | pa.Table], names: list[str])
 
 
 def categorical(
-    codes: Iterable[np.ndarray], rows: int, kind: pd.CategoricalDtype, among: int
+    codes: Iterable[np.ndarray], rows: int, kind: pd.CategoricalDtype
 ) -> pd.Categorical:
-    """Joins slices of codes. `among` is that of `spill.gathered`."""
+    """Joins slices of codes."""
     narrowest = pd.Categorical([], dtype=kind).codes.dtype
-    joined = spill.gathered(codes, (rows,), narrowest, among * 8 // narrowest.itemsize)
+    joined = spill.gathered(codes, (rows,), narrowest)
     return pd.Categorical.from_codes(joined, dtype=kind, validate=False)
 
 
 def take(frame: pd.DataFrame, rows: np.ndarray) -> pd.DataFrame:
     """Some rows, numbered anew."""
-    if not is_large(frame):
+    if spill.has_room(8 * frame.size):
         return frame.take(rows).reset_index(drop=True)
-    columns = {name: _taken(frame[name], rows, among(frame)) for name in frame}
+    columns = {name: _taken(frame[name], rows) for name in frame}
     return pd.DataFrame(columns, copy=False)
 
 
-def among(frame: pd.DataFrame) -> int:
-    """A table is held as cells, as typed columns and encoded, so a column is one of very many."""
-    return 4 * max(8, frame.shape[1])
-
-
-def is_large(frame: pd.DataFrame) -> bool:
-    return 8 * len(frame) * among(frame) > spill.MOST_BYTES_IN_MEMORY
-
-
-def _taken(column: pd.Series, rows: np.ndarray, among: int) -> ArrayLike:
+def _taken(column: pd.Series, rows: np.ndarray) -> ArrayLike:
     parts = (take_nearby(column, rows[part]) for part in spill.slices(len(rows)))
     if isinstance(column.dtype, pd.CategoricalDtype):
-        return categorical((part.codes for part in parts), len(rows), column.dtype, among)
+        return categorical((part.codes for part in parts), len(rows), column.dtype)
     if column.dtype == TEXT:
         tables = (pa.table({"cells": pa.array(part)}) for part in parts)
         return pd.arrays.ArrowStringArray(mapped_texts(tables, ["cells"])["cells"])
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
-        return spill.gathered(map(np.asarray, parts), (len(rows),), column.dtype, among)
+        return spill.gathered(map(np.asarray, parts), (len(rows),), column.dtype)
     return column.array.take(rows)
 
 

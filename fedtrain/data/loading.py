@@ -363,7 +363,7 @@ def raw_inputs(features: pd.DataFrame | np.ndarray, schema: Schema) -> dict[str,
         values = features[column.name]
         if column.is_scalar:
             numbers = (as_numbers(values, column.kind) - column.origin).astype(np.float32)
-            raw[column.key] = spill.by_row(numbers, 4 * len(schema.columns))
+            raw[column.key] = spill.by_row(numbers)
         else:
             raw[column.key] = (
                 _embedded(column, values) if column.encoder else pd.Series(values, copy=False).array

@@ -1,4 +1,8 @@
-"""Where data goes that should not stay in memory."""
+"""Decides where the arrays with an entry for each row live: in memory, or mapped from disk.
+
+Either way they are NumPy arrays, so no other code needs to know. They stay in memory until those
+that are alive fill a fixed allowance, and further ones go to a file that vanishes with them.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import gc
 import math
 import os
 import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
@@ -17,11 +22,13 @@ from numpy.typing import DTypeLike
 from fedtrain.errors import UserError
 from fedtrain.system import memory
 
-MOST_BYTES_IN_MEMORY = 2**29
+MOST_BYTES_IN_MEMORY = 2**27
+_SMALL_BYTES = 2**14  # A smaller array is never worth a file.
 ROWS_PER_SLICE = 2**18
 _VALUES_PER_SLICE = 2**23
 _BYTES_PER_COPY = 2**26
-_ARRAYS_BY_ROW = 32
+
+_bytes_in_memory = 0
 
 
 def cache_folder() -> Path:
@@ -46,27 +53,36 @@ def scratch_folder() -> Path | None:
         return None
 
 
-def gathered(
-    parts: Iterable[np.ndarray], shape: tuple[int, ...], dtype: DTypeLike, among: int = 1
-) -> np.ndarray:
-    """Joins consecutive slices. A large result is mapped from a file that vanishes with it.
-
-    It is large if `among` such arrays, like the columns of one table, are large together.
-    """
-    if among * math.prod(shape) * np.dtype(dtype).itemsize <= MOST_BYTES_IN_MEMORY:
-        whole, start = np.empty(shape, dtype), 0
-        for part in parts:
-            whole[start : start + len(part)] = part
-            start += len(part)
-        return whole
-    pieces = (np.ascontiguousarray(part, dtype).data for part in parts)
-    return np.frombuffer(mapped(lambda file: file.writelines(pieces)), dtype).reshape(shape)
+def has_room(size: int) -> bool:
+    """Whether an array of so many bytes would stay in memory."""
+    return (
+        size <= min(_SMALL_BYTES, MOST_BYTES_IN_MEMORY)
+        or _bytes_in_memory + size <= MOST_BYTES_IN_MEMORY
+    )
 
 
-def by_row(values: np.ndarray, among: int = _ARRAYS_BY_ROW) -> np.ndarray:
-    """Keeps one of the several arrays that a run has with an entry for each row."""
-    is_large = among * values.nbytes > MOST_BYTES_IN_MEMORY
-    return gathered([values], values.shape, values.dtype, among) if is_large else values
+def _count(size: int) -> None:
+    global _bytes_in_memory
+    _bytes_in_memory += size
+
+
+def gathered(parts: Iterable[np.ndarray], shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Joins consecutive slices into one array, which must not be written to."""
+    if not has_room(math.prod(shape) * np.dtype(dtype).itemsize):
+        pieces = (np.ascontiguousarray(part, dtype).data for part in parts)
+        return np.frombuffer(mapped(lambda file: file.writelines(pieces)), dtype).reshape(shape)
+    whole, start = np.empty(shape, dtype), 0
+    for part in parts:
+        whole[start : start + len(part)] = part
+        start += len(part)
+    _count(whole.nbytes)
+    weakref.finalize(whole, _count, -whole.nbytes)
+    return whole
+
+
+def by_row(values: np.ndarray) -> np.ndarray:
+    """Like `gathered`, for an array that is whole already and is going to be kept."""
+    return gathered([values], values.shape, values.dtype)
 
 
 def mapped(write: Callable[[IO[bytes]], object]) -> pa.Buffer:

@@ -25,4 +25,4 @@ def in_batches(
         for start in range(0, len(rows), size)
     )
     shape = (len(rows), *(shape or schema.task.output_shape))
-    return spill.gathered(parts, shape, np.float32, among=4)
+    return spill.gathered(parts, shape, np.float32)

@@ -55,7 +55,7 @@ def are_large(paths: list[Path]) -> bool:
         path.stat().st_size * (_USUAL_PACKING if path.suffix.lower() in _OPENERS else 1)
         for path in filter(Path.is_file, paths)
     )
-    return 8 * size > spill.MOST_BYTES_IN_MEMORY
+    return not spill.has_room(2 * size)
 
 
 def open_bytes(path: Path) -> IO[bytes]:

@@ -44,7 +44,6 @@ class Cells:
     Attributes:
       codes: each row's index into `distinct`.
       are_numbers: which distinct cells came as numbers, and so have no user's decimal mark.
-      among_arrays: `among` of `spill.gathered`, for what has an entry for each row.
     """
 
     name: str
@@ -52,7 +51,6 @@ class Cells:
     codes: np.ndarray
     are_numbers: np.ndarray
     locate: Locator
-    among_arrays: int = 1
 
     @classmethod
     def of(
@@ -60,10 +58,9 @@ class Cells:
         name: str,
         column: pd.Series,
         locate: Locator,
-        among: int = 32,
     ) -> Cells:
         try:
-            codes, values = _factorized(column, among)
+            codes, values = _factorized(column)
         except TypeError:
             raise UserError(
                 f"Column {name!r} holds lists or objects; flatten it or add it to --ignore_columns."
@@ -76,7 +73,7 @@ class Cells:
         distinct = pd.concat([pd.Series(spelled, dtype=TEXT), pd.Series([""], dtype=TEXT)])
         distinct = distinct.str.strip().reset_index(drop=True)
         distinct = tidied(distinct)
-        return cls(name, distinct, codes, are_numbers, locate, among)
+        return cls(name, distinct, codes, are_numbers, locate)
 
     def without(self, missing_values: tuple[str, ...]) -> Cells:
         """Empties the cells that --missing_values names."""
@@ -124,11 +121,11 @@ class Cells:
         occurs = self.rows > 0
         codes, unique = pd.factorize(values.fillna("")[occurs], sort=True)
         kind, parts = pd.CategoricalDtype(unique.to_numpy(object)), spread(codes, occurs, 0)
-        return large_frames.categorical(self._each(parts), len(self.codes), kind, self.among_arrays)
+        return large_frames.categorical(self._each(parts), len(self.codes), kind)
 
     def numbers(self, values: np.ndarray) -> np.ndarray:
         """Like `categorical`, for numbers."""
-        return spill.gathered(self._each(values), self.codes.shape, values.dtype, self.among_arrays)
+        return spill.gathered(self._each(values), self.codes.shape, values.dtype)
 
     def _each(self, values: np.ndarray) -> Iterator[np.ndarray]:
         return (values[self.codes[part]] for part in spill.slices(len(self.codes)))
@@ -143,7 +140,7 @@ class Cells:
         return self.categorical(tidy.mask(self.among(MISSING), ""))
 
 
-def _factorized(column: pd.Series, among: int) -> tuple[np.ndarray, pd.Index]:
+def _factorized(column: pd.Series) -> tuple[np.ndarray, pd.Index]:
     """Each row's index among the distinct values. A row without a value has the one after them."""
     if column.dtype != TEXT or len(column) <= spill.ROWS_PER_SLICE:
         codes, values = pd.factorize(column)
@@ -153,7 +150,7 @@ def _factorized(column: pd.Series, among: int) -> tuple[np.ndarray, pd.Index]:
     distinct = pc.unique(cells).drop_null()
     indices = pc.index_in(cells, distinct).chunks
     parts = (part.fill_null(len(distinct)).to_numpy() for part in indices)
-    codes = spill.gathered(parts, (len(column),), np.int32, 2 * among)
+    codes = spill.gathered(parts, (len(column),), np.int32)
     return codes, pd.Index(pd.array(distinct, TEXT))
 
 
@@ -218,9 +215,7 @@ def as_compared(spellings: Iterable[str]) -> list[str]:
     return rewritten(texts, [WHOLE_NUMBER]).str.lower().tolist()
 
 
-def plain_numbers(
-    column: pd.Series, missing_values: tuple[str, ...] = (), among: int = 1
-) -> np.ndarray | None:
+def plain_numbers(column: pd.Series, missing_values: tuple[str, ...] = ()) -> np.ndarray | None:
     """The column as float64 if it is numeric or spelled as programs spell numbers; the fast way."""
     if pd.api.types.is_any_real_numeric_dtype(column):
         return column.to_numpy(np.float64, na_value=np.nan)
@@ -238,6 +233,6 @@ def plain_numbers(
     try:
         parsed(column[:100])  # A column of anything else usually fails within its first rows.
         parts = map(parsed, large_frames.pieces(column))
-        return spill.gathered(parts, (len(column),), np.float64, among)
+        return spill.gathered(parts, (len(column),), np.float64)
     except pa.ArrowInvalid:
         return None

@@ -39,13 +39,13 @@ class ColumnReader:
         self._table, self._settings, self._trained = table, settings, trained or {}
         earlier = (value for known in self._trained.values() for value in known.missing_values)
         self._missing = missing = tuple(dict.fromkeys([*earlier, *settings.missing_values]))
-        frame, among = table.frame, large_frames.among(table.frame)
+        frame = table.frame
         self.cells = functools.cache(
-            lambda name: Cells.of(name, frame[name], table.locate, among=among).without(missing)
+            lambda name: Cells.of(name, frame[name], table.locate).without(missing)
         )
         self._numerals = functools.cache(lambda name: numerals.Numerals(self.cells(name)))
         self._dates = functools.cache(lambda name: dates.Dates(self.cells(name).distinct))
-        self._plain = functools.cache(lambda name: cells.plain_numbers(frame[name], missing, among))
+        self._plain = functools.cache(lambda name: cells.plain_numbers(frame[name], missing))
         self.profile = functools.cache(self._profile)
 
     def _profile(self, name: str) -> CellProfile:
@@ -119,8 +119,7 @@ class ColumnReader:
         if named := numerals.named_numbers(self._missing):
             parts = (values[part] for part in spill.slices(len(values)))
             cleared = (np.where(np.isin(part, named), np.nan, part) for part in parts)
-            among = large_frames.among(self._table.frame)
-            values = spill.gathered(cleared, values.shape, np.float64, among)
+            values = spill.gathered(cleared, values.shape, np.float64)
         too_large = (values > _LARGEST) | (values < -_LARGEST)
         if too_large.any():
             row = int(too_large.argmax())
