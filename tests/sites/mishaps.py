@@ -99,10 +99,10 @@ def coordinator_is_killed(in_round):
     """The round has been aggregated, but it is in no record and no checkpoint."""
     record = Recorder.record
 
-    def dying(self, line, *others):
+    def dying(self, line, **others):
         if line["step"] == in_round:
             os.kill(os.getpid(), signal.SIGKILL)
-        record(self, line, *others)
+        record(self, line, **others)
 
     Recorder.record = dying
 
