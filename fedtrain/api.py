@@ -25,7 +25,7 @@ from fedtrain.shipping.model import Predictor
 from fedtrain.sites import require_flower
 from fedtrain.system import kernels, memory, references, reuse
 from fedtrain.system.refusals import refuse_in_a_new_run
-from fedtrain.trainer import Trainer, warm_start_lapses
+from fedtrain.trainer import Trainer, warm_start_problems
 
 if TYPE_CHECKING:
     from fedtrain.backends.federated.engines.tff_engine import TffEngine
@@ -72,11 +72,11 @@ def learning_process(**options: object) -> Iterator[TffEngine]:
     from fedtrain.backends.federated.engines.tff_engine import Computations, TffEngine, TffSettings
     from fedtrain.backends.federated.learner import FederatedData, Learner
 
-    refuse_in_a_new_run(*warm_start_lapses(config))
+    refuse_in_a_new_run(*warm_start_problems(config))
     learner = Learner(config, data.schema, FederatedData.of(data))
-    refuse_in_a_new_run(*learner.vet(data).lapses)
+    refuse_in_a_new_run(*learner.check_model(data).problems)
     learner.check()
-    refuse_in_a_new_run(*compatibility.lapses(learner.combination, learner.setup))
+    refuse_in_a_new_run(*compatibility.problems(learner.combination, learner.setup))
     if learner.blocks.has_outcomes:
         raise UserError(
             "A LearningProcess has no place for clients' states or for a NumPy --aggregator; use "

@@ -16,7 +16,7 @@ from fedtrain.reports import notices
 from fedtrain.reports.findings import Findings, Rows, describe
 from fedtrain.reports.run_page import begin_report, write_report
 from fedtrain.reports.summary import summarise
-from fedtrain.runs import crossing, identity, spreadsheet, storage
+from fedtrain.runs import identity, keras_compatibility, spreadsheet, storage
 from fedtrain.runs.callbacks import Record
 from fedtrain.runs.checkpoints import Checkpoint, Checkpoints
 from fedtrain.runs.directory import RunDirectory
@@ -57,7 +57,9 @@ def conclude(
     elif task.label_kind == "class" and not config.record_confusion_matrix:
         matrix = {"confusion_matrix": evaluation.metrics("validation", task)["confusion_matrix"]}
     schema = dataclasses.replace(federation.schema, task=task)
-    notes = export_notes(config, backend.vetting.probe, servable.local_layers, backend.export_holds)
+    notes = export_notes(
+        config, backend.checks.reference_outputs, servable.local_layers, backend.export_holds
+    )
     run.delivered.unlink(missing_ok=True)
     with reading.for_model(schema):
         write_export(run.export, servable, schema, notes)
@@ -93,7 +95,10 @@ def conclude(
 
 
 def export_notes(
-    config: Config, probe: crossing.Probe, local_layers: tuple[str, ...], export_holds: str
+    config: Config,
+    reference_outputs: keras_compatibility.ReferenceOutputs,
+    local_layers: tuple[str, ...],
+    export_holds: str,
 ) -> exported.Notes:
     """`export_holds` says what the export has in place of the `local_layers`."""
     inherited = exported.read_notes(config.warm_start).private if config.warm_start else False
@@ -102,5 +107,9 @@ def export_notes(
     options = identity.portable_options(config)
     model = {name: options[name] for name in exported.MODEL_OPTIONS if name in options}
     return exported.Notes(
-        config.private or inherited, has_columns, local if local_layers else None, probe, model
+        config.private or inherited,
+        has_columns,
+        local if local_layers else None,
+        reference_outputs,
+        model,
     )

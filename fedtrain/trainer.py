@@ -21,7 +21,7 @@ from fedtrain.federation.local import LocalFederation
 from fedtrain.migrations import reading
 from fedtrain.reports import notices
 from fedtrain.reports.findings import describe
-from fedtrain.runs import crossing, divergence, identity, noise_key, resuming, storage
+from fedtrain.runs import divergence, identity, keras_compatibility, noise_key, resuming, storage
 from fedtrain.runs.callbacks import Callback, Record, RunInfo
 from fedtrain.runs.checkpoints import Checkpoint, Checkpoints
 from fedtrain.runs.directory import RunDirectory
@@ -35,7 +35,7 @@ from fedtrain.tasks.metrics import Metrics
 from fedtrain.tasks.scoring import Scoring, ScoringSettings
 
 if TYPE_CHECKING:
-    from fedtrain.models.vetting import Vetting
+    from fedtrain.models.checks import ModelChecks
     from fedtrain.serving.export import Servable
 
 log = logging.getLogger(__name__)
@@ -49,12 +49,12 @@ class Backend(abc.ABC):
 
     Attributes:
       config: the configuration, with every default settled.
-      vetting: what was found out about the model.
+      checks: what was found out about the model.
       export_holds: what the export has in place of --local_layers.
     """
 
     config: Config
-    vetting: Vetting
+    checks: ModelChecks
     export_holds = "the weighted mean of the clients' own layers"
 
     @abc.abstractmethod
@@ -73,7 +73,7 @@ class Backend(abc.ABC):
     def trained_model(self, run: RunDirectory, checkpoint: Checkpoint) -> tuple[Servable, Model]:
         """Returns the model that a checkpoint holds, for the export and for the clients to test."""
 
-    def lapses(self) -> Iterable[str]:
+    def problems(self) -> Iterable[str]:
         """A message for each combination of options under which a guarantee would not hold."""
         return ()
 
@@ -85,11 +85,11 @@ class Backend(abc.ABC):
         """Gives the final model to the clients that keep one of their own."""
 
 
-def warm_start_lapses(config: Config) -> Iterable[str]:
+def warm_start_problems(config: Config) -> Iterable[str]:
     if not config.warm_start:
         return ()
     is_estimator, has_columns = config.backend == "estimator", config.feature_columns is not None
-    return warm_start.lapses(config.warm_start, config.private, is_estimator, has_columns)
+    return warm_start.problems(config.warm_start, config.private, is_estimator, has_columns)
 
 
 class Trainer:
@@ -142,7 +142,11 @@ class Trainer:
 
         backend = self._checked_backend(federation, run)
         run = run or RunDirectory.new(config.backend)
-        manifest = {**this_run, "probe": backend.vetting.probe, **federation.study.stored}
+        manifest = {
+            **this_run,
+            "probe": backend.checks.reference_outputs,
+            **federation.study.stored,
+        }
         with StopSignals() as signals, run.claimed(manifest), explaining_failures(run, self.config):
             if not finished:
                 history = self._train(backend, federation, run, signals)
@@ -159,11 +163,13 @@ class Trainer:
     def _checked_backend(self, federation: Federation, run: RunDirectory | None) -> Backend:
         """Builds the model, and refuses whatever would fail or mislead once training has begun."""
         config, task = federation.config, federation.schema.task
-        refusals.refuse_in_a_new_run(*warm_start_lapses(config))
+        refusals.refuse_in_a_new_run(*warm_start_problems(config))
         backend = self._load_backend()(federation)
-        refusals.refuse_in_a_new_run(*backend.vetting.lapses, *backend.lapses())
+        refusals.refuse_in_a_new_run(*backend.checks.problems, *backend.problems())
         if run and run.manifest.exists():
-            crossing.check(run.stored_identity()["probe"], backend.vetting.probe, run.path)
+            keras_compatibility.check(
+                run.stored_identity()["probe"], backend.checks.reference_outputs, run.path
+            )
         scoring = Scoring(task, config.select(ScoringSettings))
         if federation.has_rows:
             scoring.try_out(federation.data.y[federation.data.validation], config.select_by)

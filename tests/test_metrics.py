@@ -85,9 +85,9 @@ def test_the_merge_of_tallies_is_the_tally_of_the_whole(seed):
         (Classification(tuple("ab"), positive=0), rng.integers(0, 2, 80), 2),
         (Regression(width=3, mean=1e6, scale=7.0), rng.normal(size=(80, 3)), 3),
     ):
-        tallies = [task.tally(y[rows], outputs[rows, :width]) for rows in parts]
-        merged = functools.reduce(lambda a, b: a.merge(b), tallies).metrics()
-        for name, value in task.tally(y, outputs[:, :width]).metrics().items():
+        parts_sums = [task.slice_sums(y[rows], outputs[rows, :width]) for rows in parts]
+        merged = functools.reduce(lambda a, b: a.merge(b), parts_sums).metrics()
+        for name, value in task.slice_sums(y, outputs[:, :width]).metrics().items():
             assert merged[name] == (pytest.approx(value) if isinstance(value, float) else value)
 
 
@@ -99,7 +99,7 @@ def test_binned_tallies_add_up_to_the_whole_within_their_uncertainty(classes, mi
     y = rng.integers(classes, size=400)
     outputs = (rng.normal(size=(400, classes)) + np.eye(classes)[y]).astype(np.float32)
     outputs[:5] *= 1000  # These are sure beyond double precision.
-    parts = [task.tally(y[rows], outputs[rows]) for rows in np.split(np.arange(400), [1, 90])]
+    parts = [task.slice_sums(y[rows], outputs[rows]) for rows in np.split(np.arange(400), [1, 90])]
     merged = total_in_bins(parts, min_count)
     assert merged.ranking.rows.sum(axis=1).min() >= min_count
     binned, exact = merged.metrics(), task.score(y, outputs)
@@ -118,4 +118,4 @@ def test_binned_tallies_add_up_to_the_whole_within_their_uncertainty(classes, mi
 def test_a_regression_tally_is_whole_as_sums():
     rng, task = np.random.default_rng(0), Regression(width=2, mean=3.0, scale=2.0)
     y, outputs = rng.normal(size=(2, 50, 2)).astype(np.float32)
-    assert total_in_bins([task.tally(y, outputs)]).metrics() == task.score(y, outputs)
+    assert total_in_bins([task.slice_sums(y, outputs)]).metrics() == task.score(y, outputs)

@@ -20,7 +20,7 @@ import psutil
 import fedtrain
 
 
-class Probe(fedtrain.Callback):
+class ReferenceOutputs(fedtrain.Callback):
     def __init__(self, rounds: int) -> None:
         self.clock: list[float] = []
         self.megabytes: dict[int, int] = {}
@@ -39,15 +39,20 @@ def measure(options: dict) -> str:
         x = rng.standard_normal((10 * population, 60), np.float32)
         options["data"] = (x, x[:, :10].argmax(axis=1), np.arange(len(x)) // 10)
         options |= {"validation_fraction": 0, "test_fraction": 0, "model": "mlp"}
-    probe = Probe(options["rounds"])
+    reference_outputs = ReferenceOutputs(options["rounds"])
     with tempfile.TemporaryDirectory() as run_dir:
-        options = {"engine": "compiled", "run_dir": run_dir, "callbacks": [probe], **options}
+        options = {
+            "engine": "compiled",
+            "run_dir": run_dir,
+            "callbacks": [reference_outputs],
+            **options,
+        }
         seconds = [record["seconds"] for record in fedtrain.train(**options).history[1:]]
-    besides = (probe.clock[-1] - probe.clock[0]) / sum(seconds) - 1
+    besides = (reference_outputs.clock[-1] - reference_outputs.clock[0]) / sum(seconds) - 1
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 2**10
     return (
         f"{1000 * np.median(seconds):8.1f} ms a round, {besides:5.0%} more for validation, "
-        f"records and checkpoints; MB by round: {probe.megabytes}, at most {peak}"
+        f"records and checkpoints; MB by round: {reference_outputs.megabytes}, at most {peak}"
     )
 
 

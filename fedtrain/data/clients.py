@@ -12,11 +12,11 @@ import pandas as pd
 
 from fedtrain.data import spill
 from fedtrain.data.examples import Examples
-from fedtrain.data.profile import Profile
 from fedtrain.data.reading import ColumnFormat
+from fedtrain.data.statistics import DataStatistics
 from fedtrain.tasks.moments import Moments
 
-_ROWS_PER_PROFILE = 2**18
+_ROWS_AT_ONCE = 2**18
 
 
 class Batches(NamedTuple):
@@ -49,26 +49,30 @@ class ClientData(NamedTuple):
     examples: Examples
     rows: np.ndarray
 
-    def profile(self, formats: Mapping[str, ColumnFormat]) -> Profile:
+    def statistics(self, formats: Mapping[str, ColumnFormat]) -> DataStatistics:
         """Describes typed rows. `formats` has each column's, and is empty for arrays."""
         features, labels = self.examples.features, self.examples.labels
-        slices = np.array_split(self.rows, 1 + len(self.rows) // _ROWS_PER_PROFILE)
+        slices = np.array_split(self.rows, 1 + len(self.rows) // _ROWS_AT_ONCE)
         parts = (
-            Profile.of_table(features, formats, labels.take(rows, axis=0), rows)
+            DataStatistics.of_table(features, formats, labels.take(rows, axis=0), rows)
             if isinstance(features, pd.DataFrame)
-            else Profile.of_arrays(features.shape[1:], features.dtype, labels.take(rows, axis=0))
+            else DataStatistics.of_arrays(
+                features.shape[1:], features.dtype, labels.take(rows, axis=0)
+            )
             for rows in slices
         )
-        profile, examples = functools.reduce(Profile.merge, parts), self.examples
-        profile = dataclasses.replace(
-            profile, labels=dataclasses.replace(profile.labels, names=examples.label_names)
+        statistics, examples = functools.reduce(DataStatistics.merge, parts), self.examples
+        statistics = dataclasses.replace(
+            statistics, labels=dataclasses.replace(statistics.labels, names=examples.label_names)
         )
         if examples.weights is not None:
-            profile = dataclasses.replace(profile, weights=Moments.of(examples.weights[self.rows]))
+            statistics = dataclasses.replace(
+                statistics, weights=Moments.of(examples.weights[self.rows])
+            )
         if isinstance(examples.last_labels, np.ndarray):
             changes = labels[self.rows] - examples.last_labels[self.rows]
-            profile = dataclasses.replace(profile, changes=Moments.of(changes))
-        return profile
+            statistics = dataclasses.replace(statistics, changes=Moments.of(changes))
+        return statistics
 
 
 def draw_batches(

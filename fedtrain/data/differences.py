@@ -16,8 +16,8 @@ import pandas as pd
 
 from fedtrain.config.options import flag_text
 from fedtrain.data.examples import Examples
-from fedtrain.data.profile import present_numbers
 from fedtrain.data.schema import ARRAY_KEY, Column, Schema
+from fedtrain.data.statistics import present_numbers
 from fedtrain.errors import UserError, listing, suggestion
 from fedtrain.system.refusals import refuse_in_a_new_run
 

@@ -13,8 +13,8 @@ from fedtrain import tasks
 from fedtrain.config.options import as_mapping
 from fedtrain.data import limits, spill
 from fedtrain.data.examples import Examples, Table
-from fedtrain.data.profile import as_numbers
 from fedtrain.data.reading import ColumnFormat, Reading
+from fedtrain.data.statistics import as_numbers
 from fedtrain.data.tables import cells
 from fedtrain.data.tables.columns import ColumnReader, column_reader
 from fedtrain.errors import UserError, listing
@@ -119,7 +119,7 @@ def _several(examples: Examples, settings: Reading) -> tuple[Labels, LabelKind]:
     reader, columns = ColumnReader(Table(frame, examples.locate), settings), []
     for name in frame:
         # A DataFrame may hold its zeros and ones as categories.
-        kind = dataclasses.replace(reader.profile(name), is_declared=False).kind
+        kind = dataclasses.replace(reader.cell_counts(name), is_declared=False).kind
         if kind not in ("number", "boolean"):
             raise UserError(
                 f"With several labels, each must hold numbers or yes and no, but {name!r} holds "

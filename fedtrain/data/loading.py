@@ -12,11 +12,11 @@ import pandas as pd
 
 from fedtrain.data import differences, readers, spill
 from fedtrain.data.examples import Examples, Table
-from fedtrain.data.profile import as_numbers
 from fedtrain.data.readers import arrays, example_files
 from fedtrain.data.reading import ColumnFormat, Reading
 from fedtrain.data.schema import ARRAY_KEY, Column, Schema
-from fedtrain.data.tables import lines, sentences, suspicions, texts, times
+from fedtrain.data.statistics import as_numbers
+from fedtrain.data.tables import data_warnings, lines, sentences, texts, times
 from fedtrain.data.tables.columns import ColumnReader, column_reader
 from fedtrain.errors import UserError, listing, suggestion
 from fedtrain.system.overrides import overridable
@@ -47,8 +47,8 @@ def for_training(
         source = source.named_like(names)
         require(source, names, "a feature of the run")
     reader = column_reader(source, settings, given(agreed or {}))
-    settled = reader.formats([*names, *settings.labels_among(source.frame.columns)])
-    formats = {name: settled[name] for name in names}
+    resolved = reader.formats([*names, *settings.labels_among(source.frame.columns)])
+    formats = {name: resolved[name] for name in names}
     time_formats = reader.formats(settings.time_column) if settings.time_column else {}
     if not agreed:
         formats = as_the_model_takes(formats, time_formats, settings)
@@ -186,7 +186,7 @@ def from_table(
             texts.with_their_ends(table, name) if keeps_ends else reader.read(name, known)
         )
     if not settings.continues_text and not settings.window:
-        suspicions.warn_of_empty_rows(pd.DataFrame(columns, copy=False), table)
+        data_warnings.warn_of_empty_rows(pd.DataFrame(columns, copy=False), table)
     if time_formats:
         found = times.read(reader, time_formats, table.locate)
     for name, known in formats.items():
@@ -297,7 +297,7 @@ def for_model(
         examples = _like_training_table(source, schema, settings, labelled, trains)
     check_accepted_names(schema, settings)
     differences.check(examples.features, schema, settings.accept_differences)
-    suspicions.warn_of_unseen_values(examples.features, schema)
+    data_warnings.warn_of_unseen_values(examples.features, schema)
     texts.warn_of_cut_texts(examples.features, schema)
     return examples
 
@@ -325,7 +325,7 @@ def _like_training_table(
     labels = settings.labels_among(table.frame.columns) if labelled else ()
     require(table, labels, "the label")
     lines.refuse_for_model(table, schema, settings)
-    table = suspicions.without_untaught_columns(table, schema)
+    table = data_warnings.without_untaught_columns(table, schema)
     if schema.label_format and len(labels) == 1:
         trained = dict.fromkeys(labels, schema.label_format) | trained
     reader = column_reader(table, settings, {**schema.time_formats, **trained})

@@ -14,11 +14,11 @@ from fedtrain.data.examples import Examples, Table
 from fedtrain.data.labelling import Labelled, labelled
 from fedtrain.data.reading import Reading
 from fedtrain.data.schema import Schema
-from fedtrain.data.tables import suspicions
+from fedtrain.data.tables import data_warnings
 from fedtrain.errors import UserError, listing
 from fedtrain.system import reuse
 from fedtrain.tasks import TASKS, Task
-from fedtrain.tasks.base import LabelProfile
+from fedtrain.tasks.base import LabelStatistics
 
 Part = Literal["train", "validation", "test"]
 PARTS: tuple[Part, ...] = ("train", "validation", "test")
@@ -91,14 +91,14 @@ def load(config: Config, earlier: Schema | None) -> tuple[Rows, Config]:
     else:
         examples, task, step = _typed(source, reading)
         if TASKS[task].label_kind == "class" and config.task == "auto":
-            suspicions.refuse_similar_classes(examples.labels)
+            data_warnings.refuse_similar_classes(examples.labels)
     has_test_set = config.test_data is not None or examples.test is not None
     config = defaults.after_typing(config, examples, task, has_test_set)
     if TASKS[task].label_kind == "class" and config.split == "rows":
         # Where the label is unfit to train on, that is the cause to name, and not the split.
         labels = examples.labels
         labels = labels if examples.is_example is None else labels.take(examples.rows)
-        fit_task(LabelProfile.of(labels), config, standardise=False)
+        fit_task(LabelStatistics.of(labels), config, standardise=False)
     reading = dataclasses.replace(reading, task=task)
     return Rows(reading, examples, split(examples, config), examples, step), config
 
@@ -124,12 +124,12 @@ def _typed_as_before(source: Examples | Table, earlier: Schema, reading: Reading
     if reading.task == "auto" and {"text": False, "marks": is_as_wide}.get(task.label_kind, True):
         found = labelled(examples, dataclasses.replace(reading, task=task.name), earlier.step)
         labels = found.examples.labels.take(found.examples.rows, axis=0)
-        if task.can_predict(LabelProfile.of(labels)):
+        if task.can_predict(LabelStatistics.of(labels)):
             return found
     return labelled(examples, reading, earlier.step)
 
 
-def fit_task(labels: LabelProfile, config: Config, standardise: bool) -> Task:
+def fit_task(labels: LabelStatistics, config: Config, standardise: bool) -> Task:
     kind = TASKS[config.task]
     if kind.label_kind == "class":
         limits.CLASSES.check(len(labels.counts), "The label")

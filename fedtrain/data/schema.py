@@ -15,8 +15,8 @@ import pandas as pd
 
 from fedtrain import tasks
 from fedtrain.data import limits
-from fedtrain.data.profile import SCALAR_KINDS, ColumnProfile, Profile, as_numbers
 from fedtrain.data.reading import ColumnFormat
+from fedtrain.data.statistics import SCALAR_KINDS, ColumnStatistics, DataStatistics, as_numbers
 from fedtrain.data.tables import sentences
 from fedtrain.errors import UserError
 from fedtrain.system.overrides import overridable
@@ -227,30 +227,32 @@ class Schema:
 
     @classmethod
     @overridable
-    def fit(cls, profile: Profile, task: Task, encoder: TextEncoder | None) -> Schema:
+    def fit(cls, statistics: DataStatistics, task: Task, encoder: TextEncoder | None) -> Schema:
         """Takes the profile of the training split."""
-        sources = [column.format.source for column in profile.columns.values()]
-        names = list(dict.fromkeys([*profile.columns, *filter(None, sources)]))
+        sources = [column.format.source for column in statistics.columns.values()]
+        names = list(dict.fromkeys([*statistics.columns, *filter(None, sources)]))
         keys = dict(zip(names, _tensor_names(names), strict=True))
         columns = tuple(
             dataclasses.replace(
-                _fit_column(name, keys[name], column, profile.rows, encoder),
+                _fit_column(name, keys[name], column, statistics.rows, encoder),
                 source_key=keys.get(column.format.source, ""),
             )
-            for name, column in profile.columns.items()
+            for name, column in statistics.columns.items()
         )
-        schema = cls(task, columns, profile.shape, profile.dtype)
+        schema = cls(task, columns, statistics.shape, statistics.dtype)
         return dataclasses.replace(schema, task=task.reading(schema.tokenizer))
 
     def with_window(
-        self, length: int, step: float, profile: Profile, labels: Sequence[str]
+        self, length: int, step: float, statistics: DataStatistics, labels: Sequence[str]
     ) -> Schema:
         """Makes it the schema of a forecast of the columns `labels`."""
         persistence: tuple[float, ...] = ()
-        if profile.changes.count:
+        if statistics.changes.count:
             # A steady series of variance v and correlation r changes with variance 2 v (1 - r).
-            variance = np.maximum(profile.labels.moments.variance, 1e-300)
-            persistence = tuple((1 - profile.changes.variance / variance / 2).clip(-1, 1).tolist())
+            variance = np.maximum(statistics.labels.moments.variance, 1e-300)
+            persistence = tuple(
+                (1 - statistics.changes.variance / variance / 2).clip(-1, 1).tolist()
+            )
         columns = tuple(dataclasses.replace(c, is_label=c.name in labels) for c in self.columns)
         return dataclasses.replace(self, columns=columns, window=Window(length, step, persistence))
 
@@ -307,12 +309,15 @@ class Schema:
 
 @overridable
 def _fit_column(
-    name: str, key: str, profile: ColumnProfile, rows: int, encoder: TextEncoder | None
+    name: str, key: str, statistics: ColumnStatistics, rows: int, encoder: TextEncoder | None
 ) -> Column:
-    missing, kind = profile.missing / rows, profile.format.kind
-    column = Column(name, key, kind, profile.format, missing, is_constant=missing == 1)
+    missing, kind = statistics.missing / rows, statistics.format.kind
+    column = Column(name, key, kind, statistics.format, missing, is_constant=missing == 1)
     if column.is_scalar:
-        mean, deviation = float(profile.moments.mean), float(np.sqrt(profile.moments.variance))
+        mean, deviation = (
+            float(statistics.moments.mean),
+            float(np.sqrt(statistics.moments.variance)),
+        )
         is_coarse = 0 < deviation < _FEWEST_STEPS_PER_DEVIATION * np.spacing(np.float32(abs(mean)))
         return dataclasses.replace(
             column,
@@ -322,23 +327,23 @@ def _fit_column(
             origin=mean if is_coarse else 0.0,
         )
     if column.kind == "text":
-        has_pairs = profile.unspaced > profile.characters / 100
+        has_pairs = statistics.unspaced > statistics.characters / 100
         return dataclasses.replace(column, size=limits.TEXT_BUCKETS, has_pairs=has_pairs)
     if column.kind == "tokens":
-        if not profile.counts:
+        if not statistics.counts:
             raise UserError(f"Column {name!r} gives no token to train on; check --text_columns.")
-        vocabulary = tokens.vocabulary_of(profile.counts, profile.format.tokens)
+        vocabulary = tokens.vocabulary_of(statistics.counts, statistics.format.tokens)
         return dataclasses.replace(column, vocabulary=vocabulary)
     if column.kind == "embedding":
         assert encoder is not None
         vectors = sentences.embed(encoder.name, ["a"], encoder.revision, encoder.pooling)
         # The moments are those of the mean square of each distinct text's vector.
-        mean_square = profile.moments.mean if profile.moments.count else np.mean(vectors**2)
+        mean_square = statistics.moments.mean if statistics.moments.count else np.mean(vectors**2)
         scale = float(f"{np.sqrt(mean_square):.3g}") or 1.0
         return dataclasses.replace(column, size=vectors.shape[1], scale=scale).embedded_by(encoder)
-    if 0 < len(profile.counts) <= limits.VOCABULARY:
-        vocabulary = tuple(sorted(profile.counts))
-        is_constant = len(vocabulary) == 1 and profile.counts.total() == rows
+    if 0 < len(statistics.counts) <= limits.VOCABULARY:
+        vocabulary = tuple(sorted(statistics.counts))
+        is_constant = len(vocabulary) == 1 and statistics.counts.total() == rows
         return dataclasses.replace(column, vocabulary=vocabulary, is_constant=is_constant)
     return dataclasses.replace(column, kind="hashed", size=limits.HASH_BUCKETS)
 

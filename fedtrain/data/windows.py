@@ -83,7 +83,7 @@ def timeline(examples: Examples, settings: Reading, step: float | None) -> Timel
         else 0
     )
     if step and own and not 1 / LONGEST_PAUSE <= own / step <= LONGEST_PAUSE:
-        here, then = (spelled_step(s, times.are_dates(examples.time_formats)) for s in (own, step))
+        here, then = (format_step(s, times.are_dates(examples.time_formats)) for s in (own, step))
         differences.refuse_unless_accepted(
             settings.time_column[0],
             f"These rows are mostly {here} apart, but those of training were {then} apart; "
@@ -100,7 +100,7 @@ def timeline(examples: Examples, settings: Reading, step: float | None) -> Timel
     return Timeline(examples.take(order), order, step, places, targets)
 
 
-def spelled_step(step: float, is_dated: bool) -> str:
+def format_step(step: float, is_dated: bool) -> str:
     return str(pd.Timedelta(seconds=step).to_pytimedelta()) if is_dated else f"{step:g}"
 
 
@@ -116,7 +116,7 @@ def for_forecasts(line: Timeline, settings: Reading) -> Examples:
     last = np.maximum.accumulate(np.where(has_label, numbers, -settings.window))
     is_whole = (line.places >= settings.window - 1) & (line.targets >= 0)
     is_example = is_whole & has_label[line.targets] & (numbers - last < settings.window)
-    step = spelled_step(line.step, times.are_dates(examples.time_formats))
+    step = format_step(line.step, times.are_dates(examples.time_formats))
     if not is_example.any():
         raise UserError(
             "There is nothing to forecast: --window and --ahead need "

@@ -12,10 +12,10 @@ from fedtrain.config import Config
 from fedtrain.data.clients import ClientData
 from fedtrain.data.dataset import Dataset
 from fedtrain.data.examples import Examples, Table
-from fedtrain.data.profile import Profile, as_numbers
 from fedtrain.data.reading import Reading
 from fedtrain.data.rows import Part, Rows
 from fedtrain.data.schema import Schema
+from fedtrain.data.statistics import DataStatistics, as_numbers
 from fedtrain.system import reuse
 
 
@@ -43,7 +43,7 @@ class Client:
 
     def __init__(self, config: Config, min_count: int = 1) -> None:
         self.config, self.min_count = config, min_count
-        self._profiles: dict[tuple[str, ...], Profile] = {}
+        self._statistics: dict[tuple[str, ...], DataStatistics] = {}
 
     def values(self, column: str, part: Part = "train") -> pd.Series:
         """Returns a typed feature column of a table, for the rows of one part."""
@@ -77,11 +77,11 @@ class Client:
         pairs = pd.DataFrame({"value": np.asarray(values), "subject": self.subjects()})
         return pairs.drop_duplicates().value.value_counts()
 
-    def profile(self, columns: tuple[str, ...]) -> Profile:
+    def statistics(self, columns: tuple[str, ...]) -> DataStatistics:
         """Returns the statistics of the training rows: those of the labels and of these columns."""
         examples, rows = self.rows.part("train")
         formats = {name: examples.formats[name] for name in columns}
-        compute = functools.partial(ClientData(examples, rows).profile, formats)
-        if columns not in self._profiles:
-            self._profiles[columns] = reuse.once("profile", (examples, rows, columns), compute)
-        return self._profiles[columns]
+        compute = functools.partial(ClientData(examples, rows).statistics, formats)
+        if columns not in self._statistics:
+            self._statistics[columns] = reuse.once("statistics", (examples, rows, columns), compute)
+        return self._statistics[columns]

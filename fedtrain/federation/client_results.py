@@ -80,7 +80,7 @@ class OwnResults(AboutAModel, Question[SiteFigures]):
         scores = _scores(client, self.model, task) if is_test else {}
         others = {name: finite(each.iloc[0]) for name, each in scores.items() if name != "global"}
         subjects = dict.fromkeys([*metrics, *results.own_metrics], int(first.sum()))
-        subjects |= task.tally_all(y[first], outputs[first]).fewest_rows_behind()
+        subjects |= task.metric_sums(y[first], outputs[first]).fewest_rows_behind()
         subjects |= dict.fromkeys(others, subjects.get(task.headline, 0))
         return SiteFigures(
             metrics,

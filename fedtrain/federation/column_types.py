@@ -27,7 +27,7 @@ from fedtrain.errors import UserError, listing
 from fedtrain.federation.base import Conflict, DataTypes, Party, Question
 from fedtrain.federation.client import Client
 from fedtrain.tasks import TASKS, USUAL
-from fedtrain.tasks.base import LabelProfile
+from fedtrain.tasks.base import LabelStatistics
 from fedtrain.tasks.classification import class_keys
 
 log = logging.getLogger(__name__)
@@ -114,7 +114,7 @@ class ColumnTypes(Question[OwnTypes]):
 
 def _own_column(reader: ColumnReader, name: str, known: ColumnFormat, client: Client) -> OwnColumn:
     """A few odd cells must not show in the kind or the unit."""
-    cells, k = reader.profile(name), client.min_count
+    cells, k = reader.cell_counts(name), client.min_count
     common = collections.Counter({word: n for word, n in cells.words.items() if n >= k})
     rare = cells.words.total() - common.total()
     usual = dataclasses.replace(cells, words=common, filled=cells.filled - rare)
@@ -303,7 +303,7 @@ def _label_types(
         if not (earlier.task.classes if earlier else are_classes):
             log.info("The label's whole numbers are taken for a quantity; see --task.")
             return numeric
-    as_labels = LabelProfile.of(pd.Series(named, dtype="category"))
+    as_labels = LabelStatistics.of(pd.Series(named, dtype="category"))
     if earlier and earlier.task.label_kind == "class" and earlier.task.can_predict(as_labels):
         named = list(map(str, earlier.task.classes))
     if len(set(class_keys(named))) < 2:

@@ -90,7 +90,7 @@ class CountScores(AboutAModel, Question[ScoreCounts]):
         return ScoreCounts(np.zeros(sum(map(len, self.bins)), int))
 
     def answer(self, client: Client) -> ScoreCounts:
-        scores = self.task(client).tally_all(*self.labels_and_outputs(client)).ranking
+        scores = self.task(client).metric_sums(*self.labels_and_outputs(client)).ranking
         assert isinstance(scores, Scores)
         return ScoreCounts(scores.binned(self.bins, client.first_rows(self.part)).subjects)
 
@@ -132,7 +132,7 @@ class Evaluate(AboutAModel, Question[Results]):
             results,
             subjects=np.array(is_first.sum()),
             sums=results.sums.for_a_total(self.bins or (), is_first, self.keeps_spread),
-            subjects_in_cells=results.task.tally_all(y[is_first], outputs[is_first]).cells(),
+            subjects_in_cells=results.task.metric_sums(y[is_first], outputs[is_first]).cells(),
         )
 
 
@@ -183,7 +183,7 @@ class Evaluation:
 
     def _bins_of(self, part: Part, task: Task) -> Bins:
         """They are found once, since the classes in two sets of bins differ by single rows."""
-        scores, federation = task.empty_tally().ranking, self._federation
+        scores, federation = task.empty_sums().ranking, self._federation
 
         def count(bins: Bins) -> np.ndarray:
             return federation.ask(CountScores(self._model, part, (), bins)).subjects

@@ -14,7 +14,7 @@ from fedtrain.data.examples import Examples
 from fedtrain.data.labelling import labelled
 from fedtrain.data.rows import PARTS
 from fedtrain.data.schema import Schema
-from fedtrain.data.tables import sentences, suspicions, texts
+from fedtrain.data.tables import data_warnings, sentences, texts
 from fedtrain.federation import preparation
 from fedtrain.federation.base import (
     Collected,
@@ -72,7 +72,7 @@ class LocalFederation(Federation):
     def encode_rows(self, schema: Schema, class_counts: np.ndarray) -> None:
         client, config = self._pooled, self.config
         if not self._is_warm_start:
-            suspicions.warn_of_doubtful_columns(client.rows.examples)
+            data_warnings.warn_of_doubtful_columns(client.rows.examples)
             texts.warn_of_cut_texts(client.rows.examples.features, schema)
             schema = differences.with_reference(schema, *client.rows.part("train"), config.private)
         loading.check_accepted_names(schema, client.rows.reading)

@@ -11,7 +11,7 @@ import pandas as pd
 from fedtrain.answers import Figures, Form, Stays
 from fedtrain.data.examples import Examples
 from fedtrain.data.rows import PARTS
-from fedtrain.data.tables import suspicions
+from fedtrain.data.tables import data_warnings
 from fedtrain.federation.base import ClientWarning, Party, Question
 from fedtrain.federation.client import Client
 
@@ -59,7 +59,7 @@ class PartSizes(Question[OwnSizes]):
     def answer(self, client: Client) -> OwnSizes:
         rows, config = client.rows, client.config
         sizes: dict[str, int | None] = {part: len(rows.part(part)[1]) for part in PARTS}
-        warnings = [("identifier", name) for name in suspicions.identifiers(rows.examples)]
+        warnings = [("identifier", name) for name in data_warnings.identifiers(rows.examples)]
         trained = _row_digests(*rows.part("train"))
         # Where few rows are distinct, held-out ones repeat them by chance.
         are_distinct = len(np.unique(trained)) > 0.9 * len(trained)

@@ -7,14 +7,14 @@ import logging
 
 from fedtrain.config import Config, scopes
 from fedtrain.data import defaults
-from fedtrain.data.profile import Profile
 from fedtrain.data.reading import Reading
 from fedtrain.data.rows import fit_task
 from fedtrain.data.schema import Schema
-from fedtrain.data.tables import suspicions
+from fedtrain.data.statistics import DataStatistics
+from fedtrain.data.tables import data_warnings
 from fedtrain.errors import UserError, listing
 from fedtrain.federation.base import DataTypes, Federation
-from fedtrain.federation.statistics import pooled_profile
+from fedtrain.federation.statistics import pooled_statistics
 from fedtrain.migrations import reading
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.serving import exported
@@ -44,42 +44,44 @@ def prepare(federation: Federation, config: Config, run: RunDirectory | None = N
 def _fit_schema(federation: Federation, config: Config, earlier: Schema | None) -> None:
     types, of_files = federation.type_rows(config, earlier)
     config = federation.config
-    profile = pooled_profile(federation, types, () if earlier else tuple(types.columns))
+    statistics = pooled_statistics(federation, types, () if earlier else tuple(types.columns))
     if earlier:
-        schema = _continued(earlier, types, profile, config)
+        schema = _continued(earlier, types, statistics, config)
     else:
-        schema = _new_schema(profile, of_files.step, config)
-    if profile.weights.count and not profile.weights.mean:
+        schema = _new_schema(statistics, of_files.step, config)
+    if statistics.weights.count and not statistics.weights.mean:
         raise UserError("Every training row has the weight 0; check the weights.")
     # These belong to this run, even if its encoding is that of an earlier one.
     schema = dataclasses.replace(
         schema,
         task=thresholds.before_training(schema.task, config.threshold),
-        mean_weight=profile.weights.mean.item() if profile.weights.count else 0.0,
+        mean_weight=statistics.weights.mean.item() if statistics.weights.count else 0.0,
         reading=of_files.reading,
         label_format=of_files.label_format,
         time_formats={**schema.time_formats, **of_files.time_formats},
     )
     if schema.dtype == "uint8":
         schema = dataclasses.replace(schema, scales_bytes=not _takes_tokens(config, schema))
-    federation.encode_rows(schema, schema.task.class_counts(profile.labels))
-    suspicions.warn_of_weak_columns(schema)
+    federation.encode_rows(schema, schema.task.class_counts(statistics.labels))
+    data_warnings.warn_of_weak_columns(schema)
 
 
-def _new_schema(profile: Profile, step: float, config: Config) -> Schema:
+def _new_schema(statistics: DataStatistics, step: float, config: Config) -> Schema:
     """`step` is the usual time between two rows of a forecast."""
-    task = fit_task(profile.labels, config, standardise=bool(profile.columns))
-    schema = Schema.fit(profile, task, defaults.text_encoder_of(config))
+    task = fit_task(statistics.labels, config, standardise=bool(statistics.columns))
+    schema = Schema.fit(statistics, task, defaults.text_encoder_of(config))
     if not config.window:
         return schema
-    labels = config.select(Reading).labels_among(profile.columns)
-    return schema.with_window(config.window, step, profile, labels)
+    labels = config.select(Reading).labels_among(statistics.columns)
+    return schema.with_window(config.window, step, statistics, labels)
 
 
-def _continued(earlier: Schema, types: DataTypes, profile: Profile, config: Config) -> Schema:
+def _continued(
+    earlier: Schema, types: DataTypes, statistics: DataStatistics, config: Config
+) -> Schema:
     """Returns a warm start's schema, with a new task if the training labels do not fit its own."""
     columns = tuple(column.continued(types.columns[column.name]) for column in earlier.columns)
-    task, labels = earlier.task, profile.labels
+    task, labels = earlier.task, statistics.labels
     if config.task == task.name and task.can_predict(labels) and task.label_names == labels.names:
         task = task.with_positive_class(config.positive_class)
     else:

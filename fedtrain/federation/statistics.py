@@ -16,13 +16,13 @@ import pandas as pd
 from fedtrain import tasks
 from fedtrain.answers import Counts, Sums, Values
 from fedtrain.data import defaults, limits
-from fedtrain.data.profile import SCALAR_KINDS, ColumnProfile, Profile
 from fedtrain.data.reading import ColumnFormat
+from fedtrain.data.statistics import SCALAR_KINDS, ColumnStatistics, DataStatistics
 from fedtrain.data.tables import sentences
 from fedtrain.federation.base import DataTypes, Federation, Party, Question
 from fedtrain.federation.client import Client
 from fedtrain.tasks import TASKS, small_counts, tokens
-from fedtrain.tasks.base import LabelProfile
+from fedtrain.tasks.base import LabelStatistics
 from fedtrain.tasks.moments import Moments
 
 # A record number looks like any other category, so a column with more values needs --share_values.
@@ -54,9 +54,9 @@ class CommonValues(Question[Commonplaces]):
         return Commonplaces({}, {}, {})
 
     def answer(self, client: Client) -> Commonplaces:
-        profile, found = client.profile(self.columns), self.empty(client)
+        statistics, found = client.statistics(self.columns), self.empty(client)
         varying = found.varying.setdefault("columns", {})
-        for name, column in profile.columns.items():
+        for name, column in statistics.columns.items():
             if column.format.kind == "category":
                 found.categories[name] = _subjects_by_category(client, name, column)
             elif column.format.kind == "tokens":
@@ -69,13 +69,13 @@ class CommonValues(Question[Commonplaces]):
         return found
 
 
-def _subjects_by_category(client: Client, name: str, column: ColumnProfile) -> dict[str, int]:
+def _subjects_by_category(client: Client, name: str, column: ColumnStatistics) -> dict[str, int]:
     if not client.has_subjects:
         return column.counts
     return client.subjects_by_value(client.values(name)).drop("", errors="ignore").to_dict()
 
 
-def _subjects_by_token(client: Client, name: str, column: ColumnProfile) -> dict[str, int]:
+def _subjects_by_token(client: Client, name: str, column: ColumnStatistics) -> dict[str, int]:
     """The pieces of one long text count once, however many of them hold a token."""
     examples, rows = client.rows.part("train")
     origins = None if examples.origins is None else examples.origins[rows]
@@ -164,16 +164,16 @@ class ColumnSums(Question[TrainingSums]):
         )
 
     def answer(self, client: Client) -> TrainingSums:
-        profile, empty = client.profile(tuple(self.values)), self.empty(client)
-        columns, others = profile.columns, self._other_moments(client)
-        filled = np.array([profile.rows - column.missing for column in columns.values()], int)
+        statistics, empty = client.statistics(tuple(self.values)), self.empty(client)
+        columns, others = statistics.columns, self._other_moments(client)
+        filled = np.array([statistics.rows - column.missing for column in columns.values()], int)
         subjects = [_subjects_with_value(client, name) for name in columns if client.has_subjects]
         characters = [(column.characters, column.unspaced) for column in columns.values()]
         counts = tasks.of_classes(self.classes).class_counts if self.classes else None
         return TrainingSums(
             subjects=np.array(client.count_subjects()),
             subjects_with_value=np.array(subjects or filled, int),
-            rows=profile.rows,
+            rows=statistics.rows,
             filled=filled,
             value_counts=tuple(
                 np.array([columns[name].counts[value] for value in values], int)
@@ -181,13 +181,13 @@ class ColumnSums(Question[TrainingSums]):
             ),
             moments=tuple(self._moments(client, name, each) for name, each in columns.items()),
             characters=np.array(characters, int).reshape(-1, 2),
-            class_counts=counts(profile.labels) if counts else empty.class_counts,
-            labels=others.get("labels", profile.labels.moments),
-            weights=others.get("weights", profile.weights),
-            changes=profile.changes if profile.changes.count else empty.changes,
+            class_counts=counts(statistics.labels) if counts else empty.class_counts,
+            labels=others.get("labels", statistics.labels.moments),
+            weights=others.get("weights", statistics.weights),
+            changes=statistics.changes if statistics.changes.count else empty.changes,
         )
 
-    def _moments(self, client: Client, name: str, column: ColumnProfile) -> Moments:
+    def _moments(self, client: Client, name: str, column: ColumnStatistics) -> Moments:
         varying = self.varying.get("columns", ())
         if column.format.kind == "embedding" and column.counts:
             encoder = defaults.text_encoder_of(client.config)
@@ -215,7 +215,9 @@ def _subjects_with_value(client: Client, name: str) -> int:
     return client.count_subjects((values.notna() & (values != "")).to_numpy())
 
 
-def pooled_profile(federation: Federation, types: DataTypes, columns: tuple[str, ...]) -> Profile:
+def pooled_statistics(
+    federation: Federation, types: DataTypes, columns: tuple[str, ...]
+) -> DataStatistics:
     """Returns the statistics of all clients' training rows, for the labels and these columns."""
     common = federation.ask(CommonValues(columns))
     # A column with more categories than a vocabulary holds is hashed, whatever their counts are.
@@ -231,20 +233,20 @@ def pooled_profile(federation: Federation, types: DataTypes, columns: tuple[str,
         types.label_width,
     )
     sums = federation.ask(question)
-    profiles = {
-        name: _column_profile(types.columns[name], named, sums, place, federation.min_count)
+    each = {
+        name: _column_statistics(types.columns[name], named, sums, place, federation.min_count)
         for place, (name, named) in enumerate(question.values.items())
     }
     class_counts = collections.Counter(dict(zip(classes, sums.class_counts.tolist())))
-    labels = LabelProfile(class_counts, sums.labels, types.label_names)
-    return Profile(
-        sums.rows, labels, profiles, types.shape, types.dtype, sums.weights, sums.changes
+    labels = LabelStatistics(class_counts, sums.labels, types.label_names)
+    return DataStatistics(
+        sums.rows, labels, each, types.shape, types.dtype, sums.weights, sums.changes
     )
 
 
-def _column_profile(
+def _column_statistics(
     known: ColumnFormat, values: tuple[str, ...], sums: TrainingSums, place: int, min_count: int
-) -> ColumnProfile:
+) -> ColumnStatistics:
     """The schema is stored, so it must not show that just a few rows are unlike the others."""
     moments, counts = sums.moments[place], dict(zip(values, sums.value_counts[place].tolist()))
     filled = moments.count if known.kind in SCALAR_KINDS else int(sums.filled[place])
@@ -254,4 +256,6 @@ def _column_profile(
             counts = dict.fromkeys(counts, sums.rows)
     missing = 0 if small_counts.are_small(sums.rows - filled, min_count) else sums.rows - filled
     characters, unspaced = sums.characters[place].tolist()
-    return ColumnProfile(known, missing, moments, collections.Counter(counts), characters, unspaced)
+    return ColumnStatistics(
+        known, missing, moments, collections.Counter(counts), characters, unspaced
+    )

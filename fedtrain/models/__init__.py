@@ -17,7 +17,7 @@ from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError, first_line
 from fedtrain.models import inspection, sequences
 from fedtrain.models.builtin import BUILDERS, LayerSettings
-from fedtrain.runs import crossing
+from fedtrain.runs import keras_compatibility
 from fedtrain.runs.checkpoints import check_shapes
 from fedtrain.serving import exported, warm_start
 from fedtrain.system import memory, references
@@ -46,7 +46,7 @@ def build_model(
     if settings.warm_start:
         weights = exported.read_weights(settings.warm_start).get("weights", [])
         variables = layers.variables(model)
-        _check_crossing(settings.warm_start, settings, schema, input_shape)
+        _check_keras_compatibility(settings.warm_start, settings, schema, input_shape)
         needs_new_head = warm_start.needs_new_head(settings.warm_start, schema)
         if needs_new_head and len(weights) == len(variables):
             head = head_layers(model, settings, schema, input_shape)
@@ -57,13 +57,15 @@ def build_model(
     return model
 
 
-def _check_crossing(
+def _check_keras_compatibility(
     run_dir: str, settings: ModelSettings, schema: Schema, input_shape: tuple[int, ...] | None
 ) -> None:
     stored = exported.read_notes(run_dir).probe
     if stored and not settings.is_built_in and stored["keras"] != keras.NAME:
         model = new_model(settings, exported.read_schema(exported.find(run_dir)), input_shape)
-        crossing.check(stored, inspection.probe(model, input_shape or schema.input_shape), run_dir)
+        keras_compatibility.check(
+            stored, inspection.reference_outputs(model, input_shape or schema.input_shape), run_dir
+        )
 
 
 def head_layers(

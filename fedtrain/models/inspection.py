@@ -13,11 +13,11 @@ from fedtrain.bridge.installed import keras
 from fedtrain.bridge.randomness import FixedDraws
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
-from fedtrain.runs.crossing import Probe
+from fedtrain.runs.keras_compatibility import ReferenceOutputs
 
 Shape = tuple[int, ...]
 
-_MOST_PROBED_OUTPUTS = 32
+_MOST_REFERENCE_OUTPUTS = 32
 
 
 def refuse_unsupported(model: tf.keras.Model) -> None:
@@ -145,7 +145,7 @@ def looks_ahead(model: tf.keras.Model, schema: Schema) -> bool:
     return not np.allclose(early[0], early[1], rtol=1e-5, atol=1e-6, equal_nan=True)
 
 
-def probe(model: tf.keras.Model, shape: Shape) -> Probe:
+def reference_outputs(model: tf.keras.Model, shape: Shape) -> ReferenceOutputs:
     """See `runs.crossing`."""
     rng = np.random.RandomState(0)  # Unlike a Generator's, its numbers are the same in every NumPy.
     with layers.keeping_weights(model):
@@ -160,8 +160,8 @@ def probe(model: tf.keras.Model, shape: Shape) -> Probe:
             outputs = layers.call(model, x, False, FixedDraws()).numpy().ravel()
         except tf.errors.InvalidArgumentError:  # The model accepts only its own kind of values.
             outputs = np.array([np.nan])
-    kept = outputs[:_MOST_PROBED_OUTPUTS].tolist() if np.isfinite(outputs).all() else None
-    return Probe(keras=keras.NAME, outputs=kept)
+    kept = outputs[:_MOST_REFERENCE_OUTPUTS].tolist() if np.isfinite(outputs).all() else None
+    return ReferenceOutputs(keras=keras.NAME, outputs=kept)
 
 
 def _usual_spread(kernel: tf.Variable) -> float:

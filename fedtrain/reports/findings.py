@@ -13,7 +13,7 @@ from fedtrain.federation.base import Study
 from fedtrain.federation.client_results import ClientResults
 from fedtrain.serving.predictor import ExportedModel
 from fedtrain.tasks import Task
-from fedtrain.tasks.base import Tally
+from fedtrain.tasks.base import MetricSums
 from fedtrain.tasks.metrics import Metrics
 
 
@@ -39,7 +39,7 @@ class Findings:
     description: dict[str, object]
     test: Metrics
     clients: ClientResults
-    tally: Tally
+    sums: MetricSums
     rows: Rows | None
 
 

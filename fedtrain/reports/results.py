@@ -21,10 +21,10 @@ _MOST_POINTS, _MOST_FORECASTS, _MOST_CURVES, _MOST_COLUMNS = 3000, 150, 10, 15
 
 
 def draw(canvas: Canvas, findings: Findings) -> None:
-    task, rows, tally = findings.task, findings.rows, findings.tally
-    if tally.ranking:
-        _ranking_curves(canvas, task, tally.ranking, findings)
-        _calibration(canvas, task, tally.ranking.calibration())
+    task, rows, sums = findings.task, findings.rows, findings.sums
+    if sums.ranking:
+        _ranking_curves(canvas, task, sums.ranking, findings)
+        _calibration(canvas, task, sums.ranking.calibration())
     # With fewer classes the page shows a table instead.
     if len(findings.test.get("confusion_matrix", ())) > 30:
         axes = canvas.new("Confusion matrix", "predicted", "true")

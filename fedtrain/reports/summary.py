@@ -71,7 +71,7 @@ def _of_sites(study: Study, findings: Findings, history: list[Record]) -> dict[s
         }
         for site, rows in study.site_rows.items()
     }
-    return {"sites": sites, "approximate": findings.tally.uncertainties()}
+    return {"sites": sites, "approximate": findings.sums.uncertainties()}
 
 
 def _guarded_mean(history: list[Record], name: str) -> float | None:

@@ -12,7 +12,7 @@ from fedtrain.errors import UserError, first_line
 from fedtrain.migrations import exports
 from fedtrain.runs import storage
 from fedtrain.runs.archives import DAMAGE, Groups, read_arrays
-from fedtrain.runs.crossing import Probe
+from fedtrain.runs.keras_compatibility import ReferenceOutputs
 
 SCHEMA_FILE = "assets.extra/fedtrain.json"
 WEIGHTS_FILE = "assets.extra/weights.npz"
@@ -56,7 +56,7 @@ class Notes:
     private: bool | None = None
     feature_columns: bool | None = None
     local_layers: dict[str, Any] | None = None
-    probe: Probe | None = None
+    probe: ReferenceOutputs | None = None
     model: dict[str, Any] | None = None
 
 

@@ -14,7 +14,9 @@ def needs_new_head(run_dir: str, schema: Schema) -> bool:
     return not ours.has_the_outputs_of(earlier)
 
 
-def lapses(run_dir: str, is_private: bool, is_estimator: bool, has_columns: bool) -> Iterator[str]:
+def problems(
+    run_dir: str, is_private: bool, is_estimator: bool, has_columns: bool
+) -> Iterator[str]:
     """What this run would lose of the earlier one. `has_columns` stands for --feature_columns."""
     notes = exported.read_notes(run_dir)
     if is_private and notes.private:

@@ -32,11 +32,11 @@ LabelKind = Literal["class", "numbers", "marks", "text"]
 ClassName = str | int | float | bool
 NamedArrays = dict[str, np.ndarray]
 
-_ROWS_PER_TALLY, _VALUES_PER_TALLY = 2**16, 2**21
+_ROWS_PER_SLICE, _VALUES_PER_SLICE = 2**16, 2**21
 
 
 @dataclasses.dataclass(frozen=True)
-class LabelProfile:
+class LabelStatistics:
     """What a task needs to know of some labels: each spelling's count, or the targets' moments.
 
     Attributes:
@@ -48,14 +48,14 @@ class LabelProfile:
     names: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, labels: Labels, names: tuple[str, ...] = ()) -> LabelProfile:
+    def of(cls, labels: Labels, names: tuple[str, ...] = ()) -> LabelStatistics:
         if isinstance(labels, np.ndarray):
             return cls(collections.Counter(), Moments.of(labels), names)
         return cls(value_counts(labels), Moments.of(np.zeros(0)))
 
-    def merge(self, other: LabelProfile) -> LabelProfile:
+    def merge(self, other: LabelStatistics) -> LabelStatistics:
         moments = self.moments.merge(other.moments)
-        return LabelProfile(self.counts + other.counts, moments, self.names)
+        return LabelStatistics(self.counts + other.counts, moments, self.names)
 
 
 def value_counts(values: pd.Series) -> collections.Counter[str]:
@@ -64,7 +64,7 @@ def value_counts(values: pd.Series) -> collections.Counter[str]:
     return collections.Counter(counts[counts > 0].to_dict())
 
 
-class Tally(abc.ABC):
+class MetricSums(abc.ABC):
     """A model's results on some rows. The merge of two tallies is the tally of all their rows.
 
     Attributes:
@@ -143,7 +143,7 @@ class Task(abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def fit(cls, labels: LabelProfile, standardise: bool) -> Self:
+    def fit(cls, labels: LabelStatistics, standardise: bool) -> Self:
         """Takes the profile of the training labels."""
 
     def with_positive_class(self, spelling: str | None) -> Self:
@@ -188,7 +188,7 @@ class Task(abc.ABC):
         return self
 
     @abc.abstractmethod
-    def can_predict(self, labels: LabelProfile) -> bool:
+    def can_predict(self, labels: LabelStatistics) -> bool:
         """Whether a model for this task has outputs for all of these labels."""
 
     @property
@@ -222,7 +222,7 @@ class Task(abc.ABC):
     def report_unseen(self, labels: Labels, subject: str) -> None:  # noqa: B027
         """Warns of labels that the model cannot predict, or refuses them if they are the rule."""
 
-    def class_counts(self, labels: LabelProfile) -> np.ndarray:
+    def class_counts(self, labels: LabelStatistics) -> np.ndarray:
         """Returns how many of the labels are of each class."""
         return np.zeros(0, np.int64)
 
@@ -262,16 +262,16 @@ class Task(abc.ABC):
         """The wrong labels on which a client trains under --fault=flip_labels."""
 
     @abc.abstractmethod
-    def tally(self, y: np.ndarray, outputs: np.ndarray) -> Tally: ...
+    def slice_sums(self, y: np.ndarray, outputs: np.ndarray) -> MetricSums: ...
 
     def slices(self, rows: int) -> Iterator[slice]:
         """Scoring goes a slice at a time, which bounds the memory of double precision."""
-        size = max(1, min(_ROWS_PER_TALLY, _VALUES_PER_TALLY // math.prod(self.output_shape)))
+        size = max(1, min(_ROWS_PER_SLICE, _VALUES_PER_SLICE // math.prod(self.output_shape)))
         return (slice(start, start + size) for start in range(0, rows or 1, size))
 
-    def tally_all(self, y: np.ndarray, outputs: np.ndarray) -> Tally:
-        tallies = (self.tally(y[rows], outputs[rows]) for rows in self.slices(len(y)))
-        return functools.reduce(lambda a, b: a.merge(b), tallies)
+    def metric_sums(self, y: np.ndarray, outputs: np.ndarray) -> MetricSums:
+        parts_sums = (self.slice_sums(y[rows], outputs[rows]) for rows in self.slices(len(y)))
+        return functools.reduce(lambda a, b: a.merge(b), parts_sums)
 
     def no_rows(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns `y` and `outputs` for no examples."""
@@ -279,11 +279,11 @@ class Task(abc.ABC):
         y = np.zeros((0, *spec.shape[1:]), spec.dtype.name)
         return y, np.zeros((0, *self.output_shape), np.float32)
 
-    def empty_tally(self) -> Tally:
-        return self.tally(*self.no_rows())
+    def empty_sums(self) -> MetricSums:
+        return self.slice_sums(*self.no_rows())
 
     def score(self, y: np.ndarray, outputs: np.ndarray) -> Metrics:
-        return self.tally_all(y, outputs).metrics()
+        return self.metric_sums(y, outputs).metrics()
 
     @abc.abstractmethod
     def headline_parts(self, y: np.ndarray, outputs: np.ndarray) -> np.ndarray:

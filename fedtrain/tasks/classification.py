@@ -16,8 +16,8 @@ from fedtrain.errors import UserError, listing
 from fedtrain.tasks import calibration, intervals, rankings, small_counts, thresholds
 from fedtrain.tasks.base import (
     ClassName,
-    LabelProfile,
-    Tally,
+    LabelStatistics,
+    MetricSums,
     Task,
     per_class_scores,
     per_class_table,
@@ -51,7 +51,7 @@ class Classification(Task):
     threshold: float | None = None  # With None, the likeliest class is predicted.
 
     @classmethod
-    def fit(cls, labels: LabelProfile, standardise: bool) -> Classification:
+    def fit(cls, labels: LabelStatistics, standardise: bool) -> Classification:
         return cls.of(labels.counts)
 
     @classmethod
@@ -96,7 +96,7 @@ class Classification(Task):
         is_positive = margin >= thresholds.as_logits(self.thresholds_in_use)
         return np.where(is_positive, self.positive, 1 - self.positive)
 
-    def can_predict(self, labels: LabelProfile) -> bool:
+    def can_predict(self, labels: LabelStatistics) -> bool:
         return bool(self.is_known(self._indices(list(labels.counts))).all())
 
     @property
@@ -137,7 +137,7 @@ class Classification(Task):
             )
         log.warning("%s. They count as wrong.", message)
 
-    def class_counts(self, labels: LabelProfile) -> np.ndarray:
+    def class_counts(self, labels: LabelStatistics) -> np.ndarray:
         indices, counts = self._indices(list(labels.counts)), list(labels.counts.values())
         return np.bincount(indices, counts, len(self.classes)).astype(np.int64)
 
@@ -167,7 +167,7 @@ class Classification(Task):
     def flipped(self, y: tf.Tensor) -> tf.Tensor:
         return len(self.classes) - 1 - y
 
-    def tally(self, y: np.ndarray, outputs: np.ndarray) -> ClassificationTally:
+    def slice_sums(self, y: np.ndarray, outputs: np.ndarray) -> ClassificationSums:
         known, log_probabilities = len(self.classes), log_softmax(outputs)
         rows, seen = max(known, int(y.max(initial=0)) + 1), y < known
         cells = y.astype(np.int64) * known + self.predicted(outputs)
@@ -180,7 +180,7 @@ class Classification(Task):
         squares = ((probability - came_true) ** 2).sum(axis=1)
         if self.positive is None:
             squares += ~seen  # The model gives an unseen class the probability 0.
-        return ClassificationTally(
+        return ClassificationSums(
             self,
             confusion=np.bincount(cells, minlength=rows * known).reshape(rows, known),
             sums=np.array([losses.sum(), squares.sum()]),
@@ -244,7 +244,7 @@ class Classification(Task):
 
 
 @dataclasses.dataclass(frozen=True)
-class ClassificationTally(Tally):
+class ClassificationSums(MetricSums):
     """An example with an unseen label counts as wrong, but has no term in the loss.
 
     Attributes:
@@ -261,9 +261,9 @@ class ClassificationTally(Tally):
     ranking: Annotated[Scores | Histogram, Part()]
     rounded_to: Annotated[int, Stays()] = 1
 
-    def merge(self, other: ClassificationTally) -> ClassificationTally:
+    def merge(self, other: ClassificationSums) -> ClassificationSums:
         shorter, longer = sorted((self.confusion, other.confusion), key=len)
-        return ClassificationTally(
+        return ClassificationSums(
             self.task,
             longer + np.pad(shorter, ((0, len(longer) - len(shorter)), (0, 0))),
             self.sums + other.sums,
@@ -273,7 +273,7 @@ class ClassificationTally(Tally):
 
     def for_a_total(
         self, bins: Bins, is_counted: np.ndarray, keeps_spread: bool
-    ) -> ClassificationTally:
+    ) -> ClassificationSums:
         sums = super().for_a_total(bins, is_counted, keeps_spread)
         return dataclasses.replace(sums, confusion=self.cells())
 
@@ -282,7 +282,7 @@ class ClassificationTally(Tally):
         known = len(self.task.classes)
         return np.vstack([self.confusion[:known], self.confusion[known:].sum(axis=0)])
 
-    def rounded(self, min_count: int) -> ClassificationTally:
+    def rounded(self, min_count: int) -> ClassificationSums:
         return dataclasses.replace(self, rounded_to=min_count)
 
     def fewest_rows_behind(self) -> dict[str, int]:

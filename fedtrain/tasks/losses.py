@@ -12,7 +12,7 @@ from fedtrain.tasks.base import Task
 
 LossFunction = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
-_PROBE_ROWS = 16
+_REFERENCE_ROWS = 16
 
 
 class Loss:
@@ -114,8 +114,8 @@ def has_unbounded_gradients(task: Task, custom: str | LossFunction) -> bool:
     That of the squared error does. Those of the absolute error and of cross-entropy level off.
     """
     loss, spec = Loss(task, np.zeros(0), custom), task.label_spec()
-    y = tf.ones([_PROBE_ROWS, *spec.shape[1:]], spec.dtype)
-    directions = np.random.default_rng(0).normal(size=(_PROBE_ROWS, *task.output_shape))
+    y = tf.ones([_REFERENCE_ROWS, *spec.shape[1:]], spec.dtype)
+    directions = np.random.default_rng(0).normal(size=(_REFERENCE_ROWS, *task.output_shape))
 
     def steepest(scale: float) -> float:
         outputs = tf.constant(scale * directions, tf.float32)

@@ -14,9 +14,9 @@ from fedtrain.errors import UserError
 from fedtrain.tasks import calibration, intervals, rankings, small_counts, thresholds
 from fedtrain.tasks.base import (
     ClassName,
-    LabelProfile,
     Labels,
-    Tally,
+    LabelStatistics,
+    MetricSums,
     Task,
     per_class_scores,
     per_class_table,
@@ -43,7 +43,7 @@ class Multilabel(Task):
     thresholds: tuple[float, ...] = ()
 
     @classmethod
-    def fit(cls, labels: LabelProfile, standardise: bool) -> Multilabel:
+    def fit(cls, labels: LabelStatistics, standardise: bool) -> Multilabel:
         numbers = tuple(range(len(labels.moments.mean)))
         return cls(labels.names or numbers)
 
@@ -65,7 +65,7 @@ class Multilabel(Task):
     def predicted(self, outputs: np.ndarray) -> np.ndarray:
         return outputs >= thresholds.as_logits(self.thresholds_in_use)
 
-    def can_predict(self, labels: LabelProfile) -> bool:
+    def can_predict(self, labels: LabelStatistics) -> bool:
         return np.shape(labels.moments.mean) == (len(self.classes),)
 
     @property
@@ -81,7 +81,7 @@ class Multilabel(Task):
             raise UserError(f"There are {labels.shape[1]} labels; expected {len(self.classes)}.")
         return labels.astype(np.float32)
 
-    def class_counts(self, labels: LabelProfile) -> np.ndarray:
+    def class_counts(self, labels: LabelStatistics) -> np.ndarray:
         return np.rint(labels.moments.mean * labels.moments.count).astype(np.int64)
 
     def strata(self, y: np.ndarray) -> np.ndarray:
@@ -110,7 +110,7 @@ class Multilabel(Task):
     def flipped(self, y: tf.Tensor) -> tf.Tensor:
         return 1 - y
 
-    def tally(self, y: np.ndarray, outputs: np.ndarray) -> MultilabelTally:
+    def slice_sums(self, y: np.ndarray, outputs: np.ndarray) -> MultilabelSums:
         truth, guess, logits = y > 0, self.predicted(outputs), outputs.astype(np.float64)
         probabilities = special.expit(logits)
 
@@ -120,7 +120,7 @@ class Multilabel(Task):
         with np.errstate(all="ignore"):
             losses = np.logaddexp(0, np.where(truth, -logits, logits)).mean(axis=1)
         squares = ((probabilities - truth) ** 2).mean(axis=1)
-        return MultilabelTally(
+        return MultilabelSums(
             self,
             rows=np.array([len(y), (truth == guess).all(axis=1).sum()]),
             outcomes=np.sum([truth & guess, ~truth & guess, truth & ~guess], axis=1),
@@ -169,7 +169,7 @@ class Multilabel(Task):
 
 
 @dataclasses.dataclass(frozen=True)
-class MultilabelTally(Tally):
+class MultilabelSums(MetricSums):
     """All metrics but `accuracy` and `micro_f1` are means over the labels.
 
     Attributes:
@@ -188,8 +188,8 @@ class MultilabelTally(Tally):
     ranking: Annotated[Scores | Histogram, Part()]
     rounded_to: Annotated[int, Stays()] = 1
 
-    def merge(self, other: MultilabelTally) -> MultilabelTally:
-        return MultilabelTally(
+    def merge(self, other: MultilabelSums) -> MultilabelSums:
+        return MultilabelSums(
             self.task,
             self.rows + other.rows,
             self.outcomes + other.outcomes,
@@ -202,7 +202,7 @@ class MultilabelTally(Tally):
         rows, right = self.rows
         return np.array([right, rows - right, *self.outcomes.flat, *rows - self.outcomes.sum(0)])
 
-    def rounded(self, min_count: int) -> MultilabelTally:
+    def rounded(self, min_count: int) -> MultilabelSums:
         return dataclasses.replace(self, rounded_to=min_count)
 
     def metrics(self) -> Metrics:

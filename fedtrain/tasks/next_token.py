@@ -9,7 +9,7 @@ import numpy as np
 
 from fedtrain.answers import Part, Sums
 from fedtrain.tasks import intervals
-from fedtrain.tasks.base import LabelProfile, Labels, Tally, Task
+from fedtrain.tasks.base import Labels, LabelStatistics, MetricSums, Task
 from fedtrain.tasks.classification import log_softmax, probabilities
 from fedtrain.tasks.intervals import Covariances, Interval
 from fedtrain.tasks.metrics import Metrics, finite
@@ -38,7 +38,7 @@ class NextToken(Task):
     vocabulary: tuple[str, ...] = ()
 
     @classmethod
-    def fit(cls, labels: LabelProfile, standardise: bool) -> NextToken:
+    def fit(cls, labels: LabelStatistics, standardise: bool) -> NextToken:
         """The vocabulary is that of the text column, and comes with `reading`."""
         return cls()
 
@@ -50,7 +50,7 @@ class NextToken(Task):
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer(self.unit, self.length, self.vocabulary)
 
-    def can_predict(self, labels: LabelProfile) -> bool:
+    def can_predict(self, labels: LabelStatistics) -> bool:
         return True
 
     @property
@@ -99,14 +99,14 @@ class NextToken(Task):
     def predicted(self, outputs: np.ndarray) -> np.ndarray:
         return len(RESERVED) + outputs[..., len(RESERVED) :].argmax(axis=-1)
 
-    def tally(self, y: np.ndarray, outputs: np.ndarray) -> NextTokenTally:
+    def slice_sums(self, y: np.ndarray, outputs: np.ndarray) -> NextTokenSums:
         of_labels = np.take_along_axis(log_softmax(outputs), y[..., None], axis=-1)[..., 0]
         losses, parts = (
             -np.where(y == PADDING, 0, of_labels).sum(1),
             self.headline_parts(y, outputs),
         )
         spread = Covariances.of(np.column_stack([losses, parts]))
-        return NextTokenTally(np.array([len(y), *parts.sum(axis=0)]), float(losses.sum()), spread)
+        return NextTokenSums(np.array([len(y), *parts.sum(axis=0)]), float(losses.sum()), spread)
 
     def headline_parts(self, y: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         return np.stack([self.predicted(outputs) == y, y != PADDING], axis=1).sum(axis=2)
@@ -151,7 +151,7 @@ class NextToken(Task):
 
 
 @dataclasses.dataclass(frozen=True)
-class NextTokenTally(Tally):
+class NextTokenSums(MetricSums):
     """The metrics are means over the real tokens.
 
     Attributes:
@@ -165,9 +165,9 @@ class NextTokenTally(Tally):
     spread: Annotated[Covariances, Sums()]
     ranking: Annotated[None, Part()] = None
 
-    def merge(self, other: NextTokenTally) -> NextTokenTally:
+    def merge(self, other: NextTokenSums) -> NextTokenSums:
         spread = self.spread.merge(other.spread)
-        return NextTokenTally(self.counts + other.counts, self.loss_sum + other.loss_sum, spread)
+        return NextTokenSums(self.counts + other.counts, self.loss_sum + other.loss_sum, spread)
 
     def metrics(self) -> Metrics:
         rows, hits, count = self.counts.tolist()

@@ -11,7 +11,7 @@ import pandas as pd
 from fedtrain.answers import Part, Stays, Sums
 from fedtrain.errors import UserError
 from fedtrain.tasks import intervals
-from fedtrain.tasks.base import LabelProfile, Labels, Tally, Task
+from fedtrain.tasks.base import Labels, LabelStatistics, MetricSums, Task
 from fedtrain.tasks.intervals import Covariances, Interval
 from fedtrain.tasks.metrics import Metrics, finite, mean
 from fedtrain.tasks.moments import Moments
@@ -47,7 +47,7 @@ class Regression(Task):
     names: tuple[str, ...] = ()
 
     @classmethod
-    def fit(cls, labels: LabelProfile, standardise: bool) -> Regression:
+    def fit(cls, labels: LabelStatistics, standardise: bool) -> Regression:
         means, deviations = labels.moments.mean, np.sqrt(labels.moments.variance)
         if not standardise:
             return cls(width=len(means), names=labels.names)
@@ -56,7 +56,7 @@ class Regression(Task):
             return cls(mean=means.item(), scale=scales.item())
         return cls((), len(means), tuple(means.tolist()), tuple(scales.tolist()), labels.names)
 
-    def can_predict(self, labels: LabelProfile) -> bool:
+    def can_predict(self, labels: LabelStatistics) -> bool:
         return np.shape(labels.moments.mean) == (self.width,)
 
     @property
@@ -93,7 +93,7 @@ class Regression(Task):
     def flipped(self, y: tf.Tensor) -> tf.Tensor:
         return -y
 
-    def tally(self, y: np.ndarray, outputs: np.ndarray) -> RegressionTally:
+    def slice_sums(self, y: np.ndarray, outputs: np.ndarray) -> RegressionSums:
         targets = self.unscaled(y)
         with np.errstate(all="ignore"):
             errors = self.unscaled(outputs) - targets
@@ -101,7 +101,7 @@ class Regression(Task):
             each = [squared, absolute, y.astype(np.float64), y.astype(np.float64) ** 2]
         spread = Covariances.of(np.hstack(each) if self._has_intervals else np.zeros((0, 0)))
         sums = squared.sum(axis=0), absolute.sum(axis=0)
-        return RegressionTally(self, Moments.of(targets), *sums, spread)
+        return RegressionSums(self, Moments.of(targets), *sums, spread)
 
     @property
     def _has_intervals(self) -> bool:
@@ -138,7 +138,7 @@ class Regression(Task):
 
 
 @dataclasses.dataclass(frozen=True)
-class RegressionTally(Tally):
+class RegressionSums(MetricSums):
     """Sums for each output. A metric is the mean of the outputs' figures.
 
     Attributes:
@@ -153,8 +153,8 @@ class RegressionTally(Tally):
     spread: Annotated[Covariances, Sums()]
     ranking: Annotated[None, Part()] = None
 
-    def merge(self, other: RegressionTally) -> RegressionTally:
-        return RegressionTally(
+    def merge(self, other: RegressionSums) -> RegressionSums:
+        return RegressionSums(
             self.task,
             self.targets.merge(other.targets),
             self.squared_errors + other.squared_errors,

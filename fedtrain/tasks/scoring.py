@@ -12,7 +12,7 @@ import numpy as np
 from fedtrain.answers import Counts, Part, Stays, Sums
 from fedtrain.system import mistakes, references
 from fedtrain.tasks import intervals
-from fedtrain.tasks.base import Tally, Task
+from fedtrain.tasks.base import MetricSums, Task
 from fedtrain.tasks.metrics import (
     CUSTOM_LOSS,
     YIELDING,
@@ -45,7 +45,7 @@ class Results:
 
     task: Annotated[Task, Stays()]
     subjects: Annotated[np.ndarray, Counts()]
-    sums: Annotated[Tally, Part(over="subjects")]
+    sums: Annotated[MetricSums, Part(over="subjects")]
     subjects_in_cells: Annotated[np.ndarray | None, Sums(over="subjects")]
     custom_loss: Annotated[Moments | None, Sums(over="subjects")]
     last_value: Annotated[np.ndarray | None, Sums(over="subjects")]
@@ -92,7 +92,7 @@ class Scoring:
         results = Results(
             task,
             subjects=np.array(len(y)),
-            sums=task.tally_all(y, outputs),
+            sums=task.metric_sums(y, outputs),
             subjects_in_cells=None,
             custom_loss=self._custom_losses(y, outputs),
             last_value=last_value,

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from fedtrain.errors import UserError, listing
-from fedtrain.tasks.base import Tally, Task
+from fedtrain.tasks.base import MetricSums, Task
 from fedtrain.tasks.metrics import Metrics
 from fedtrain.tasks.rankings import Levels
 
@@ -45,7 +45,7 @@ def before_training(task: Task, rule: str | None) -> Task:
 
 
 def chosen(
-    task: Task, rule: str, validation: Tally, warns: bool = True, min_count: int = 1
+    task: Task, rule: str, validation: MetricSums, warns: bool = True, min_count: int = 1
 ) -> Task:
     """Returns the task with a threshold for each class that meets `rule` on the validation rows.
 
@@ -55,10 +55,10 @@ def chosen(
     thresholds = []
     for column, name in enumerate(task.decided_classes):
         levels = validation.ranking.levels(column)
-        threshold, lapse = _meeting(rule, levels)
+        threshold, shortfall = _meeting(rule, levels)
         thresholds.append(min(max(threshold, _NEAREST_TO_THE_ENDS), 1 - _NEAREST_TO_THE_ENDS))
-        if lapse and warns:
-            log.warning("--threshold=%s cannot be met for %r: %s.", rule, str(name), lapse)
+        if shortfall and warns:
+            log.warning("--threshold=%s cannot be met for %r: %s.", rule, str(name), shortfall)
         elif warns and rule.startswith("recall:"):
             _warn_of_few_rows(rule, str(name), int(levels.positives.sum()), min_count)
     return task.with_thresholds(tuple(thresholds))
@@ -81,7 +81,7 @@ def _meeting(rule: str, levels: Levels) -> tuple[float, str]:
     if not levels.positives.any():
         return USUAL, f"no validation row has it, so the threshold stays {USUAL}"
     metric, _, level = rule.partition(":")
-    recalls, precisions, lapse = levels.recalls, levels.precisions, ""
+    recalls, precisions, shortfall = levels.recalls, levels.precisions, ""
     if metric == "f1":
         best = np.argmax(recalls * precisions / np.maximum(recalls + precisions, 1e-300))
     elif metric == "recall":
@@ -90,8 +90,8 @@ def _meeting(rule: str, levels: Levels) -> tuple[float, str]:
         best = np.argmax(np.where(precisions >= float(level), recalls, -1))
     else:
         best = np.argmax(precisions)
-        lapse = f"the best precision on the validation rows is {precisions[best]:.3f}"
-    return float(levels.cuts[best]), lapse
+        shortfall = f"the best precision on the validation rows is {precisions[best]:.3f}"
+    return float(levels.cuts[best]), shortfall
 
 
 def warn_of_neglected_classes(task: Task, test: Metrics) -> None:

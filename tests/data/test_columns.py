@@ -256,8 +256,8 @@ def test_classes_that_differ_only_in_case_are_refused_until_that_is_settled():
     ],
 )
 def test_numbers_that_may_be_on_two_scales_are_refused_until_that_is_settled(
-    content, message, settled
+    content, message, resolved
 ):
     with pytest.raises(UserError, match=message):
         load(content)
-    assert kinds(load(content, **settled)) == ["number"]
+    assert kinds(load(content, **resolved)) == ["number"]

@@ -53,9 +53,9 @@ def drawn(rng):
 
     columns = {}
     for name, sort in zip(rng.permutation(NAMES).tolist(), rng.permutation(list(KINDS)).tolist()):
-        gaps = [False, *(rng.random(ROWS - 1) < 0.15)]
+        missing = [False, *(rng.random(ROWS - 1) < 0.15)]
         cells = pd.Series(values(sort)).astype(object).tolist()
-        columns[name] = sort, [None if gap else cell for gap, cell in zip(gaps, cells)]
+        columns[name] = sort, [None if gap else cell for gap, cell in zip(missing, cells)]
     return {**columns, "y": ("place", ["Zürich", "n"] * (ROWS // 2))}
 
 

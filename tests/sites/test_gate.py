@@ -73,7 +73,7 @@ def every_question(rng, client):
     task, columns = client.schema.task, tuple(client.rows.examples.formats)
     shapes = [(client.schema.input_shape[0], task.num_outputs), (task.num_outputs,)]
     weights = tuple(rng.normal(size=shape).astype(np.float32) for shape in shapes)
-    model, scores = questions.SharedWeights(1, weights, (0,)), task.empty_tally().ranking
+    model, scores = questions.SharedWeights(1, weights, (0,)), task.empty_sums().ranking
     bins = (np.append(0, np.sort(rng.random(9))),) * scores.columns if scores else ()
     size, numeric = sum(map(np.size, weights)), ("age", "dose", "code")
     rules = questions.UpdateRules(size, size, 0.0, None, 1.0, False)

@@ -8,14 +8,14 @@ import fedtrain
 from fedtrain.bridge import tf
 from fedtrain.tasks import Classification, thresholds
 from tests.tasks.samples import OTHER_BACKENDS, only, tagged
-from tests.tasks.test_tallies import binary
+from tests.tasks.test_metric_sums import binary
 
 
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("rule", ["f1", "recall:0.9", "recall:1", "precision:0.8"])
 def test_a_rule_takes_the_best_point_of_scikit_learns_curve(rule, seed):
     task, y, outputs = binary(np.random.default_rng(seed), 200)
-    ours = thresholds.chosen(task, rule, task.tally(y, outputs)).score(y, outputs)
+    ours = thresholds.chosen(task, rule, task.slice_sums(y, outputs)).score(y, outputs)
     precision, recall, _ = metrics.precision_recall_curve(y, outputs[:, 1].astype(float))
     if rule == "f1":
         assert ours["f1"] == pytest.approx(max(2 * precision * recall / (precision + recall)))
@@ -30,16 +30,19 @@ def test_a_recall_that_rests_on_few_rows_says_how_far_it_may_be_off(caplog):
     task = Classification((0, 1), 1)
     for positives, is_told in ((500, False), (50, True)):
         y, outputs = np.arange(2 * positives) % 2, np.random.default_rng(0).normal(size=(1000, 2))
-        thresholds.chosen(task, "recall:0.8", task.tally(y, outputs[: len(y)]))
+        thresholds.chosen(task, "recall:0.8", task.slice_sums(y, outputs[: len(y)]))
         assert bool(caplog.text) == is_told
     assert "50 validation rows of '1'" in caplog.text and "off by 0.11" in caplog.text
 
 
 def test_a_rule_that_cannot_be_met_says_so(caplog):
     task, outputs = Classification((0, 1), 1), np.float32([[0, 3], [0, 2], [0, 1]])
-    thresholds.chosen(task, "precision:0.9", task.tally(np.int32([0, 1, 0]), outputs))
+    thresholds.chosen(task, "precision:0.9", task.slice_sums(np.int32([0, 1, 0]), outputs))
     assert "best precision on the validation rows is 0.500" in caplog.text
-    assert thresholds.chosen(task, "f1", task.tally(np.int32([0, 0, 0]), outputs)).threshold == 0.5
+    assert (
+        thresholds.chosen(task, "f1", task.slice_sums(np.int32([0, 0, 0]), outputs)).threshold
+        == 0.5
+    )
     assert "no validation row has it" in caplog.text
 
 

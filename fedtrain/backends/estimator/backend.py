@@ -49,7 +49,7 @@ class EstimatorBackend(Backend):
             self._model_fn = ModelFn(
                 config.select(ModelFnSettings), data.schema, data.class_weights
             )
-            self.vetting = self._model_fn.vet(data)
+            self.checks = self._model_fn.check_model(data)
             self._graph = PredictionGraph(self._model_fn, data.schema)
             if config.model_fn:
                 self._try_training_graph()

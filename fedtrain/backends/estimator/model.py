@@ -21,7 +21,7 @@ from fedtrain.bridge.rebinding import call_on
 from fedtrain.data.dataset import Dataset
 from fedtrain.data.schema import ARRAY_KEY, Schema
 from fedtrain.errors import UserError
-from fedtrain.models import ModelSettings, build_model, cause_of, vetting
+from fedtrain.models import ModelSettings, build_model, cause_of, checks
 from fedtrain.serving import exported, warm_start
 from fedtrain.system import references
 from fedtrain.tasks.losses import Loss
@@ -79,10 +79,12 @@ class ModelFn:
                 for index, value in enumerate(layers.get_weights(self._keras))
             }
 
-    def vet(self, data: Dataset) -> vetting.Vetting:
+    def check_model(self, data: Dataset) -> checks.ModelChecks:
         if self._own is not None:
-            return vetting.of_no_users_model()
-        return vetting.vet(self._keras, self._settings.model, data, self.loss, False, self._shape)
+            return checks.of_no_users_model()
+        return checks.check_model(
+            self._keras, self._settings.model, data, self.loss, False, self._shape
+        )
 
     def _trace(self, training: bool) -> ConcreteFunction:
         def forward(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

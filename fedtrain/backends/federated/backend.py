@@ -44,7 +44,7 @@ class FederatedBackend(Backend):
         if config.baselines and (data.test_owners is None or not len(data.test)):
             raise UserError("--baselines needs a test set whose rows belong to clients.")
         self.learner = Learner(config, data.schema, FederatedData.of(data), self._on_cluster)
-        self.vetting = self.learner.vet(data)
+        self.checks = self.learner.check_model(data)
         self.learner.check()
         self.config = dataclasses.replace(config, engine=self.learner.engine)
         if self.config.engine == "tff":
@@ -52,8 +52,8 @@ class FederatedBackend(Backend):
 
             self._computations = Computations(self.learner, config.select(TffSettings))
 
-    def lapses(self) -> Iterator[str]:
-        return compatibility.lapses(self.learner.combination, self.learner.setup)
+    def problems(self) -> Iterator[str]:
+        return compatibility.problems(self.learner.combination, self.learner.setup)
 
     def train(
         self, run: RunDirectory, start: int, recorder: Recorder, signals: StopSignals

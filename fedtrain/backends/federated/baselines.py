@@ -82,7 +82,9 @@ class _Alone:
         learner.network.set_weights(weights or learner.server.initial_state.weights)
         if rule and thresholds.is_chosen_later(rule):
             outputs = learner.forward.outputs(data.x, validation)
-            task = thresholds.chosen(task, rule, task.tally_all(data.y[validation], outputs), False)
+            task = thresholds.chosen(
+                task, rule, task.metric_sums(data.y[validation], outputs), False
+            )
         outputs = learner.forward.outputs(data.test_x, data.test[places])
         found = task.headline_by_group(self._test_y[places], outputs, data.test_owners[places])
         return found if weights else found * np.nan

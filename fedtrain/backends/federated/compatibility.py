@@ -50,7 +50,7 @@ def check(combination: Combination, setup: Setup) -> None:
         )
 
 
-def lapses(combination: Combination, setup: Setup) -> Iterator[str]:
+def problems(combination: Combination, setup: Setup) -> Iterator[str]:
     """The combinations that can run, but under which a guarantee does not hold."""
     if combination.private and combination.class_weights == ("balanced",):
         yield (

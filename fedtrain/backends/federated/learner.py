@@ -28,7 +28,7 @@ from fedtrain.data.clients import Clients
 from fedtrain.data.dataset import Dataset
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
-from fedtrain.models import vetting
+from fedtrain.models import checks
 from fedtrain.models.forward import Forward
 from fedtrain.runs.client_states import ClientStates
 from fedtrain.serving.export import Servable
@@ -173,9 +173,11 @@ class Learner:
         norms[rows] = stability.squared_norms_of_rows(self.schema, self.data.x, rows)
         return norms
 
-    def vet(self, data: vetting.TrialData) -> vetting.Vetting:
+    def check_model(self, data: checks.TrialData) -> checks.ModelChecks:
         settings = self._config.select(models.ModelSettings)
-        return vetting.vet(self.network.model, settings, data, self.setup.loss, is_federated=True)
+        return checks.check_model(
+            self.network.model, settings, data, self.setup.loss, is_federated=True
+        )
 
     def check(self) -> None:
         """Refuses whatever would fail or mislead later, so that it shows before any training."""

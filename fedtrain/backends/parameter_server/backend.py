@@ -11,7 +11,7 @@ from fedtrain.bridge import layers
 from fedtrain.federation.base import Federation
 from fedtrain.federation.local_model import LocalModel
 from fedtrain.models import ModelSettings, build_model
-from fedtrain.models.vetting import vet
+from fedtrain.models.checks import check_model
 from fedtrain.runs import step_outputs
 from fedtrain.runs.checkpoints import Checkpoint
 from fedtrain.runs.directory import RunDirectory
@@ -40,7 +40,7 @@ class ParameterServerBackend(Backend):
         loss = Loss(
             data.schema.task, data.class_weights, config.loss, bool(data.schema.mean_weight)
         )
-        self.vetting = vet(self._model, settings, data, loss)
+        self.checks = check_model(self._model, settings, data, loss)
 
     def train(
         self, run: RunDirectory, start: int, recorder: Recorder, signals: StopSignals

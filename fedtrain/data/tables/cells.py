@@ -69,7 +69,9 @@ class Cells:
         if values.dtype != TEXT:
             are_numbers[:-1] = [_is_number(value) for value in values]
             # JSON can hold half of a surrogate pair, which is no UTF-8.
-            spelled = [spell(value).encode(errors="backslashreplace").decode() for value in values]
+            spelled = [
+                as_text(value).encode(errors="backslashreplace").decode() for value in values
+            ]
         distinct = pd.concat([pd.Series(spelled, dtype=TEXT), pd.Series([""], dtype=TEXT)])
         distinct = distinct.str.strip().reset_index(drop=True)
         distinct = tidied(distinct)
@@ -158,7 +160,7 @@ def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Number) and not isinstance(value, bool)
 
 
-def spell(value: object) -> str:
+def as_text(value: object) -> str:
     """The text of a cell that came with a type."""
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 

@@ -20,7 +20,7 @@ from fedtrain.data.examples import Table
 from fedtrain.data.reading import ColumnFormat, Reading
 from fedtrain.data.tables import cells, dates, formats, numerals
 from fedtrain.data.tables.cells import TEXT, Cells
-from fedtrain.data.tables.formats import CellProfile
+from fedtrain.data.tables.formats import CellCounts
 from fedtrain.errors import UserError, listing
 from fedtrain.system.overrides import overridable
 from fedtrain.system.refusals import refuse_in_a_new_run
@@ -46,27 +46,29 @@ class ColumnReader:
         self._numerals = functools.cache(lambda name: numerals.Numerals(self.cells(name)))
         self._dates = functools.cache(lambda name: dates.Dates(self.cells(name).distinct))
         self._plain = functools.cache(lambda name: cells.plain_numbers(frame[name], missing))
-        self.profile = functools.cache(self._profile)
+        self.cell_counts = functools.cache(self._cell_counts)
 
-    def _profile(self, name: str) -> CellProfile:
+    def _cell_counts(self, name: str) -> CellCounts:
         column, plain = self._table.frame[name], self._plain(name)
         if plain is None:
             order = self._trained[name].date_order if name in self._trained else ""
             order = order if self._settings.date_order == "auto" else self._settings.date_order
-            profile = CellProfile.of_cells(
+            cell_counts = CellCounts.of_cells(
                 self.cells(name), self._numerals(name), self._dates(name), order
             )
             is_declared = isinstance(column.dtype, pd.CategoricalDtype)
-            return dataclasses.replace(profile, is_declared=is_declared)
+            return dataclasses.replace(cell_counts, is_declared=is_declared)
         filled, shows_point, has_none = int((~np.isnan(plain)).sum()), False, False
         if column.dtype == TEXT:
             # Where there is such a cell, one is usually among the first.
             parts = itertools.chain([column[:100]], large_frames.pieces(column))
             shows_point = bool(filled) and any(map(_show_a_point, parts))
-            gaps = (column.iloc[part][np.isnan(plain[part])] for part in spill.slices(len(plain)))
-            has_none = filled < len(plain) and any(map(_hold_a_word_for_none, gaps))
+            missing = (
+                column.iloc[part][np.isnan(plain[part])] for part in spill.slices(len(plain))
+            )
+            has_none = filled < len(plain) and any(map(_hold_a_word_for_none, missing))
         marks = frozenset(["point"] * shows_point)
-        return CellProfile(
+        return CellCounts(
             filled, +collections.Counter({"": filled}), marks=marks, has_none=has_none
         )
 
@@ -74,12 +76,12 @@ class ColumnReader:
         """In training, columns that are left out still show how the file spells its numbers."""
         names, frame = list(names), self._table.frame
         neighbours = [] if self._trained else [n for n in frame if frame[n].dtype == TEXT]
-        profiles = {
-            name: (self if name in names else self._for_neighbour(name)).profile(name)
+        by_column = {
+            name: (self if name in names else self._for_neighbour(name)).cell_counts(name)
             for name in dict.fromkeys([*names, *neighbours])
         }
-        settled = formats.settle(profiles, self._settings, self._trained)
-        return {name: settled[name] for name in names}
+        resolved = formats.resolve(by_column, self._settings, self._trained)
+        return {name: resolved[name] for name in names}
 
     def _for_neighbour(self, name: str) -> ColumnReader:
         """An ignored column is often an identifier, whose distinct cells would fill the memory."""
@@ -113,7 +115,7 @@ class ColumnReader:
         is_doubtful = known.decimal != "point" or self._has_changed(name, known)
         with_points = (_have_a_point(part).any() for part in large_frames.pieces(text))
         if plain is None or (is_doubtful and text.dtype == TEXT and any(with_points)):
-            values = self.cells(name).numbers(self._spelled_numbers(name, known))
+            values = self.cells(name).numbers(self._parsed_numbers(name, known))
         else:
             values = plain
         if named := numerals.named_numbers(self._missing):
@@ -131,11 +133,11 @@ class ColumnReader:
         self._check_units(name, known, values)
         return values
 
-    def _spelled_numbers(self, name: str, known: ColumnFormat) -> np.ndarray:
-        column, found, profile = self.cells(name), self._numerals(name), self.profile(name)
+    def _parsed_numbers(self, name: str, known: ColumnFormat) -> np.ndarray:
+        column, found, cell_counts = self.cells(name), self._numerals(name), self.cell_counts(name)
         self._check_convention(name, found.only, found.two_ways, known, "decimal")
         # Later data may add a unit that training's numbers went without.
-        unit = known.unit or (profile.unit if not known.is_duration else "")
+        unit = known.unit or (cell_counts.unit if not known.is_duration else "")
         values = np.where(found.in_words_other_than(unit), np.nan, found.values(known.decimal))
         if known.is_duration:
             lengths = numerals.seconds(column)
@@ -144,7 +146,7 @@ class ColumnReader:
         self._report_unreadable(column, ~np.isnan(values), known)
         is_bare = (found.units == "") & (np.abs(values) > 1)
         is_bare &= ~column.are_numbers & ~np.isin(values, numerals.named_numbers(self._missing))
-        if profile.numbers["%"] and is_bare.any():
+        if cell_counts.numbers["%"] and is_bare.any():
             raise UserError(
                 f"{column.first(is_bare)} has no % where others have, so it would be a hundred "
                 "times as large; spell them alike."
@@ -152,8 +154,8 @@ class ColumnReader:
         return values
 
     def _check_units(self, name: str, known: ColumnFormat, values: np.ndarray) -> None:
-        found = self.profile(name).numbers
-        units = {u for u in found if u and not numerals.is_word(u)} | {self.profile(name).unit}
+        found = self.cell_counts(name).numbers
+        units = {u for u in found if u and not numerals.is_word(u)} | {self.cell_counts(name).unit}
         problem = ""
         if len(all_units := sorted((units | {known.unit}) - {""})) > 1:
             problem = f"has the units {listing(all_units)}, which are not converted; give it one"
@@ -242,23 +244,23 @@ class ColumnReader:
             raise UserError(f"{column.first(two_ways)} can be read in two ways; set {remedy}.")
 
     def _warn_of_numbers_as_categories(self, name: str) -> None:
-        profile, column = self.profile(name), self.cells(name)
-        if self._trained or profile.is_declared or name in self._settings.categorical_columns:
+        cell_counts, column = self.cell_counts(name), self.cells(name)
+        if self._trained or cell_counts.is_declared or name in self._settings.categorical_columns:
             return
         found = self._numerals(name)
-        if found.matches.sum() > 5 and profile.numbers.total() > profile.filled / 2:
-            odd = ~column.blank & ~(found.matches & (found.units == profile.unit))
+        if found.matches.sum() > 5 and cell_counts.numbers.total() > cell_counts.filled / 2:
+            odd = ~column.blank & ~(found.matches & (found.units == cell_counts.unit))
             log.warning(
                 "%s is no plain number, and too many others are not, so the column counts as "
                 "categories. Clean it, set --missing_values, or confirm that with "
                 "--categorical_columns.",
                 column.first(odd),
             )
-        elif profile.dates > profile.filled / 2:
+        elif cell_counts.dates > cell_counts.filled / 2:
             log.warning(
                 "Too many cells of column %r are no dates, such as %s, so it counts as categories. "
                 "Clean it, set --missing_values, or confirm with --categorical_columns.",
-                name, listing(profile.words or profile.numbers, 3),
+                name, listing(cell_counts.words or cell_counts.numbers, 3),
             )  # fmt: skip
 
     @staticmethod

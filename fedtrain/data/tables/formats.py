@@ -1,6 +1,6 @@
 """Settles each column's kind and spelling from profiles of its cells.
 
-A `CellProfile` holds all the evidence and no decision.
+A `CellCounts` holds all the evidence and no decision.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ Counts = collections.Counter[str]
 
 
 @dataclasses.dataclass(frozen=True)
-class CellProfile:
+class CellCounts:
     """What some cells of one column look like. The counts are of rows.
 
     Attributes:
@@ -131,18 +131,18 @@ def _length(texts: Counts) -> float:
     return float(words.sum())
 
 
-def settle(
-    profiles: Mapping[str, CellProfile],
+def resolve(
+    by_column: Mapping[str, CellCounts],
     settings: Reading,
     trained: Mapping[str, ColumnFormat],
 ) -> dict[str, ColumnFormat]:
     """The format of each column. Those in `trained` keep what training settled."""
     formats = {
-        name: trained[name] if name in trained else _on_its_own(name, profile, settings)
-        for name, profile in profiles.items()
+        name: trained[name] if name in trained else _on_its_own(name, cell_counts, settings)
+        for name, cell_counts in by_column.items()
     }
-    marks = {n: profiles[n].marks for n, f in formats.items() if f.kind == "number"}
-    orders = {n: profiles[n].orders for n, f in formats.items() if f.kind == "date"}
+    marks = {n: by_column[n].marks for n, f in formats.items() if f.kind == "number"}
+    orders = {n: by_column[n].orders for n, f in formats.items() if f.kind == "date"}
     decimals = _convention(marks, settings.decimal, {n: f.decimal for n, f in trained.items()})
     date_orders = _convention(
         orders, settings.date_order, {n: f.date_order for n, f in trained.items()}
@@ -159,18 +159,18 @@ def settle(
     }
 
 
-def _on_its_own(name: str, profile: CellProfile, settings: Reading) -> ColumnFormat:
+def _on_its_own(name: str, cell_counts: CellCounts, settings: Reading) -> ColumnFormat:
     if name in settings.text_columns:
         return ColumnFormat("text")
-    kind = "category" if name in settings.categorical_columns else profile.kind
+    kind = "category" if name in settings.categorical_columns else cell_counts.kind
     if kind not in ("number", "date"):
         return ColumnFormat(kind)
-    unit = profile.unit if kind == "number" and not profile.is_duration else ""
+    unit = cell_counts.unit if kind == "number" and not cell_counts.is_duration else ""
     return ColumnFormat(
         kind,
         unit=unit,
-        is_duration=kind == "number" and profile.is_duration,
-        stray_words=profile.stray_words(unit),
+        is_duration=kind == "number" and cell_counts.is_duration,
+        stray_words=cell_counts.stray_words(unit),
     )
 
 

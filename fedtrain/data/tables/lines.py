@@ -15,7 +15,7 @@ from fedtrain.data import large_frames, spill
 from fedtrain.data.examples import Table
 from fedtrain.data.reading import Reading
 from fedtrain.data.schema import Schema
-from fedtrain.data.tables.cells import BLANKS, TEXT, Cells, spell, tidied
+from fedtrain.data.tables.cells import BLANKS, TEXT, Cells, as_text, tidied
 from fedtrain.errors import UserError
 from fedtrain.system.overrides import overridable
 
@@ -51,7 +51,7 @@ def without_empty_rows(table: Table) -> Table:
 @overridable
 def refuse_in_training(table: Table, settings: Reading) -> None:
     """The other rows show which columns hold numbers, and which words are values."""
-    gaps = {*BLANKS, *(value.lower() for value in settings.missing_values)}
+    missing = {*BLANKS, *(value.lower() for value in settings.missing_values)}
     declared = {*settings.categorical_columns, *settings.text_columns}
     recurs = functools.partial(_recurs, table)
 
@@ -61,7 +61,9 @@ def refuse_in_training(table: Table, settings: Reading) -> None:
         words = {
             name: cell
             for name, cell in first.items()
-            if cell.lower() not in gaps and not _NUMERIC.match(cell) and _are_numbers(below[name])
+            if cell.lower() not in missing
+            and not _NUMERIC.match(cell)
+            and _are_numbers(below[name])
         }
         is_data = len(words) == 1 and any(recurs(name, cell) for name, cell in first.items())
         if not is_data and not any(map(_NUMERIC.match, first.values())):
@@ -93,9 +95,9 @@ def refuse_for_model(table: Table, schema: Schema, settings: Reading) -> None:
         words = []
         for name, cell in first.items():
             known = columns[name].format
-            gaps = (*BLANKS, *known.stray_words, *known.missing_values, *settings.missing_values)
-            is_gap = cell.lower() in map(str.lower, gaps)
-            if known.kind == "number" and not is_gap and not _NUMERIC.match(cell):
+            missing = (*BLANKS, *known.stray_words, *known.missing_values, *settings.missing_values)
+            is_missing = cell.lower() in map(str.lower, missing)
+            if known.kind == "number" and not is_missing and not _NUMERIC.match(cell):
                 words.append(cell)
         is_data = any(
             _NUMERIC.match(cell)
@@ -110,7 +112,7 @@ def refuse_for_model(table: Table, schema: Schema, settings: Reading) -> None:
 
 def _row(table: Table, row: int) -> dict[str, str]:
     """The cells of a row that hold anything."""
-    cells = tidied(table.frame.iloc[row].dropna().map(spell).astype(TEXT)).str.strip()
+    cells = tidied(table.frame.iloc[row].dropna().map(as_text).astype(TEXT)).str.strip()
     return cells[cells != ""].to_dict()
 
 
@@ -121,7 +123,7 @@ def _recurs(table: Table, name: str, cell: str) -> bool:
 
 
 def _are_numbers(column: pd.Series) -> bool:
-    return sum(bool(_NUMERIC.match(spell(cell).strip())) for cell in column) > 0.8 * len(column)
+    return sum(bool(_NUMERIC.match(as_text(cell).strip())) for cell in column) > 0.8 * len(column)
 
 
 def _refuse_units(table: Table, row: int, words: Collection[str]) -> None:

@@ -12,7 +12,7 @@ from fedtrain.data.examples import Examples, Table
 from fedtrain.data.reading import ColumnFormat, Reading
 from fedtrain.data.schema import Schema
 from fedtrain.data.tables import hub, sentences
-from fedtrain.data.tables.cells import Cells, spell
+from fedtrain.data.tables.cells import Cells, as_text
 from fedtrain.errors import UserError, listing
 from fedtrain.tasks import tokens
 
@@ -52,7 +52,7 @@ def with_tokens(formats: dict[str, ColumnFormat], settings: Reading) -> dict[str
 
 def with_their_ends(table: Table, name: str) -> pd.Categorical:
     """The tidy texts of a column, with the spaces and line breaks at their ends."""
-    marked = table.frame[name].map(spell, na_action="ignore").astype(object).fillna("") + END_MARK
+    marked = table.frame[name].map(as_text, na_action="ignore").astype(object).fillna("") + END_MARK
     column = Cells.of(name, marked, table.locate)
     return column.categorical(column.distinct.str[:-1])
 

@@ -307,6 +307,6 @@ def _common_step(sizes: Mapping[str, OwnSizes], is_dated: bool) -> float:
     """Returns the usual time between two rows of a forecast, which must be alike at all sites."""
     steps = {site: own.step for site, own in sizes.items()}
     if max(steps.values()) > windows.LONGEST_PAUSE * min(steps.values()):
-        found = {site: windows.spelled_step(step, is_dated) for site, step in steps.items()}
+        found = {site: windows.format_step(step, is_dated) for site, step in steps.items()}
         Conflict.check("The time between two rows is", found)
     return float(np.median(list(steps.values())))

@@ -19,7 +19,7 @@ from fedtrain.sites.messages import FEWEST_IN_A_SUM
 from fedtrain.system.refusals import refuse_in_a_new_run
 from fedtrain.tasks import thresholds
 from fedtrain.tasks.metrics import BUILT_IN, CUSTOM_LOSS, Selection
-from fedtrain.trainer import warm_start_lapses
+from fedtrain.trainer import warm_start_problems
 
 _NEEDS_MIN_SITES = "so serve and every join must allow totals of fewer with --min_sites"
 _ONE_CLIENT = "each site is one client"
@@ -94,7 +94,7 @@ def check_before_waiting(config: Config, settings: SiteSettings, sites: int) -> 
     from fedtrain.backends.federated.remote import backend  # That loads TensorFlow.
 
     check_numbers(config, settings, sites)
-    refuse_in_a_new_run(*warm_start_lapses(config))
+    refuse_in_a_new_run(*warm_start_problems(config))
     chooses_sites = backend.check_before_waiting(
         config.with_defaults(clients_per_round=sites), sites
     )

@@ -17,12 +17,12 @@ from fedtrain.data.clients import Clients
 from fedtrain.data.dataset import Dataset
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.labelling import Labelled, labelled
-from fedtrain.data.profile import SCALAR_KINDS
 from fedtrain.data.readers import libsvm
 from fedtrain.data.reading import ColumnFormat, Reading
 from fedtrain.data.rows import PARTS, Rows
 from fedtrain.data.schema import Schema
-from fedtrain.data.tables import suspicions, texts
+from fedtrain.data.statistics import SCALAR_KINDS
+from fedtrain.data.tables import data_warnings, texts
 from fedtrain.errors import UserError, listing
 from fedtrain.federation.base import DataTypes, Refused
 from fedtrain.federation.client import Client
@@ -134,7 +134,7 @@ def type_rows(client: Client, files: Files, types: DataTypes) -> None:
             f"--min_count={client.min_count}.",
             "few_rows",
         )
-    suspicions.warn_of_doubtful_columns(examples)
+    data_warnings.warn_of_doubtful_columns(examples)
     client.rows = client.rows.with_held_out(
         _held_out(client, files.validation, "--validation_data"),
         _held_out(client, files.test, "--test_data"),
@@ -165,7 +165,9 @@ def _held_out(client: Client, source: Source | None, flag: str) -> Examples | No
         raise UserError(f"{flag} has another shape or type than --data; make them alike.")
     judged = tuple(n for n, f in own.formats.items() if f.kind in (*SCALAR_KINDS, "category"))
     if not reading.window and (judged or are_arrays):
-        schema = Schema.fit(client.profile(judged), tasks.of_classes("01"), None)  # Any task does.
+        schema = Schema.fit(
+            client.statistics(judged), tasks.of_classes("01"), None
+        )  # Any task does.
         schema = dataclasses.replace(schema, time_formats=dict(own.time_formats))
         schema = differences.with_reference(schema, own, train, is_private=False)
         differences.check(its, schema, reading.accept_differences)

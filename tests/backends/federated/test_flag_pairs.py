@@ -105,7 +105,7 @@ def is_accepted(settings):
         data, config = prepare(fedtrain.Config.from_options(**options_of(settings)))
         federation = Learner(config, data.schema, FederatedData.of(data), bool(config.num_workers))
         compatibility.check(federation.combination, federation.setup)
-        refuse_in_a_new_run(*compatibility.lapses(federation.combination, federation.setup))
+        refuse_in_a_new_run(*compatibility.problems(federation.combination, federation.setup))
     except fedtrain.UserError:
         return False
     return True

@@ -25,7 +25,7 @@ from fedtrain.data import defaults
 from fedtrain.data.schema import Schema
 from fedtrain.errors import RunError, UserError
 from fedtrain.federation.base import Federation
-from fedtrain.models import ModelSettings, vetting
+from fedtrain.models import ModelSettings, checks
 from fedtrain.runs.checkpoints import Checkpoint
 from fedtrain.runs.client_states import ClientStates
 from fedtrain.runs.directory import RunDirectory
@@ -70,14 +70,16 @@ class RemoteBackend(Backend):
         clients = ClientSizes(study.client_sizes, study.class_weights)
         self._learner = learner = RemoteLearner(self.config, federation.schema, clients)
         settings = self.config.select(ModelSettings)
-        self.vetting = vetting.vet_without_rows(learner.network.model, settings, federation.schema)
-        refuse_in_a_new_run(*self.vetting.lapses)
+        self.checks = checks.check_without_rows(learner.network.model, settings, federation.schema)
+        refuse_in_a_new_run(*self.checks.problems)
         # The sites build their models while this process traces its own.
-        federation.begin(BuildModel(learner.network.get_weights(), self.vetting.probe["outputs"]))
+        federation.begin(
+            BuildModel(learner.network.get_weights(), self.checks.reference_outputs["outputs"])
+        )
         learner.check()
 
-    def lapses(self) -> Iterator[str]:
-        return compatibility.lapses(self._learner.combination, self._learner.setup)
+    def problems(self) -> Iterator[str]:
+        return compatibility.problems(self._learner.combination, self._learner.setup)
 
     def train(
         self, run: RunDirectory, start: int, recorder: Recorder, signals: StopSignals
@@ -147,5 +149,5 @@ def check_before_waiting(config: Config, sites: int) -> bool:
     except UserError:  # The algorithm may be written for its own model. It is checked with that.
         return False
     compatibility.check(learner.combination, learner.setup)
-    refuse_in_a_new_run(*compatibility.lapses(learner.combination, learner.setup))
+    refuse_in_a_new_run(*compatibility.problems(learner.combination, learner.setup))
     return "sample" in learner.setup.properties.overridden

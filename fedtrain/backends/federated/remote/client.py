@@ -29,7 +29,7 @@ from fedtrain.conclusion import export_notes
 from fedtrain.data.rows import Part
 from fedtrain.federation.base import NoAnswer, Refused
 from fedtrain.federation.client import Client
-from fedtrain.runs import checkpoints, crossing, storage
+from fedtrain.runs import checkpoints, keras_compatibility, storage
 from fedtrain.runs.archives import write_arrays
 from fedtrain.runs.client_states import ClientStates
 from fedtrain.serving.export import write_export
@@ -38,7 +38,9 @@ from fedtrain.tasks import Task
 
 
 class ClientLearner:
-    def __init__(self, client: Client, first_weights: Arrays, probe: list[float] | None) -> None:
+    def __init__(
+        self, client: Client, first_weights: Arrays, reference_outputs: list[float] | None
+    ) -> None:
         """The arguments are those of `BuildModel`."""
         self._client, self._first, config, data = client, first_weights, client.config, client.data
         self._last_outputs: tuple[SharedWeights, Part, np.ndarray] | None = None
@@ -48,10 +50,13 @@ class ClientLearner:
         self._learner = learner = Learner(
             config, data.schema, FederatedData.of(data), first_weights=first_weights
         )
-        vetting = learner.vet(data)
-        refuse_in_a_new_run(*vetting.lapses)
-        self._probe, ours = vetting.probe, vetting.probe["outputs"]
-        if ours and probe and not crossing.agree(probe, ours):
+        checks = learner.check_model(data)
+        refuse_in_a_new_run(*checks.problems)
+        self._reference_outputs, ours = (
+            checks.reference_outputs,
+            checks.reference_outputs["outputs"],
+        )
+        if ours and reference_outputs and not keras_compatibility.agree(reference_outputs, ours):
             raise _another_model()
         for labels in (data.y[data.validation], data.test_y):
             learner.scoring.try_out(labels)
@@ -122,7 +127,7 @@ class ClientLearner:
         with self._models(question.model) as own:
             servable = self._learner.servable(own.of(client.number))
         holds = "this site's own layers"
-        notes = export_notes(client.config, self._probe, servable.local_layers, holds)
+        notes = export_notes(client.config, self._reference_outputs, servable.local_layers, holds)
         notes = dataclasses.replace(notes, private=question.is_private)
         write_export(client.folder / "export", servable, schema, notes)
 

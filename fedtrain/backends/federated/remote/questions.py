@@ -36,11 +36,11 @@ class BuildModel(Question[Done]):
 
     Attributes:
       weights: the run's first weights, from which an algorithm's first state is made.
-      probe: what a user's model gives for made-up weights, which the site's copy must give too.
+      reference_outputs: what a user's model gives for made-up weights. The site's must agree.
     """
 
     weights: tuple[np.ndarray, ...]
-    probe: list[float] | None
+    reference_outputs: list[float] | None
     kind = "done"
     purpose = "to build the model"
 
@@ -52,7 +52,9 @@ class BuildModel(Question[Done]):
             kernels.choose_kernels(client.config.model, client.schema.input_shape)
             from fedtrain.backends.federated.remote.client import ClientLearner
 
-            _LEARNERS[client] = ClientLearner(weakref.proxy(client), self.weights, self.probe)
+            _LEARNERS[client] = ClientLearner(
+                weakref.proxy(client), self.weights, self.reference_outputs
+            )
         return Done()
 
 

@@ -17,7 +17,7 @@ from fedtrain.errors import UserError
 log = logging.getLogger(__name__)
 
 
-class Probe(TypedDict):
+class ReferenceOutputs(TypedDict):
     """What is recorded of a model.
 
     Attributes:
@@ -34,7 +34,7 @@ def agree(first: list[float], second: list[float]) -> bool:
     return len(first) == len(second) and np.allclose(second, first, 0, 1e-3 * np.abs(first).max())
 
 
-def check(stored: Probe, current: Probe, source: object) -> None:
+def check(stored: ReferenceOutputs, current: ReferenceOutputs, source: object) -> None:
     """Refuses a model that is another on this stack."""
     was, now = stored["outputs"], current["outputs"]
     if stored["keras"] == current["keras"] or now is None:

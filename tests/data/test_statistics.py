@@ -8,9 +8,9 @@ from fedtrain import Config, UserError
 from fedtrain.data import clients, loading, readers
 from fedtrain.data.clients import ClientData
 from fedtrain.data.labels import read_labels
-from fedtrain.data.profile import Profile
 from fedtrain.data.reading import Reading
 from fedtrain.data.schema import Schema
+from fedtrain.data.statistics import DataStatistics
 from fedtrain.tasks import TASKS
 from tests.training import prepare
 
@@ -53,12 +53,12 @@ def test_the_merge_of_the_clients_profiles_is_that_of_the_pooled_rows(seed):
     table = drawn_table(rng)
     examples, task, kinds = typed(table)
     parts = np.split(rng.permutation(120), np.sort(rng.integers(0, 121, 1 + seed)))
-    profiles = [ClientData(examples, rows).profile(kinds) for rows in parts]
+    each = [ClientData(examples, rows).statistics(kinds) for rows in parts]
     merged, whole = (
-        Schema.fit(profile, TASKS[task].fit(profile.labels, True), None)
-        for profile in (
-            functools.reduce(Profile.merge, profiles),
-            ClientData(examples, np.arange(120)).profile(kinds),
+        Schema.fit(statistics, TASKS[task].fit(statistics.labels, True), None)
+        for statistics in (
+            functools.reduce(DataStatistics.merge, each),
+            ClientData(examples, np.arange(120)).statistics(kinds),
         )
     )
     assert_same_schema(merged, whole)
@@ -73,14 +73,14 @@ def test_the_merge_of_the_clients_profiles_is_that_of_the_pooled_rows(seed):
 def test_a_run_profiles_a_long_table_in_slices(monkeypatch):
     config = Config(data=drawn_table(np.random.default_rng(0)), label="y")
     whole = prepare(config)[0].schema
-    monkeypatch.setattr(clients, "_ROWS_PER_PROFILE", 7)
+    monkeypatch.setattr(clients, "_ROWS_AT_ONCE", 7)
     assert_same_schema(prepare(config)[0].schema, whole)
 
 
 def test_profiles_of_different_forms_do_not_merge():
     table = drawn_table(np.random.default_rng(0))
     first, second = (
-        ClientData(examples, np.arange(120)).profile(kinds)
+        ClientData(examples, np.arange(120)).statistics(kinds)
         for examples, _, kinds in map(typed, (table, table.assign(constant="ten")))
     )
     with pytest.raises(UserError, match="category column 'constant', number column 'constant'"):

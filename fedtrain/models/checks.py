@@ -13,7 +13,7 @@ from fedtrain.bridge.network import Network
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
 from fedtrain.models import ModelSettings, agreement, cause_of, inspection
-from fedtrain.runs.crossing import Probe
+from fedtrain.runs.keras_compatibility import ReferenceOutputs
 from fedtrain.tasks.losses import Loss
 
 _RANDOM_INPUTS = 8
@@ -28,30 +28,30 @@ class TrialData(Protocol):
     def trial_batch(self) -> tuple[np.ndarray, np.ndarray]: ...
 
 
-class Vetting(NamedTuple):
+class ModelChecks(NamedTuple):
     """What was found.
 
     Attributes:
-      lapses: a message for each way in which the model would run, but train wrongly.
+      problems: a message for each way in which the model would run, but train wrongly.
     """
 
-    probe: Probe
-    lapses: tuple[str, ...] = ()
+    reference_outputs: ReferenceOutputs
+    problems: tuple[str, ...] = ()
 
 
-def of_no_users_model() -> Vetting:
+def of_no_users_model() -> ModelChecks:
     """The tests hold the built-in models to plain Keras, on both stacks."""
-    return Vetting(Probe(keras=keras.NAME, outputs=None))
+    return ModelChecks(ReferenceOutputs(keras=keras.NAME, outputs=None))
 
 
-def vet(
+def check_model(
     model: tf.keras.Model,
     settings: ModelSettings,
     data: TrialData,
     loss: Loss,
     is_federated: bool = False,
     input_shape: tuple[int, ...] | None = None,
-) -> Vetting:
+) -> ModelChecks:
     """`input_shape` is that of the model, if Estimator's feature columns may have changed it."""
     if settings.is_built_in:
         return of_no_users_model()
@@ -59,32 +59,36 @@ def vet(
     shape = input_shape or schema.input_shape
     if shape != schema.input_shape:  # Only Estimator's own graph can make such inputs of the rows.
         x = np.random.default_rng(0).random((len(y), *shape), np.float32)
-    return _vetted(model, schema, x, _lapses_in_training(model, x, y, loss, is_federated))
+    return _checked(model, schema, x, _problems_in_training(model, x, y, loss, is_federated))
 
 
-def vet_without_rows(model: tf.keras.Model, settings: ModelSettings, schema: Schema) -> Vetting:
+def check_without_rows(
+    model: tf.keras.Model, settings: ModelSettings, schema: Schema
+) -> ModelChecks:
     """Makes the checks that need no labels, for a coordinator. Each site makes the others."""
     if settings.is_built_in:
         return of_no_users_model()
     x = np.random.default_rng(0).random((_RANDOM_INPUTS, *schema.input_shape), np.float32)
-    return _vetted(model, schema, x, ())
+    return _checked(model, schema, x, ())
 
 
-def _vetted(model: tf.keras.Model, schema: Schema, x: np.ndarray, more: Iterable[str]) -> Vetting:
+def _checked(
+    model: tf.keras.Model, schema: Schema, x: np.ndarray, more: Iterable[str]
+) -> ModelChecks:
     shape = x.shape[1:]
     found = [*inspection.unused_parts(model), *inspection.wrong_axes(model, shape)]
     if schema.dtype == "uint8" and schema.scales_bytes:
         found += inspection.second_scalings(model, shape)
     try:
-        lapses = (*found, *_lapses_of_outputs(model, schema, x), *more)
-        return Vetting(inspection.probe(model, shape), lapses)
+        problems = (*found, *_problems_of_outputs(model, schema, x), *more)
+        return ModelChecks(inspection.reference_outputs(model, shape), problems)
     except (UserError, MemoryError, tf.errors.ResourceExhaustedError):
         raise
     except Exception as error:
         raise UserError(f"--model cannot be trained in a graph: {cause_of(error)}") from error
 
 
-def _lapses_of_outputs(model: tf.keras.Model, schema: Schema, x: np.ndarray) -> Iterator[str]:
+def _problems_of_outputs(model: tf.keras.Model, schema: Schema, x: np.ndarray) -> Iterator[str]:
     if schema.task.gives_logits and inspection.gives_probabilities(model, x):
         yield "--model must give logits; remove the last layer's softmax or sigmoid."
     if schema.task.continues_text and inspection.looks_ahead(model, schema):
@@ -94,7 +98,7 @@ def _lapses_of_outputs(model: tf.keras.Model, schema: Schema, x: np.ndarray) -> 
         )
 
 
-def _lapses_in_training(
+def _problems_in_training(
     model: tf.keras.Model, x: np.ndarray, y: np.ndarray, loss: Loss, is_federated: bool
 ) -> Iterator[str]:
     if layer := agreement.layer_at_odds(Network(model), x, y, loss):

@@ -18,7 +18,7 @@ from fedtrain.data.reading import ColumnFormat
 from fedtrain.data.tables import cells
 from fedtrain.errors import UserError
 from fedtrain.tasks import tokens
-from fedtrain.tasks.base import LabelProfile, Labels, value_counts
+from fedtrain.tasks.base import Labels, LabelStatistics, value_counts
 from fedtrain.tasks.moments import Moments
 
 SCALAR_KINDS = ("number", "boolean", "date")
@@ -26,7 +26,7 @@ _NO_MOMENTS = Moments.of(np.zeros(0))
 
 
 @dataclasses.dataclass(frozen=True)
-class ColumnProfile:
+class ColumnStatistics:
     """What is known of one column's values.
 
     Attributes:
@@ -46,7 +46,7 @@ class ColumnProfile:
     unspaced: int
 
     @classmethod
-    def of(cls, values: pd.Series, known: ColumnFormat) -> ColumnProfile:
+    def of(cls, values: pd.Series, known: ColumnFormat) -> ColumnStatistics:
         if known.kind in SCALAR_KINDS:
             present = present_numbers(values, known.kind)
             missing = len(values) - len(present)
@@ -67,8 +67,8 @@ class ColumnProfile:
             unspaced=int(rows @ cells.occurrences(texts, tokens.UNSPACED)),
         )
 
-    def merge(self, other: ColumnProfile) -> ColumnProfile:
-        return ColumnProfile(
+    def merge(self, other: ColumnStatistics) -> ColumnStatistics:
+        return ColumnStatistics(
             self.format,
             self.missing + other.missing,
             self.moments.merge(other.moments),
@@ -98,7 +98,7 @@ def present_numbers(values: pd.Series, kind: str) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class Profile:
+class DataStatistics:
     """Describes a table, which has `columns`, or arrays, which have a `shape` and a `dtype`.
 
     Attributes:
@@ -107,8 +107,8 @@ class Profile:
     """
 
     rows: int
-    labels: LabelProfile
-    columns: Mapping[str, ColumnProfile] = dataclasses.field(default_factory=dict)
+    labels: LabelStatistics
+    columns: Mapping[str, ColumnStatistics] = dataclasses.field(default_factory=dict)
     shape: tuple[int, ...] = ()
     dtype: str = "float32"
     weights: Moments = _NO_MOMENTS
@@ -121,25 +121,27 @@ class Profile:
         formats: Mapping[str, ColumnFormat],
         labels: Labels,
         rows: np.ndarray | slice = slice(None),
-    ) -> Profile:
+    ) -> DataStatistics:
         """`labels` are those of `rows`."""
         columns = {
-            n: ColumnProfile.of(features[n].iloc[rows], known) for n, known in formats.items()
+            n: ColumnStatistics.of(features[n].iloc[rows], known) for n, known in formats.items()
         }
-        return cls(len(labels), LabelProfile.of(labels), columns)
+        return cls(len(labels), LabelStatistics.of(labels), columns)
 
     @classmethod
-    def of_arrays(cls, shape: tuple[int, ...], dtype: np.dtype, labels: Labels) -> Profile:
-        return cls(len(labels), LabelProfile.of(labels), shape=shape, dtype=dtype.name)
+    def of_arrays(cls, shape: tuple[int, ...], dtype: np.dtype, labels: Labels) -> DataStatistics:
+        return cls(len(labels), LabelStatistics.of(labels), shape=shape, dtype=dtype.name)
 
-    def merge(self, other: Profile) -> Profile:
+    def merge(self, other: DataStatistics) -> DataStatistics:
         """The columns keep this profile's order."""
         if odd := sorted(self._form() ^ other._form()):
             raise UserError(f"Two parts of the data differ in {', '.join(odd)}; they must agree.")
         columns = {name: column.merge(other.columns[name]) for name, column in self.columns.items()}
         labels = self.labels.merge(other.labels)
         moments = self.weights.merge(other.weights), self.changes.merge(other.changes)
-        return Profile(self.rows + other.rows, labels, columns, self.shape, self.dtype, *moments)
+        return DataStatistics(
+            self.rows + other.rows, labels, columns, self.shape, self.dtype, *moments
+        )
 
     def _form(self) -> set[str]:
         columns = {f"{column.format.kind} column {name!r}" for name, column in self.columns.items()}

@@ -11,8 +11,8 @@ import pandas as pd
 
 from fedtrain.data import large_frames, limits
 from fedtrain.data.examples import Examples, Table
-from fedtrain.data.profile import present_numbers
 from fedtrain.data.schema import Schema
+from fedtrain.data.statistics import present_numbers
 from fedtrain.data.tables import cells
 from fedtrain.data.tables.cells import Cells
 from fedtrain.errors import listing

@@ -69,7 +69,7 @@ def test_two_classes(has_ties):
     assert lowered["recall"] == pytest.approx(metrics.recall_score(y, chance >= 0.2))
     assert lowered["threshold"] == 0.2 and lowered["auc"] == ours["auc"]
     interval = stats.binomtest(round(ours["accuracy"] * 300), 300).proportion_ci(method="wilson")
-    assert task.tally(y, outputs).intervals()["accuracy"] == pytest.approx(interval)
+    assert task.slice_sums(y, outputs).intervals()["accuracy"] == pytest.approx(interval)
 
 
 def test_several_classes():
@@ -136,13 +136,13 @@ def assert_alike(ours, theirs):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(3))
-def test_tallies_merge_to_the_whole_and_add_up_as_sums(kind, seed):
+def test_metric_sums_merge_to_the_whole_and_add_up_as_sums(kind, seed):
     rng = np.random.default_rng(seed)
     task, y, outputs = kind(rng, 240)
-    whole = task.tally(y, outputs)
+    whole = task.slice_sums(y, outputs)
     cuts = [np.sort([0, *rng.integers(240, size=3)]), [70, 150]]
     here, sent = (
-        [task.tally(y[p], outputs[p]) for p in np.split(rng.permutation(240), c)] for c in cuts
+        [task.slice_sums(y[p], outputs[p]) for p in np.split(rng.permutation(240), c)] for c in cuts
     )
     for merged in (functools.reduce(lambda a, b: a.merge(b), here), total_in_bins(sent)):
         assert_alike(merged.metrics(), whole.metrics())
@@ -160,8 +160,8 @@ def test_each_groups_headline_is_that_of_its_rows(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_rows_give_no_figures(kind):
-    tally = kind(np.random.default_rng(0), 1)[0].empty_tally()
-    assert tally.metrics()["loss"] is None and tally.intervals() == {}
+    sums = kind(np.random.default_rng(0), 1)[0].empty_sums()
+    assert sums.metrics()["loss"] is None and sums.intervals() == {}
 
 
 def coverage(draw, truth, trials):
@@ -185,7 +185,7 @@ def test_the_intervals_cover_the_truth_92_to_98_times_in_100(kind, names):
     rng = np.random.default_rng(0)
     task, y, outputs = kind(rng, 400_000)
     found = coverage(
-        lambda: task.tally(*kind(rng, 300)[1:]).intervals(), task.score(y, outputs), 800
+        lambda: task.slice_sums(*kind(rng, 300)[1:]).intervals(), task.score(y, outputs), 800
     )
     assert set(found) == set(names.split())
     assert all(0.92 <= share <= 0.98 for share in found.values()), found
