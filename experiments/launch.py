@@ -45,7 +45,7 @@ def joined(
         sites = []
         for site, own in flags.items():
             command = [
-                *prefix.format(site=site).split(), *FEDTRAIN, "join", *own,
+                *prefix.format(site=site).split(), *FEDTRAIN, "join", "--yes", *own,
                 f"--invitation={invitations[site]}", f"--site_dir={folder / site}",
             ]  # fmt: skip
             sites.append(stack.enter_context(running(command, folder / f"{site}.log")))

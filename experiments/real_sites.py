@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 import common
 import launch
 import numpy as np
+import pandas as pd
+from sklearn.metrics import roc_auc_score
 
 import fedtrain
 
@@ -29,16 +32,8 @@ def weights(run: fedtrain.Result) -> np.ndarray:
         return np.concatenate([stored[k].ravel() for k in stored if k.startswith("weights/")])
 
 
-def main() -> None:
-    parser = common.parser("real-sites", __doc__, "holds the UCI's processed.*.data files")
-    parser.add_argument("--host", default="127.0.0.1", help="where the sites reach this process")
-    parser.add_argument("--prefix", default="", help="for a site, such as 'ip netns exec {site}'")
-    parser.add_argument("--model", default="linear")
-    args = common.parse(parser)
-    files = {path.name.split(".")[1]: path for path in args.folder.glob("processed.*.data")}
-    reading = [f"--column_names={COLUMNS}", "--min_count=1"]
-    flags = {site: [f"--data={path}", *reading] for site, path in sorted(files.items())}
-    output = Path(tempfile.mkdtemp(dir=args.output))
+def compare_weights(args: argparse.Namespace, files: dict[str, Path], output: Path) -> None:
+    """With --min_count=1 no value is too rare, so the sites must reach the simulation's weights."""
     pooled = output / "pooled"
     pooled.mkdir()
     for site, path in files.items():
@@ -51,6 +46,12 @@ def main() -> None:
         )
         for masked in (False,) if args.quick else (False, True):
             folder = output / f"{method}-{'masked' if masked else 'clear'}"
+            shared = [
+                f"--column_names={COLUMNS}",
+                "--min_count=1",
+                f"--secure_aggregation={masked}",
+            ]
+            flags = {site: [f"--data={path}", *shared] for site, path in files.items()}
             with launch.joined(folder, flags, args.host, args.prefix) as federation:
                 real = fedtrain.serve(
                     federation=federation, run_dir=folder / "run", secure_aggregation=masked,
@@ -62,6 +63,40 @@ def main() -> None:
                 f"{folder.name:16} largest difference in a weight {difference:.10f}; "
                 f"loss from {first:.3f} to {last:.3f}"
             )
+
+
+def compare_auc(args: argparse.Namespace, files: dict[str, Path], output: Path) -> None:
+    """Under the default rules, the AUC comes from bins. Every fifth patient is kept for the test."""
+    folder, flags, tests = output / "defaults", {}, []
+    folder.mkdir()
+    for site, path in files.items():
+        patients = pd.read_csv(path, names=COLUMNS.split(","), na_values="?")
+        tests.append(patients[::5])
+        tests[-1].to_csv(folder / f"{site}-test.csv", index=False)
+        patients.drop(tests[-1].index).to_csv(folder / f"{site}.csv", index=False)
+        flags[site] = [f"--data={folder / site}.csv", f"--test_data={folder / site}-test.csv"]
+    options = {name: value for name, value in OPTIONS.items() if not name.endswith("_fraction")}
+    with launch.joined(folder, flags, args.host, args.prefix) as federation:
+        real = fedtrain.serve(
+            federation=federation, run_dir=folder / "run", model=args.model, **options
+        )
+    test = pd.concat(tests)
+    scores = fedtrain.load_model(real.run_dir).predict(test).probability_1
+    exact = roc_auc_score(test.disease > 0, scores)
+    print(f"With defaults, AUC is {real.test['auc']:.4f}; from each patient's score, {exact:.4f}")
+
+
+def main() -> None:
+    parser = common.parser("real-sites", __doc__, "holds the UCI's processed.*.data files")
+    parser.add_argument("--host", default="127.0.0.1", help="where the sites reach this process")
+    parser.add_argument("--prefix", default="", help="for a site, such as 'ip netns exec {site}'")
+    parser.add_argument("--model", default="linear")
+    args = common.parse(parser)
+    files = {path.name.split(".")[1]: path for path in sorted(args.folder.glob("processed.*.data"))}
+    output = Path(tempfile.mkdtemp(dir=args.output))
+    compare_weights(args, files, output)
+    if not args.quick:
+        compare_auc(args, files, output)
 
 
 if __name__ == "__main__":

@@ -54,7 +54,10 @@ def measure(sites: int, options: dict[str, object], masked: bool) -> str:
         folder, flags = Path(scratch), {}
         for site in range(sites):
             np.savez(folder / f"{site}.npz", x=x[owner == site], y=y[owner == site])
-            flags[f"site{site:02}"] = [f"--data={folder / f'{site}.npz'}"]
+            flags[f"site{site:02}"] = [
+                f"--data={folder / str(site)}.npz",
+                f"--secure_aggregation={masked}",
+            ]
         with launch.joined(folder, flags) as federation:
             real = fedtrain.serve(
                 federation=federation, run_dir=folder / "real", secure_aggregation=masked,

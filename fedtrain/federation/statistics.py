@@ -32,33 +32,36 @@ SubjectsByValue = dict[str, dict[str, int]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Commonplaces:
+class ValuesInCommon:
     """What many of a client's subjects have in common.
 
     Attributes:
+      calendar: the hours, weekdays and months of --calendar, which cannot be record numbers.
       varying: how many subjects differ from the commonest value, for each of the "columns", for
         each number of the "labels", and for the "weights".
     """
 
     categories: Annotated[SubjectsByValue, Values(most=MOST_CATEGORIES)]
+    calendar: Annotated[SubjectsByValue, Values()]
     tokens: Annotated[SubjectsByValue, Values(most=0)]
     varying: Annotated[SubjectsByValue, Values()]
 
 
 @dataclasses.dataclass(frozen=True)
-class CommonValues(Question[Commonplaces]):
+class CommonValues(Question[ValuesInCommon]):
     columns: tuple[str, ...]
     purpose = "to name its common values"
 
-    def empty(self, party: Party) -> Commonplaces:
-        return Commonplaces({}, {}, {})
+    def empty(self, party: Party) -> ValuesInCommon:
+        return ValuesInCommon({}, {}, {}, {})
 
-    def answer(self, client: Client) -> Commonplaces:
+    def answer(self, client: Client) -> ValuesInCommon:
         statistics, found = client.statistics(self.columns), self.empty(client)
         varying = found.varying.setdefault("columns", {})
         for name, column in statistics.columns.items():
             if column.format.kind == "category":
-                found.categories[name] = _subjects_by_category(client, name, column)
+                group = found.calendar if column.format.source else found.categories
+                group[name] = _subjects_by_category(client, name, column)
             elif column.format.kind == "tokens":
                 found.tokens[name] = _subjects_by_token(client, name, column)
             elif column.format.kind in SCALAR_KINDS and column.moments.variance > 0:
@@ -136,7 +139,7 @@ class ColumnSums(Question[TrainingSums]):
 
     Attributes:
       values: for each column, the categories or tokens to count.
-      varying: the keys of `Commonplaces.varying`. For any other column a site gives its commonest
+      varying: the keys of `ValuesInCommon.varying`. For any other column a site gives its commonest
         value in place of each row's, since the sum would give away the few rows that differ.
     """
 
@@ -224,7 +227,7 @@ def pooled_statistics(
     values = {
         name: tuple(each)[: limits.VOCABULARY + 1] for name, each in common.categories.items()
     }
-    values |= {name: tuple(each) for name, each in common.tokens.items()}
+    values |= {name: tuple(each) for name, each in (common.calendar | common.tokens).items()}
     classes = tuple(map(str, tasks.of_classes(types.classes).classes)) if types.classes else ()
     question = ColumnSums(
         {name: values.get(name, ()) for name in columns},

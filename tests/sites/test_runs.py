@@ -237,9 +237,12 @@ def test_each_study_keeps_its_model_and_a_sites_warnings_reach_the_report(new_fl
     assert "east was tested on its training rows" in Path("second/report.html").read_text()
 
 
-def test_a_run_of_format_2_continues_with_its_sites_folders(new_fleet):
+def test_a_run_of_format_2_continues_with_its_federation_and_its_sites_folders(new_fleet):
+    """The stored keys were made for this test, and protect nothing. Only their port is changed."""
     fleet = new_fleet(2)
     shutil.copytree(ROOT / "tests/runs/format-2/served", ".", dirs_exist_ok=True)
+    for path in Path("fed").rglob("*.json"):
+        path.write_text(path.read_text().replace(":8443", f":{fleet.port}"))
 
     def assert_predicts(expected):
         predicted = fedtrain.load_model("real").predict("rows/east.csv")
