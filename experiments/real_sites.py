@@ -66,7 +66,7 @@ def compare_weights(args: argparse.Namespace, files: dict[str, Path], output: Pa
 
 
 def compare_auc(args: argparse.Namespace, files: dict[str, Path], output: Path) -> None:
-    """Under the default rules, the AUC comes from bins. Every fifth patient is kept for the test."""
+    """Under the default rules, the AUC comes from bins. Every fifth patient is a test row."""
     folder, flags, tests = output / "defaults", {}, []
     folder.mkdir()
     for site, path in files.items():

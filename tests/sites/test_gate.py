@@ -134,7 +134,7 @@ def check_sums(field, sent, totals, fields, k):
         assert not got[~is_kept].any()
 
 
-@pytest.mark.parametrize("seed, label", enumerate(LABELS))
+@pytest.mark.parametrize("seed, label", list(enumerate(LABELS)))
 def test_every_kind_of_answer_leaves_as_its_declarations_say(seed, label):
     rng = np.random.default_rng(seed)
     client = client_with_random_rows(rng, label, k := int(rng.integers(3, 8)))
