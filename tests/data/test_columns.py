@@ -184,7 +184,7 @@ def test_one_hot_rows_are_classes_however_many():
     assert load((x, x % 101), task="regression").schema.task.name == "regression"
 
 
-def test_arrays_that_may_mean_something_else_are_refused_until_that_is_settled(caplog):
+def test_arrays_that_may_mean_something_else_are_refused_until_that_is_resolved(caplog):
     x, y = np.arange(4.0), [[1, 1, 0], [0, 1, 0]] * 2
     with pytest.raises(UserError, match="set --task=multilabel or --task=regression"):
         load((x, y))
@@ -239,7 +239,7 @@ def test_options_for_cells_are_refused_for_arrays():
         load((np.eye(4), [0, 1] * 2), missing_values="-200")
 
 
-def test_classes_that_differ_only_in_case_are_refused_until_that_is_settled():
+def test_classes_that_differ_only_in_case_are_refused_until_that_is_resolved():
     content = "y,a\n" + "Yes,1\nyes,2\nno,3\n" * 2
     with pytest.raises(UserError, match="The label has 'Yes', 'yes'.*--label_map"):
         load(content)
@@ -248,14 +248,14 @@ def test_classes_that_differ_only_in_case_are_refused_until_that_is_settled():
 
 
 @pytest.mark.parametrize(
-    "content, message, settled",
+    "content, message, resolved",
     [
         ("y;a\nu;1.200\nv;950\n", "'1.200' .* can be read in two ways", {"decimal": "comma"}),
         ("y,a\nu,$3\nv,4 €\n", "has the units '.', '€'", {"accept_differences": "a"}),
         ("y,a\nu,0:01:30\nv,0:02:00\nv,45\n", "bare numbers", {"accept_differences": "a"}),
     ],
 )
-def test_numbers_that_may_be_on_two_scales_are_refused_until_that_is_settled(
+def test_numbers_that_may_be_on_two_scales_are_refused_until_that_is_resolved(
     content, message, resolved
 ):
     with pytest.raises(UserError, match=message):
