@@ -3,20 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from fedtrain.data import spill
-from fedtrain.data.examples import Examples
-from fedtrain.data.reading import ColumnFormat
-from fedtrain.data.statistics import DataStatistics
-from fedtrain.tasks.moments import Moments
-
-_ROWS_AT_ONCE = 2**18
 
 
 class Batches(NamedTuple):
@@ -37,42 +29,6 @@ class Batches(NamedTuple):
         """Takes a value for each row of the data set, and returns each batch's mean."""
         is_real = np.arange(self.positions.shape[1]) < self.sizes[:, None]
         return values[self.rows[self.positions]].sum(axis=1, where=is_real) / self.sizes
-
-
-class ClientData(NamedTuple):
-    """One client's rows.
-
-    In a simulation all clients share one `examples`, and each looks at its own `rows` of it. A
-    central backend's training split is the data of a single client.
-    """
-
-    examples: Examples
-    rows: np.ndarray
-
-    def statistics(self, formats: Mapping[str, ColumnFormat]) -> DataStatistics:
-        """Describes typed rows. `formats` has each column's, and is empty for arrays."""
-        features, labels = self.examples.features, self.examples.labels
-        slices = np.array_split(self.rows, 1 + len(self.rows) // _ROWS_AT_ONCE)
-        parts = (
-            DataStatistics.of_table(features, formats, labels.take(rows, axis=0), rows)
-            if isinstance(features, pd.DataFrame)
-            else DataStatistics.of_arrays(
-                features.shape[1:], features.dtype, labels.take(rows, axis=0)
-            )
-            for rows in slices
-        )
-        statistics, examples = functools.reduce(DataStatistics.merge, parts), self.examples
-        statistics = dataclasses.replace(
-            statistics, labels=dataclasses.replace(statistics.labels, names=examples.label_names)
-        )
-        if examples.weights is not None:
-            statistics = dataclasses.replace(
-                statistics, weights=Moments.of(examples.weights[self.rows])
-            )
-        if isinstance(examples.last_labels, np.ndarray):
-            changes = labels[self.rows] - examples.last_labels[self.rows]
-            statistics = dataclasses.replace(statistics, changes=Moments.of(changes))
-        return statistics
 
 
 def draw_batches(

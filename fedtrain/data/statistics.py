@@ -9,20 +9,22 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
+from fedtrain.data.examples import Examples
 from fedtrain.data.reading import ColumnFormat
 from fedtrain.data.tables import cells
-from fedtrain.errors import UserError
 from fedtrain.tasks import tokens
-from fedtrain.tasks.base import Labels, LabelStatistics, value_counts
+from fedtrain.tasks.base import LabelStatistics, value_counts
 from fedtrain.tasks.moments import Moments
 
 SCALAR_KINDS = ("number", "boolean", "date")
 _NO_MOMENTS = Moments.of(np.zeros(0))
+_ROWS_AT_ONCE = 2**18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,32 +42,25 @@ class ColumnStatistics:
 
     format: ColumnFormat
     missing: int
-    moments: Moments
-    counts: collections.Counter[str]
-    characters: int
-    unspaced: int
+    moments: Moments = _NO_MOMENTS
+    counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    characters: int = 0
+    unspaced: int = 0
 
     @classmethod
     def of(cls, values: pd.Series, known: ColumnFormat) -> ColumnStatistics:
         if known.kind in SCALAR_KINDS:
             present = present_numbers(values, known.kind)
-            missing = len(values) - len(present)
-            return cls(known, missing, Moments.of(present), collections.Counter(), 0, 0)
+            return cls(known, len(values) - len(present), Moments.of(present))
         counts, missing = value_counts(values[values != ""]), int((values == "").sum())
         if known.kind == "tokens":
             counts = tokens.counts_of(counts, known.tokens)
         if known.kind != "text":
-            return cls(known, missing, Moments.of(np.zeros(0)), counts, 0, 0)
+            return cls(known, missing, counts=counts)
         texts, rows = pd.Series(list(counts), dtype=cells.TEXT), np.array([*counts.values()], int)
-        lengths = cells.occurrences(texts, "[^ ]")
-        return cls(
-            known,
-            missing,
-            Moments.of(np.zeros(0)),
-            collections.Counter(),
-            characters=int(rows @ lengths),
-            unspaced=int(rows @ cells.occurrences(texts, tokens.UNSPACED)),
-        )
+        characters = int(rows @ cells.occurrences(texts, "[^ ]"))
+        unspaced = int(rows @ cells.occurrences(texts, tokens.UNSPACED))
+        return cls(known, missing, characters=characters, unspaced=unspaced)
 
     def merge(self, other: ColumnStatistics) -> ColumnStatistics:
         return ColumnStatistics(
@@ -115,34 +110,29 @@ class DataStatistics:
     changes: Moments = _NO_MOMENTS
 
     @classmethod
-    def of_table(
-        cls,
-        features: pd.DataFrame,
-        formats: Mapping[str, ColumnFormat],
-        labels: Labels,
-        rows: np.ndarray | slice = slice(None),
+    def of(
+        cls, examples: Examples, rows: np.ndarray, formats: Mapping[str, ColumnFormat]
     ) -> DataStatistics:
-        """`labels` are those of `rows`."""
-        columns = {
-            n: ColumnStatistics.of(features[n].iloc[rows], known) for n, known in formats.items()
-        }
-        return cls(len(labels), LabelStatistics.of(labels), columns)
+        """Returns the statistics of some typed rows, which it reads a slice at a time.
 
-    @classmethod
-    def of_arrays(cls, shape: tuple[int, ...], dtype: np.dtype, labels: Labels) -> DataStatistics:
-        return cls(len(labels), LabelStatistics.of(labels), shape=shape, dtype=dtype.name)
-
-    def merge(self, other: DataStatistics) -> DataStatistics:
-        """The columns keep this profile's order."""
-        if odd := sorted(self._form() ^ other._form()):
-            raise UserError(f"Two parts of the data differ in {', '.join(odd)}; they must agree.")
-        columns = {name: column.merge(other.columns[name]) for name, column in self.columns.items()}
-        labels = self.labels.merge(other.labels)
-        moments = self.weights.merge(other.weights), self.changes.merge(other.changes)
-        return DataStatistics(
-            self.rows + other.rows, labels, columns, self.shape, self.dtype, *moments
-        )
-
-    def _form(self) -> set[str]:
-        columns = {f"{column.format.kind} column {name!r}" for name, column in self.columns.items()}
-        return columns or {f"{self.dtype} of shape {self.shape}"}
+        Args:
+          examples: the typed data.
+          rows: the rows to describe.
+          formats: the format of each column to describe. It is empty for arrays.
+        """
+        features, slices = examples.features, np.array_split(rows, 1 + len(rows) // _ROWS_AT_ONCE)
+        of_labels = (LabelStatistics.of(examples.labels.take(part, axis=0)) for part in slices)
+        labels = functools.reduce(LabelStatistics.merge, of_labels)
+        labels = dataclasses.replace(labels, names=examples.label_names)
+        columns = {}
+        for name, known in formats.items():
+            of_column = (ColumnStatistics.of(features[name].iloc[part], known) for part in slices)
+            columns[name] = functools.reduce(ColumnStatistics.merge, of_column)
+        weights = changes = _NO_MOMENTS
+        if examples.weights is not None:
+            weights = Moments.of(examples.weights[rows])
+        if isinstance(examples.last_labels, np.ndarray):
+            changes = Moments.of(examples.labels[rows] - examples.last_labels[rows])
+        is_table = isinstance(features, pd.DataFrame)
+        shape, dtype = ((), "float32") if is_table else (features.shape[1:], features.dtype.name)
+        return cls(len(rows), labels, columns, shape, dtype, weights, changes)

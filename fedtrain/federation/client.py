@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from fedtrain.config import Config
-from fedtrain.data.clients import ClientData
 from fedtrain.data.dataset import Dataset
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.reading import Reading
@@ -81,7 +80,7 @@ class Client:
         """Returns the statistics of the training rows: those of the labels and of these columns."""
         examples, rows = self.rows.part("train")
         formats = {name: examples.formats[name] for name in columns}
-        compute = functools.partial(ClientData(examples, rows).statistics, formats)
+        compute = functools.partial(DataStatistics.of, examples, rows, formats)
         if columns not in self._statistics:
             self._statistics[columns] = reuse.once("statistics", (examples, rows, columns), compute)
         return self._statistics[columns]

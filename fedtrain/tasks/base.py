@@ -48,9 +48,9 @@ class LabelStatistics:
     names: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, labels: Labels, names: tuple[str, ...] = ()) -> LabelStatistics:
+    def of(cls, labels: Labels) -> LabelStatistics:
         if isinstance(labels, np.ndarray):
-            return cls(collections.Counter(), Moments.of(labels), names)
+            return cls(collections.Counter(), Moments.of(labels))
         return cls(value_counts(labels), Moments.of(np.zeros(0)))
 
     def merge(self, other: LabelStatistics) -> LabelStatistics:

@@ -1,12 +1,12 @@
+import dataclasses
 import functools
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from fedtrain import Config, UserError
-from fedtrain.data import clients, loading, readers
-from fedtrain.data.clients import ClientData
+from fedtrain import Config
+from fedtrain.data import loading, readers, statistics
 from fedtrain.data.labels import read_labels
 from fedtrain.data.reading import Reading
 from fedtrain.data.schema import Schema
@@ -38,6 +38,12 @@ def typed(table):
     return *read_labels(examples, settings), examples.formats
 
 
+def merge(ours, theirs):
+    columns = {name: each.merge(theirs.columns[name]) for name, each in ours.columns.items()}
+    labels = ours.labels.merge(theirs.labels)
+    return dataclasses.replace(ours, rows=ours.rows + theirs.rows, labels=labels, columns=columns)
+
+
 def assert_same_schema(ours, whole):
     ours, whole = ours.to_dict(), whole.to_dict()
     for have, want in zip([ours["target"], *ours["columns"]], [whole["target"], *whole["columns"]]):
@@ -48,17 +54,17 @@ def assert_same_schema(ours, whole):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_the_merge_of_the_clients_profiles_is_that_of_the_pooled_rows(seed):
+def test_the_merge_of_the_clients_statistics_is_that_of_the_pooled_rows(seed):
     rng = np.random.default_rng(seed)
     table = drawn_table(rng)
     examples, task, kinds = typed(table)
     parts = np.split(rng.permutation(120), np.sort(rng.integers(0, 121, 1 + seed)))
-    each = [ClientData(examples, rows).statistics(kinds) for rows in parts]
+    each = [DataStatistics.of(examples, rows, kinds) for rows in parts]
     merged, whole = (
-        Schema.fit(statistics, TASKS[task].fit(statistics.labels, True), None)
-        for statistics in (
-            functools.reduce(DataStatistics.merge, each),
-            ClientData(examples, np.arange(120)).statistics(kinds),
+        Schema.fit(found, TASKS[task].fit(found.labels, True), None)
+        for found in (
+            functools.reduce(merge, each),
+            DataStatistics.of(examples, np.arange(120), kinds),
         )
     )
     assert_same_schema(merged, whole)
@@ -70,18 +76,8 @@ def test_the_merge_of_the_clients_profiles_is_that_of_the_pooled_rows(seed):
     assert colour.vocabulary == tuple(sorted({*table.colour} - {""}))
 
 
-def test_a_run_profiles_a_long_table_in_slices(monkeypatch):
+def test_a_run_describes_a_long_table_in_slices(monkeypatch):
     config = Config(data=drawn_table(np.random.default_rng(0)), label="y")
     whole = prepare(config)[0].schema
-    monkeypatch.setattr(clients, "_ROWS_AT_ONCE", 7)
+    monkeypatch.setattr(statistics, "_ROWS_AT_ONCE", 7)
     assert_same_schema(prepare(config)[0].schema, whole)
-
-
-def test_profiles_of_different_forms_do_not_merge():
-    table = drawn_table(np.random.default_rng(0))
-    first, second = (
-        ClientData(examples, np.arange(120)).statistics(kinds)
-        for examples, _, kinds in map(typed, (table, table.assign(constant="ten")))
-    )
-    with pytest.raises(UserError, match="category column 'constant', number column 'constant'"):
-        first.merge(second)
