@@ -87,24 +87,21 @@ def head_layers(
         return [weight.shape for weight in layer.weights]
 
     try:
-        wider = _built(settings, schema, input_shape, schema.task.num_outputs + 1)
+        wider = new_model(settings, schema, input_shape, extra_outputs=1)
     except UserError:
         return leaves(model)[-1:]
     head = [ours for ours, its in zip(leaves(model), leaves(wider)) if shapes(ours) != shapes(its)]
     return head or leaves(model)[-1:]
 
 
-def new_model(
-    settings: ModelSettings, schema: Schema, input_shape: tuple[int, ...] | None = None
-) -> tf.keras.Model:
-    return _built(settings, schema, input_shape, schema.task.num_outputs)
-
-
 @keras_settings.standard()
-def _built(
-    settings: ModelSettings, schema: Schema, input_shape: tuple[int, ...] | None, outputs: int
+def new_model(
+    settings: ModelSettings,
+    schema: Schema,
+    input_shape: tuple[int, ...] | None = None,
+    extra_outputs: int = 0,
 ) -> tf.keras.Model:
-    shape = input_shape or schema.input_shape
+    shape, outputs = input_shape or schema.input_shape, schema.task.num_outputs + extra_outputs
     if settings.is_built_in:
         with _seeded(settings.seed), _within_memory("lower --hidden_units"):
             if settings.model in BUILDERS:

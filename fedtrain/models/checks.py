@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from fedtrain.bridge import layers, tf
 from fedtrain.bridge.installed import keras
 from fedtrain.bridge.network import Network
+from fedtrain.data.dataset import Dataset
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
 from fedtrain.models import ModelSettings, agreement, cause_of, inspection
@@ -17,15 +18,6 @@ from fedtrain.runs.keras_compatibility import ReferenceOutputs
 from fedtrain.tasks.losses import Loss
 
 _RANDOM_INPUTS = 8
-
-
-class TrialData(Protocol):
-    """What vetting needs of a `Dataset`."""
-
-    @property
-    def schema(self) -> Schema: ...
-
-    def trial_batch(self) -> tuple[np.ndarray, np.ndarray]: ...
 
 
 class ModelChecks(NamedTuple):
@@ -47,7 +39,7 @@ def of_no_users_model() -> ModelChecks:
 def check_model(
     model: tf.keras.Model,
     settings: ModelSettings,
-    data: TrialData,
+    data: Dataset,
     loss: Loss,
     is_federated: bool = False,
     input_shape: tuple[int, ...] | None = None,

@@ -111,19 +111,14 @@ def takes_tokens(model: tf.keras.Model, shape: Shape) -> bool:
 def gives_probabilities(model: tf.keras.Model, x: np.ndarray) -> bool:
     """Whether a batch's outputs stay between 0 and 1, however far the weights are moved."""
     trainable = [keras.variable_of(weight) for weight in model.trainable_weights]
-
-    def outputs() -> Iterator[np.ndarray]:
-        rng = np.random.default_rng(0)
-        for _ in range(8):
-            with layers.keeping_weights(model):
-                for variable in trainable:
-                    spread = 3.0 if variable.shape.rank < 2 else _usual_spread(variable)
-                    variable.assign_add(rng.normal(0, spread, variable.shape).astype(np.float32))
-                result = layers.call(model, tf.constant(x), False, FixedDraws()).numpy()
-            yield result[np.isfinite(result)]
-
-    seen = 0
-    for values in outputs():
+    rng, seen = np.random.default_rng(0), 0
+    for _ in range(8):
+        with layers.keeping_weights(model):
+            for variable in trainable:
+                spread = 3.0 if variable.shape.rank < 2 else _usual_spread(variable)
+                variable.assign_add(rng.normal(0, spread, variable.shape).astype(np.float32))
+            outputs = layers.call(model, tf.constant(x), False, FixedDraws()).numpy()
+        values = outputs[np.isfinite(outputs)]
         if ((values < 0) | (values > 1 + 1e-3)).any():
             return False
         seen += np.count_nonzero(values)

@@ -31,7 +31,8 @@ class Reference(NamedTuple):
     expected: NamedArrays
 
     @classmethod
-    def of(cls, model: ExportedModel, schema: Schema) -> Reference:
+    def of(cls, model: ExportedModel) -> Reference:
+        schema = model.schema
         given, specs = _random_inputs(schema), inputs.input_specs(schema, tf.float32)
         raw = inputs.raw_columns(schema, {k: tf.constant(given[k], specs[k].dtype) for k in specs})
         for column in (column for column in schema.columns if column.encoder_is_exported):
@@ -71,11 +72,9 @@ def outputs_of(schema: Schema, model: tf.keras.Model, x: tf.Tensor) -> dict[str,
     return {name: values for name, values in outputs.items() if values.dtype != tf.string}
 
 
-def check_keras_model(
-    model: ExportedModel, schema: Schema, keras: tf.keras.Model, subject: str
-) -> None:
-    reference = Reference.of(model, schema)
-    outputs = outputs_of(schema, keras, tf.constant(reference.encoded))
+def check_keras_model(model: ExportedModel, keras: tf.keras.Model, subject: str) -> None:
+    reference = Reference.of(model)
+    outputs = outputs_of(model.schema, keras, tf.constant(reference.encoded))
     reference.check({name: values.numpy() for name, values in outputs.items()}, subject)
 
 

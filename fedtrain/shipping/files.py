@@ -14,16 +14,11 @@ import numpy as np
 
 from fedtrain import models
 from fedtrain.bridge import converting, layers, tf
-from fedtrain.data.schema import ARRAY_KEY, Schema
+from fedtrain.data.schema import ARRAY_KEY
 from fedtrain.errors import RunError, UserError
 from fedtrain.serving.predictor import ExportedModel
 from fedtrain.shipping import checks, onnx_graph
 from fedtrain.system.quiet import import_onnxruntime
-
-
-def refuse_early(format: str, schema: Schema) -> None:
-    if format == "onnx":
-        onnx_graph.refuse_early(schema)
 
 
 @contextlib.contextmanager
@@ -53,7 +48,7 @@ def _is_lambda(function: object) -> bool:
     return getattr(function, "__name__", "") == "<lambda>"
 
 
-def _write_keras(saved: ExportedModel, schema: Schema, model: tf.keras.Model, path: Path) -> None:
+def _write_keras(saved: ExportedModel, model: tf.keras.Model, path: Path) -> None:
     for layer in layers.all_layers(model):
         if isinstance(layer, tf.keras.layers.Lambda) and _is_lambda(layer.function):
             raise UserError(
@@ -64,11 +59,11 @@ def _write_keras(saved: ExportedModel, schema: Schema, model: tf.keras.Model, pa
     with _converting("a .keras file", model):
         model.save(path)
         opened = tf.keras.models.load_model(path, custom_objects=own)
-        checks.check_keras_model(saved, schema, opened, "The .keras file")
+        checks.check_keras_model(saved, opened, "The .keras file")
 
 
-def _write_tflite(saved: ExportedModel, schema: Schema, model: tf.keras.Model, path: Path) -> None:
-    reference = checks.Reference.of(saved, schema)
+def _write_tflite(saved: ExportedModel, model: tf.keras.Model, path: Path) -> None:
+    schema, reference = saved.schema, checks.Reference.of(saved)
     # TFLite's own operations can run a recurrent layer only on a batch of a fixed size.
     is_recurrent = any(isinstance(each, tf.keras.layers.RNN) for each in layers.all_layers(model))
     spec = tf.TensorSpec([1 if is_recurrent else None, *schema.input_shape], name=ARRAY_KEY)
@@ -86,17 +81,17 @@ def _write_tflite(saved: ExportedModel, schema: Schema, model: tf.keras.Model, p
     )
 
 
-def _write_onnx(saved: ExportedModel, schema: Schema, model: tf.keras.Model, path: Path) -> None:
+def _write_onnx(saved: ExportedModel, model: tf.keras.Model, path: Path) -> None:
     onnxruntime = import_onnxruntime()  # This must come before tf2onnx can import it.
-    reference = checks.Reference.of(saved, schema)
+    reference = checks.Reference.of(saved)
     with _converting("ONNX", model):
-        path.write_bytes(onnx_graph.serialised(schema, model))
+        path.write_bytes(onnx_graph.serialised(saved.schema, model))
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         found = session.run(list(reference.expected), reference.given)
     reference.check(dict(zip(reference.expected, found, strict=True)), "The ONNX file")
 
 
-WRITERS: dict[str, Callable[[ExportedModel, Schema, tf.keras.Model, Path], None]] = {
+WRITERS: dict[str, Callable[[ExportedModel, tf.keras.Model, Path], None]] = {
     "keras": _write_keras,
     "onnx": _write_onnx,
     "tflite": _write_tflite,

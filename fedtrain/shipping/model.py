@@ -39,7 +39,7 @@ class Predictor(ExportedModel):
         from fedtrain.shipping import checks
 
         model = self._rebuilt()
-        checks.check_keras_model(self, self.schema, model, "The Keras model")
+        checks.check_keras_model(self, model, "The Keras model")
         return model
 
     def export(self, format: str, output: str | os.PathLike[str]) -> Path:
@@ -52,12 +52,13 @@ class Predictor(ExportedModel):
             )
         if format == "keras" and path.suffix != ".keras":
             raise UserError("Keras opens only a file that ends in .keras; change --output.")
-        from fedtrain.shipping import files
+        from fedtrain.shipping import files, onnx_graph
 
-        files.refuse_early(format, self.schema)
+        if format == "onnx":
+            onnx_graph.refuse_early(self.schema)
         with tempfile.TemporaryDirectory() as folder:
             written = Path(folder) / f"model.{format}"
-            files.WRITERS[format](self, self.schema, self.keras_model, written)
+            files.WRITERS[format](self, self.keras_model, written)
             with spreadsheet.writing(path), storage.replacing(path) as file:
                 file.write(written.read_bytes())
         return path

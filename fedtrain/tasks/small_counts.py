@@ -26,7 +26,3 @@ def shown(counts: ArrayLike, min_count: int) -> list[int | None]:
     """Returns the counts to store: multiples of k, and None for every small one."""
     rounded = blurred(counts, min_count).astype(np.int64).astype(object)
     return np.where(are_small(counts, min_count), np.array(None), rounded).tolist()
-
-
-def blurred_if_any_is_small(counts: ArrayLike, min_count: int) -> np.ndarray:
-    return blurred(counts, min_count if are_small(counts, min_count).any() else 1)

@@ -173,7 +173,7 @@ class Learner:
         norms[rows] = stability.squared_norms_of_rows(self.schema, self.data.x, rows)
         return norms
 
-    def check_model(self, data: checks.TrialData) -> checks.ModelChecks:
+    def check_model(self, data: Dataset) -> checks.ModelChecks:
         settings = self._config.select(models.ModelSettings)
         return checks.check_model(
             self.network.model, settings, data, self.setup.loss, is_federated=True

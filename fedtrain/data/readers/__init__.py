@@ -153,10 +153,8 @@ def _are_single_examples(paths: list[Path]) -> bool:
 
 
 def _read_layout(layout: Layout, settings: Reading) -> Examples | Table:
-    if layout.classes:
-        return example_files.from_class_folders(layout.paths, layout.classes, settings)
-    if _are_single_examples(layout.paths):
-        return example_files.from_files(layout.paths, settings)
+    if layout.classes or _are_single_examples(layout.paths):
+        return example_files.from_files(layout.paths, layout.classes, settings)
     settings = dataclasses.replace(settings, is_large=files.are_large(layout.paths))
     parts = [_read_file(path, settings) for path in layout.paths]
     parts = list(map(_with_partition_columns, parts, map(layout.partition_of, layout.paths)))

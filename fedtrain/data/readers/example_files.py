@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -33,16 +32,10 @@ def is_example(path: Path) -> bool:
     return path.suffix.lower() in _ENDINGS and not path.name.startswith(".")
 
 
-def from_files(paths: Sequence[Path], settings: Reading) -> Examples:
-    return Examples(_stacked(paths, settings), locate=lambda row: str(paths[row]))
-
-
-def from_class_folders(
-    paths: Sequence[Path], classes: Sequence[str], settings: Reading
-) -> Examples:
+def from_files(paths: Sequence[Path], classes: Sequence[str] | None, settings: Reading) -> Examples:
     """Folders that are named by numbers are classes too, however many there are."""
-    labels = pd.Series(classes, dtype="category")
-    return dataclasses.replace(from_files(paths, settings), labels=labels)
+    labels = pd.Series(classes, dtype="category") if classes else None
+    return Examples(_stacked(paths, settings), labels, locate=lambda row: str(paths[row]))
 
 
 def from_manifest(table: Table, settings: Reading) -> Examples | None:

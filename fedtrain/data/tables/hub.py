@@ -35,6 +35,7 @@ class HubEncoder:
     Attributes:
       revision: the commit from which all its files come.
       pooling: mean, first, max or last.
+      digest, cache_key: as for `sentences.SavedModelEncoder`.
     """
 
     def __init__(self, name: str, revision: str, pooling: str) -> None:

@@ -10,10 +10,9 @@ import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from fedtrain.data import spill
 from fedtrain.data.tables.hub import HubEncoder
@@ -28,26 +27,17 @@ log = logging.getLogger(__name__)
 _BATCH = 32
 
 
-class SentenceEncoder(Protocol):
-    """Turns a batch of texts into a matrix with a vector in each row.
-
-    Attributes:
-      digest: a digest of the model's weights.
-      cache_key: a digest of everything that its vectors depend on.
-    """
-
-    digest: str
-    cache_key: str
-
-    def __call__(self, texts: Sequence[str]) -> ArrayLike: ...
-
-
 def is_saved_model(name: str) -> bool:
     return (Path(name).expanduser() / "saved_model.pb").is_file()
 
 
 class SavedModelEncoder:
-    """A folder such as the Universal Sentence Encoder's: a batch of strings in, vectors out."""
+    """A folder such as the Universal Sentence Encoder's: a batch of strings in, vectors out.
+
+    Attributes:
+      digest: a digest of the model's weights.
+      cache_key: a digest of everything that its vectors depend on.
+    """
 
     def __init__(self, name: str) -> None:
         self._folder = Path(name).expanduser()
@@ -74,9 +64,9 @@ class SavedModelEncoder:
         return tf.cast(outputs[0], tf.float32)
 
 
-@functools.lru_cache(maxsize=2)
-def _from_hub(name: str, revision: str, pooling: str) -> HubEncoder:
-    return HubEncoder(name, revision, pooling)
+SentenceEncoder = SavedModelEncoder | HubEncoder
+
+_from_hub = functools.lru_cache(maxsize=2)(HubEncoder)
 
 
 def load(name: str, revision: str = "", pooling: str = "auto") -> SentenceEncoder:

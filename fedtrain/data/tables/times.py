@@ -32,10 +32,6 @@ CALENDAR = {
 }
 
 
-def name_of(columns: tuple[str, ...]) -> str:
-    return ",".join(columns)
-
-
 def are_dates(formats: Mapping[str, ColumnFormat]) -> bool:
     """Whether these time columns spell a date, rather than hold a plain number."""
     return len(formats) > 1 or any(known.kind == "date" for known in formats.values())
@@ -101,7 +97,7 @@ def with_calendar(formats: Formats, time_formats: Formats) -> Formats:
     if are_dates(time_formats) and not sources.keys() >= time_formats.keys():
         only = next(iter(time_formats.values())) if len(time_formats) == 1 else ColumnFormat("date")
         sources = {name: known for name, known in sources.items() if name not in time_formats}
-        sources[name_of(tuple(time_formats))] = only
+        sources[",".join(time_formats)] = only
     if not sources:
         raise UserError("--calendar would be ignored: no column holds dates. Remove it.")
     derived = {
