@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import hashlib
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from fedtrain.data import large_frames, spill
 from fedtrain.data.reading import ColumnFormat, loosely
 from fedtrain.system.overrides import overridable
 from fedtrain.tasks.base import Labels
+
+log = logging.getLogger(__name__)
 
 _BY_ROW = (
     "features", "labels", "clients", "files", "weights", "times", "is_example", "last_labels",
@@ -130,6 +133,11 @@ class Examples:
     def rows(self) -> np.ndarray:
         """The rows that are examples."""
         return np.arange(len(self)) if self.is_example is None else np.flatnonzero(self.is_example)
+
+    def warn_of_rows_without(self, what: str, is_missing: np.ndarray) -> None:
+        if count := is_missing.sum():
+            first = self.locate(int(is_missing.argmax()))
+            log.warning("%d row(s) have no %s and are left out; the first: %s.", count, what, first)
 
     def take(self, rows: np.ndarray) -> Examples:
         """A copy of some rows."""

@@ -59,10 +59,7 @@ def read_labels(examples: Examples, settings: Reading) -> tuple[Examples, str]:
     if missing.all():
         raise UserError("No row has a label; check --label.")
     if missing.any():
-        first = examples.locate(int(missing.argmax()))
-        log.warning(
-            "%d row(s) have no label and are left out; the first: %s.", missing.sum(), first
-        )
+        examples.warn_of_rows_without("label", missing)
         examples = examples.take(spill.by_row(np.flatnonzero(~missing)))
     return examples, task
 
@@ -71,8 +68,12 @@ def _typed_labels(
     examples: Examples, settings: Reading, are_classes: Guess
 ) -> tuple[Labels, LabelKind]:
     labels, wanted = examples.labels, tasks.label_kind(settings.task)
+    spelled = examples.label_format or ColumnFormat("")
+    settings = dataclasses.replace(
+        settings, missing_values=spelled.missing_values or settings.missing_values
+    )
     if isinstance(labels, pd.DataFrame):
-        return _several(examples, settings)
+        return _several(examples, settings, spelled.decimal)
     if wanted == "marks":
         if not isinstance(labels, np.ndarray):
             raise UserError("--task=multilabel needs several label columns, as in --label=a,b,c.")
@@ -87,10 +88,6 @@ def _typed_labels(
     name = settings.label or "y"
     if settings.label_map:
         labels = _renamed(name, labels, examples, settings)
-    spelled = examples.label_format or ColumnFormat("")
-    settings = dataclasses.replace(
-        settings, missing_values=spelled.missing_values or settings.missing_values
-    )
     table = Table(pd.DataFrame({name: labels}, copy=False), examples.locate)
     reader = column_reader(table, settings)
     own = reader.formats([name])[name]
@@ -106,13 +103,9 @@ def _typed_labels(
     return pd.Series(reader.cells(name).texts(), copy=False), "class"
 
 
-def _several(examples: Examples, settings: Reading) -> tuple[Labels, LabelKind]:
+def _several(examples: Examples, settings: Reading, decimal: str) -> tuple[Labels, LabelKind]:
     """The label columns of a table. Each holds numbers, or such words as yes and no."""
-    spelled, wanted = examples.label_format or ColumnFormat(""), tasks.label_kind(settings.task)
-    settings = dataclasses.replace(
-        settings, missing_values=spelled.missing_values or settings.missing_values
-    )
-    frame = examples.labels.reset_index(drop=True)
+    frame, wanted = examples.labels.reset_index(drop=True), tasks.label_kind(settings.task)
     if settings.label_map:
         renamed = {name: _renamed(name, frame[name], examples, settings) for name in frame}
         frame = pd.DataFrame({name: column.array for name, column in renamed.items()})
@@ -127,7 +120,7 @@ def _several(examples: Examples, settings: Reading) -> tuple[Labels, LabelKind]:
                 "--label_map=WORD:1,WORD:0."
             )
         own = reader.formats([name])[name]
-        own = dataclasses.replace(own, kind=kind, decimal=own.decimal or spelled.decimal)
+        own = dataclasses.replace(own, kind=kind, decimal=own.decimal or decimal)
         columns.append(as_numbers(pd.Series(reader.read(name, own)), kind))
     labels = np.stack(columns, axis=1)
     are_binary = _are_binary(labels)

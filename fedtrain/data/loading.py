@@ -195,9 +195,7 @@ def from_table(
                 assert found is not None
                 columns[known.source] = times.as_dates(found)
             columns[name] = times.calendar_column(name, columns[known.source])
-    clients = None
-    if (owned or settings.window) and settings.client_column in table.frame:
-        clients = arrays.clients_in(table, settings)
+    clients = arrays.clients_in(table, settings) if owned or settings.window else None
     labels = table.labels(settings.labels_among(table.frame.columns))
     return Examples(
         pd.DataFrame(columns, copy=False),

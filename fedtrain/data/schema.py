@@ -86,6 +86,11 @@ class Column:
         return Tokenizer(self.format.tokens, self.format.length, self.vocabulary)
 
     @property
+    def input_key(self) -> str:
+        """The name of the export's input that the column comes from."""
+        return self.source_key or self.key
+
+    @property
     def is_scalar(self) -> bool:
         return self.kind in SCALAR_KINDS
 
@@ -184,6 +189,11 @@ class Schema:
     def given_columns(self) -> tuple[Column, ...]:
         """The columns that a file must have. --calendar makes the others."""
         return tuple(column for column in self.columns if not column.format.source)
+
+    @property
+    def input_names(self) -> dict[str, str]:
+        """Maps the key of each of the export's inputs to its column's name in the data."""
+        return {c.input_key: c.format.source or c.name for c in self.columns}
 
     @property
     def step(self) -> float | None:

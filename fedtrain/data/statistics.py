@@ -17,7 +17,7 @@ import pandas as pd
 
 from fedtrain.data.examples import Examples
 from fedtrain.data.reading import ColumnFormat
-from fedtrain.data.tables import cells
+from fedtrain.data.tables import cells, dates
 from fedtrain.tasks import tokens
 from fedtrain.tasks.base import LabelStatistics, value_counts
 from fedtrain.tasks.moments import Moments
@@ -77,14 +77,9 @@ def as_numbers(values: pd.Series, kind: str) -> np.ndarray:
     """A scalar column as float64, with NaN for its gaps. A date counts in days since 1970."""
     if kind == "number":
         return values.to_numpy(np.float64)
-    if len(values) < len(values.cat.categories):  # This is a slice of a long column of times.
-        values = values.cat.remove_unused_categories()
-    spellings = values.cat.categories.to_numpy(str)
     if kind == "boolean":
-        numbers = (spellings == "true").astype(np.float64)
-    else:
-        numbers = spellings.astype("datetime64[us]").astype(np.float64) / 1e6 / 86400
-    return np.where(spellings == "", np.nan, numbers)[values.cat.codes]
+        return np.where(values == "", np.nan, values == "true")
+    return dates.seconds_of(values) / 86400
 
 
 def present_numbers(values: pd.Series, kind: str) -> np.ndarray:

@@ -54,11 +54,7 @@ def rows_with_a_time(examples: Examples) -> np.ndarray:
     is_missing = np.isnan(examples.times)
     if is_missing.all():
         raise UserError("No row has a time; check --time_column.")
-    if is_missing.any():
-        first = examples.locate(int(is_missing.argmax()))
-        log.warning(
-            "%d row(s) have no time and are left out; the first: %s.", is_missing.sum(), first
-        )
+    examples.warn_of_rows_without("time", is_missing)
     return np.flatnonzero(~is_missing)
 
 

@@ -23,15 +23,17 @@ class LayerSettings:
     dropout: float
 
 
+def dropped(x: tf.Tensor, settings: LayerSettings) -> tf.Tensor:
+    """Applies --dropout. Its seed is never used, but without one Keras 3 alone would draw one."""
+    return layers.Dropout(settings.dropout, seed=0)(x) if settings.dropout else x
+
+
 def _dense_layers(x: tf.Tensor, outputs: int, settings: LayerSettings) -> tf.Tensor:
     """Keras 2 draws a layer's seed as it is first called, and Keras 3 as it is made. Each is called
     at once here, so that both give the same starting weights.
     """
     for number, units in enumerate(settings.hidden_units, 1):
-        x = layers.Dense(units, activation="relu", name=f"hidden_{number}")(x)
-        if settings.dropout:
-            # This seed is never used, but without it Keras 3 alone would draw one.
-            x = layers.Dropout(settings.dropout, seed=0)(x)
+        x = dropped(layers.Dense(units, activation="relu", name=f"hidden_{number}")(x), settings)
     return layers.Dense(outputs, name="output")(x)
 
 

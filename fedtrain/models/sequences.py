@@ -12,7 +12,7 @@ from fedtrain.bridge import tf
 from fedtrain.data.schema import Schema
 from fedtrain.data.tables.encoding import label_inputs
 from fedtrain.errors import UserError
-from fedtrain.models.builtin import LayerSettings
+from fedtrain.models.builtin import LayerSettings, dropped
 
 layers = tf.keras.layers
 
@@ -47,7 +47,7 @@ def _seed() -> int:
 def _recurrent(kind: str, x: tf.Tensor, settings: LayerSettings) -> tf.Tensor:
     layer = {"lstm": layers.LSTM, "gru": layers.GRU}[kind]
     for number, units in enumerate(settings.hidden_units, 1):
-        x = _dropped(layer(units, return_sequences=True, name=f"{kind}_{number}")(x), settings)
+        x = dropped(layer(units, return_sequences=True, name=f"{kind}_{number}")(x), settings)
     return x
 
 
@@ -66,16 +66,12 @@ def _attention_blocks(x: tf.Tensor, settings: LayerSettings) -> tf.Tensor:
         attention = layers.MultiHeadAttention(
             _HEADS, -(-width // _HEADS), name=f"attention_{number}"
         )
-        x = layers.Add()([x, _dropped(attention(normal, normal, use_causal_mask=True), settings)])
+        x = layers.Add()([x, dropped(attention(normal, normal, use_causal_mask=True), settings)])
         normal = layers.LayerNormalization(name=f"hidden_norm_{number}")(x)
         hidden = layers.Dense(2 * width, activation="relu", name=f"hidden_{number}")(normal)
         hidden = layers.Dense(width, name=f"projection_{number}")(hidden)
-        x = layers.Add()([x, _dropped(hidden, settings)])
+        x = layers.Add()([x, dropped(hidden, settings)])
     return layers.LayerNormalization(name="last_norm")(x)
-
-
-def _dropped(x: tf.Tensor, settings: LayerSettings) -> tf.Tensor:
-    return layers.Dropout(settings.dropout, seed=0)(x) if settings.dropout else x
 
 
 def last_position(x: tf.Tensor) -> tf.Tensor:

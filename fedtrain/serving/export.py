@@ -121,15 +121,10 @@ def write_export(folder: Path, servable: Servable, schema: Schema, notes: Notes)
         storage.write_json(partial / SCHEMA_FILE, content, storage.SCHEMA_FORMAT)
 
 
-def _names(schema: Schema) -> dict[str, str]:
-    """Maps each input's key to its feature in a tf.Example, which has the column's own name."""
-    names = {c.source_key or c.key: c.format.source or c.name for c in schema.columns}
-    return names or {ARRAY_KEY: ARRAY_KEY}
-
-
 def _parsed(examples: tf.Tensor, specs: dict[str, tf.TensorSpec], schema: Schema) -> Tensors:
     """Reads tf.Examples. `tf.io.parse_example` would add operations for each column's default."""
-    names, missing = _names(schema), {tf.string: tf.constant(""), tf.float32: tf.constant(np.nan)}
+    names = schema.input_names or {ARRAY_KEY: ARRAY_KEY}  # A feature has its column's own name.
+    missing = {tf.string: tf.constant(""), tf.float32: tf.constant(np.nan)}
     defaults = [
         missing[spec.dtype]
         if spec.shape.rank == 1

@@ -18,8 +18,7 @@ def by_column(model: ExportedModel, data: Dataset) -> pd.Series | None:
 
     It is None for a model with fewer than two columns, or with so many that this would take long.
     """
-    schema, rng = data.schema, np.random.default_rng(0)
-    names = {c.source_key or c.key: c.format.source or c.name for c in schema.columns}
+    schema, names, rng = data.schema, data.schema.input_names, np.random.default_rng(0)
     if not 2 <= len(names) <= MOST_COLUMNS or len(data.test) < 2:
         return None
     cells = len(names) ** 2 * (schema.window.length if schema.window else 1)

@@ -28,10 +28,7 @@ def input_specs(schema: Schema, numbers: tf.DType) -> dict[str, tf.TensorSpec]:
     shape = [None, schema.window.length] if schema.window else [None]
     typed, specs = column_specs(schema), {}
     for column in schema.columns:
-        key, dtype = (
-            column.source_key or column.key,
-            numbers if column.kind == "number" else tf.string,
-        )
+        key, dtype = column.input_key, numbers if column.kind == "number" else tf.string
         is_vector = column.kind == "embedding" and not column.encoder_is_exported
         specs[key] = typed[key] if is_vector else tf.TensorSpec(shape, dtype, key)
     return specs
@@ -174,9 +171,7 @@ def _seconds(column: Column, values: tf.Tensor, is_strict: bool) -> tf.Tensor:
         markers = [*cells.BLANKS, *(word.lower() for word in known.stray_words)]
         is_missing = _among(values, markers) | tf.equal(text, dates.PLACEHOLDER)
         unreadable = tf.boolean_mask(values, tf.math.is_nan(seconds) & ~is_missing)
-        message = (
-            f"{column.source_key or column.key} must be a date such as 2024-12-31T23:59:00Z, not"
-        )
+        message = f"{column.input_key} must be a date such as 2024-12-31T23:59:00Z, not"
         checks.append(tf.debugging.Assert(tf.equal(tf.size(unreadable), 0), [message, unreadable]))
     for named in dates.named_dates(known.missing_values, known.date_order, known.first_year):
         seconds = tf.where(tf.equal(seconds, np.float64(named)), np.float64(np.nan), seconds)

@@ -86,7 +86,7 @@ def _random_inputs(schema: Schema) -> NamedArrays:
         values = np.minimum(rng.uniform(0, 1.5 * most, (_ROWS, *schema.shape)), most)
         return {ARRAY_KEY: values.astype(schema.dtype)}
     shape = (_ROWS, schema.window.length) if schema.window else (_ROWS,)
-    return {c.source_key or c.key: _values(c, shape, rng) for c in reversed(schema.columns)}
+    return {c.input_key: _values(c, shape, rng) for c in reversed(schema.columns)}
 
 
 def _values(column: Column, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:

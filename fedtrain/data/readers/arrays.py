@@ -15,7 +15,7 @@ from fedtrain.data import limits
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import files, frames
 from fedtrain.data.reading import Reading
-from fedtrain.data.tables.cells import Cells
+from fedtrain.data.tables.cells import WHOLE_NUMBER, Cells
 from fedtrain.errors import UserError, listing
 from fedtrain.system.overrides import overridable
 from fedtrain.system.refusals import refuse_in_a_new_run
@@ -86,8 +86,9 @@ def from_arrays(arrays: Mapping[str, object], source: str) -> Examples | Table:
     return Examples(as_features(x, source), labels, owners, locate=locate, weights=weights)
 
 
-def clients_in(table: Table, settings: Reading) -> pd.Categorical:
-    name = str(settings.client_column)
+def clients_in(table: Table, settings: Reading) -> pd.Categorical | None:
+    if (name := settings.client_column) is None or name not in table.frame:
+        return None
     return client_names(Cells.of(name, table.frame[name], table.locate))
 
 
@@ -99,7 +100,7 @@ def subjects_in(table: Table, settings: Reading) -> pd.Categorical | None:
 
 def client_names(column: Cells, role: str = "client") -> pd.Categorical:
     """Names that are all numbers are sorted as numbers. "NA" is a name here."""
-    names = column.categorical(column.distinct.str.replace(r"^(-?\d+)\.0+$", r"\1", regex=True))
+    names = column.categorical(column.distinct.str.replace(*WHOLE_NUMBER, regex=True))
     if "" in names.categories:
         row = int((names == "").argmax())
         raise UserError(f"{column.locate(row)} has no {role} in {column.name!r}; fill it in.")

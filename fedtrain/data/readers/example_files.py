@@ -63,10 +63,7 @@ def from_manifest(table: Table, settings: Reading) -> Examples | None:
     for row, path in enumerate(paths):
         if not path.is_file():
             raise UserError(f"{table.locate(row)} names {path}, which does not exist; correct it.")
-    clients = None
-    if settings.client_column in table.frame:
-        clients = arrays.clients_in(table, settings)
-    labels = table.labels(label_names)
+    clients, labels = arrays.clients_in(table, settings), table.labels(label_names)
     x, subjects = _stacked(paths, settings), arrays.subjects_in(table, settings)
     return Examples(x, labels, clients, table.files, table.locate, table.test, subjects=subjects)
 

@@ -28,7 +28,7 @@ from fedtrain.data.tables.cells import (
 if TYPE_CHECKING:
     from fedtrain.bridge import tf
 
-    _Numbers: TypeAlias = np.ndarray | tf.Tensor
+    Numbers: TypeAlias = np.ndarray | tf.Tensor
 
 FIRST_YEAR = 1969  # POSIX takes 69 for 1969, and 68 for 2068.
 # These are the year, month, day, hour, minute, second, half of the day and offset from UTC.
@@ -83,8 +83,8 @@ def rules(order: str) -> list[tuple[str, str]]:
 
 
 def seconds_since_1970(
-    fields: Sequence[_Numbers], first_year: int, where: Callable[..., _Numbers]
-) -> _Numbers:
+    fields: Sequence[Numbers], first_year: int, where: Callable[..., Numbers]
+) -> Numbers:
     """Takes the eight numbers as float64, and NumPy's or TensorFlow's `where`.
 
     A day or time that does not exist gives NaN.
@@ -92,7 +92,7 @@ def seconds_since_1970(
     year, month, day, hour, minute, second, half, offset = fields
     year = where(year < 100, first_year + (year - first_year) % 100, year)
 
-    def days_before(month: _Numbers) -> _Numbers:
+    def days_before(month: Numbers) -> Numbers:
         # With years that begin in March the leap day comes last, and months follow a 153-day cycle.
         y = where(month < 3, year - 1, year)
         return 365 * y + y // 4 - y // 100 + y // 400 + (153 * ((month + 9) % 12) + 2) // 5 - 719468
@@ -159,3 +159,13 @@ def in_iso(seconds: np.ndarray) -> pd.Series:
     moments = np.round(np.nan_to_num(seconds) * 1e6).astype(np.int64).astype("datetime64[us]")
     spelled = pd.Series(np.datetime_as_string(moments), dtype=TEXT).str.removesuffix(".000000")
     return spelled.mask(np.isnan(seconds), "")
+
+
+def seconds_of(typed_dates: pd.Series | pd.Categorical) -> np.ndarray:
+    """Turns a column of `in_iso` texts back into seconds since 1970."""
+    column = pd.Categorical(typed_dates)
+    if len(column) < len(column.categories):  # This is a slice of a long column of times.
+        column = column.remove_unused_categories()
+    texts = column.categories.to_numpy(str)
+    seconds = texts.astype("datetime64[us]").astype(np.float64) / 1e6
+    return np.where(texts == "", np.nan, seconds)[column.codes]

@@ -71,11 +71,7 @@ def in_pieces(examples: Examples) -> Examples:
     counts = np.array([len(each) for each in pieces], int)[column.codes]
     if not counts.any():
         raise UserError(f"Column {name!r} holds no text; check --text_columns.")
-    if not counts.all():
-        first = examples.locate(int(counts.argmin()))
-        log.warning(
-            "%d row(s) have no text and are left out; the first: %s.", (counts == 0).sum(), first
-        )
+    examples.warn_of_rows_without("text", counts == 0)
     origins = np.repeat(np.arange(len(examples)), counts)
     texts = pd.Series([piece for code in column.codes for piece in pieces[code]], dtype=object)
     texts = texts.astype("category")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,11 +15,6 @@ from fedtrain.data.tables import dates
 from fedtrain.data.tables.cells import TEXT, rewritten
 from fedtrain.data.tables.columns import ColumnReader
 from fedtrain.errors import UserError, listing
-
-if TYPE_CHECKING:
-    from fedtrain.bridge import tf
-
-    _Numbers: TypeAlias = np.ndarray | tf.Tensor
 
 Formats: TypeAlias = dict[str, ColumnFormat]
 
@@ -37,13 +32,6 @@ def are_dates(formats: Mapping[str, ColumnFormat]) -> bool:
     return len(formats) > 1 or any(known.kind == "date" for known in formats.values())
 
 
-def seconds_of(typed_dates: pd.Series | pd.Categorical) -> np.ndarray:
-    column = pd.Categorical(typed_dates)
-    spellings = column.categories.to_numpy(str)
-    seconds = spellings.astype("datetime64[us]").astype(np.float64) / 1e6
-    return np.where(spellings == "", np.nan, seconds)[column.codes]
-
-
 def as_dates(seconds: np.ndarray) -> pd.Categorical:
     distinct, codes = np.unique(seconds, return_inverse=True)
     return pd.Categorical.from_codes(codes, dates.in_iso(distinct).to_numpy(object))
@@ -56,7 +44,7 @@ def read(reader: ColumnReader, formats: Formats, locate: Locator) -> np.ndarray:
         return reader.numbers(names[0], formats[names[0]])
     if kinds.count("date") == 1 and len(kinds) <= 2:
         date = names.pop(kinds.index("date"))
-        seconds = seconds_of(reader.read(date, formats[date]))
+        seconds = dates.seconds_of(reader.read(date, formats[date]))
         return seconds + sum(_time_of_day(reader, name) for name in names)
     if set(kinds) != {"number"} or len(kinds) > len(_FIELDS):
         found = ", ".join(f"{name!r} holds {known.kind}" for name, known in formats.items())
@@ -115,7 +103,7 @@ def part_of(name: str) -> str:
     return name.rpartition(": ")[2]
 
 
-def calendar_indices(part: str, seconds: _Numbers) -> _Numbers:
+def calendar_indices(part: str, seconds: dates.Numbers) -> dates.Numbers:
     """Each time's place in CALENDAR[part]. It is plain arithmetic, so the export can share it."""
     days = seconds // 86400
     if part == "hour":
@@ -132,6 +120,6 @@ def calendar_indices(part: str, seconds: _Numbers) -> _Numbers:
 def calendar_column(name: str, typed_dates: pd.Series | pd.Categorical) -> pd.Categorical:
     part = part_of(name)
     with np.errstate(invalid="ignore"):
-        indices = np.nan_to_num(calendar_indices(part, seconds_of(typed_dates)), nan=-1)
+        indices = np.nan_to_num(calendar_indices(part, dates.seconds_of(typed_dates)), nan=-1)
     column = pd.Categorical.from_codes(indices.astype(int) + 1, ("", *CALENDAR[part]))
     return column.remove_unused_categories()
