@@ -31,7 +31,10 @@ def load(name: str, settings: SyntheticSettings) -> Examples | Table:
 
 
 def _synthetic(settings: SyntheticSettings) -> Examples:
-    """Synthetic(alpha, beta) of Li et al., "Federated Optimization in Heterogeneous Networks"."""
+    """Draws Synthetic(alpha, beta), from "Federated Optimization in Heterogeneous Networks".
+
+    The paper is by Li et al.
+    """
     clients = SYNTHETIC_CLIENTS if settings.partition else settings.num_clients or SYNTHETIC_CLIENTS
     limits.CLIENTS.check(clients, "The run")
     seed = settings.seed if settings.data_seed is None else settings.data_seed

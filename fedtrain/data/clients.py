@@ -26,7 +26,7 @@ class Batches(NamedTuple):
     sizes: np.ndarray
 
     def means_of(self, values: np.ndarray) -> np.ndarray:
-        """Takes a value for each row of the data set, and returns each batch's mean."""
+        """Returns each batch's mean of `values`, which has an entry for each row of the data."""
         is_real = np.arange(self.positions.shape[1]) < self.sizes[:, None]
         return values[self.rows[self.positions]].sum(axis=1, where=is_real) / self.sizes
 
@@ -34,9 +34,13 @@ class Batches(NamedTuple):
 def draw_batches(
     rows: np.ndarray, steps: int, batch_size: int, rng: np.random.Generator | None
 ) -> Batches:
-    """Passes over a client's rows for `steps` steps. An epoch's last batch may be short.
+    """Returns the batches of one client's steps. The last batch of an epoch may be short.
 
-    With an `rng`, each epoch has a new order.
+    Args:
+      rows: the client's rows.
+      steps: how many batches to draw. They may span several epochs.
+      batch_size: the number of rows in a full batch.
+      rng: shuffles the rows for each epoch. With None they keep their order.
     """
     per_epoch = -(-len(rows) // batch_size)
     if steps < per_epoch:  # The rows that no step visits need not be copied.
@@ -64,6 +68,7 @@ class Clients:
 
     @classmethod
     def from_owners(cls, rows: np.ndarray, owners: pd.Categorical) -> Clients:
+        """Groups `rows` by the client that owns each. Clients without rows are left out."""
         sizes = np.bincount(owners.codes, minlength=len(owners.categories))
         starts = np.concatenate([[0], np.cumsum(sizes[sizes > 0])])
         rows = spill.by_row(rows.astype(np.int32)[np.argsort(owners.codes, kind="stable")])
@@ -80,5 +85,5 @@ class Clients:
         return np.diff(self.starts)
 
     def numbers(self, owners: pd.Categorical) -> np.ndarray:
-        """Each owner's number among the clients, or -1 for one that has no training rows."""
+        """Returns each owner's index among the clients, or -1 if it has no training rows."""
         return owners.set_categories(self.names).codes.astype(np.int32)

@@ -23,7 +23,7 @@ _TRIAL_ROWS = 8
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """All rows are kept once; the splits and the clients are row numbers.
+    """A run's encoded data. The rows are kept once, and splits and clients are row numbers.
 
     Attributes:
       y: encoded labels of all rows.
@@ -69,14 +69,14 @@ class Dataset:
 
     @functools.cached_property
     def targets(self) -> np.ndarray:
-        """What the loss takes for each row. The weights have a mean of 1 over the training rows."""
+        """The encoded labels, with the rows' weights if any. Those average 1 in training."""
         weights = self.examples.weights
         return with_row_weights(
             self.y, None if weights is None else weights / self.schema.mean_weight
         )
 
     def trial_batch(self) -> tuple[np.ndarray, np.ndarray]:
-        """A few training rows from all over the data as the model gets them, and their targets."""
+        """Returns the model inputs and the targets of a few evenly spaced training rows."""
         from fedtrain.bridge import tf
         from fedtrain.data.tables.encoding import expand
 
@@ -105,7 +105,7 @@ class Dataset:
         return reuse.once("stored", inputs, lambda: self._stored(examples.features))
 
     def client_numbers(self, owners: pd.Categorical | None, count: int) -> np.ndarray:
-        """The number of the client of each of `count` held-out rows, or -1 where there is none."""
+        """Returns the client index of each of `count` held-out rows, or -1 if it has none."""
         if owners is None or self.clients is None:
             return np.full(count, -1, np.int32)
         return self.clients.numbers(owners)

@@ -1,4 +1,4 @@
-"""Settles the options whose defaults follow from the data, or from the run of a --warm_start."""
+"""Resolves the options whose defaults follow from the data, or from the run of a --warm_start."""
 
 from __future__ import annotations
 
@@ -25,13 +25,14 @@ _INHERITED = ("window", "tokens", "sequence_length")
 
 
 def before_reading(config: Config, earlier: Schema | None) -> Config:
+    """Fills in a built-in set's label, and what the `earlier` schema of a warm start implies."""
     if isinstance(config.data, str) and config.data in builtin.LABELS:
         config = config.with_defaults(label=builtin.LABELS[config.data])
     return continuing(config, earlier) if earlier else config
 
 
 def continuing(config: Config, earlier: Schema) -> Config:
-    """Takes over what a warm start does not say."""
+    """Fills unset options from a warm start's schema, and refuses those that conflict with it."""
     had = earlier.reading
     for name in _INHERITED:
         if getattr(config, name) not in (None, had.get(name)):
@@ -57,6 +58,7 @@ def continuing(config: Config, earlier: Schema) -> Config:
 
 
 def after_reading(config: Config, source: Examples | Table, earlier: Schema | None) -> Config:
+    """Fills in the options that the file's format implies, such as the label's column."""
     if isinstance(source, Examples):
         return config
     implied = dict(source.defaults)
@@ -71,7 +73,7 @@ def after_reading(config: Config, source: Examples | Table, earlier: Schema | No
 
 
 def for_a_table(config: Config) -> Config:
-    """A sequence model reads a table's text as tokens, unless it forecasts."""
+    """Resolves --tokens and --sequence_length, with which a sequence model reads a text."""
     if config.continues_text:
         config = config.with_defaults(tokens="chars")
     elif config.model in SEQUENCE_MODELS:
@@ -89,6 +91,7 @@ def for_a_table(config: Config) -> Config:
 
 
 def after_typing(config: Config, examples: Examples, task: str, has_test_set: bool) -> Config:
+    """Refuses options that the data makes pointless, and then applies `with_task`."""
     for name in ("test_fraction", "test_clients", "folds"):
         if has_test_set and getattr(config, name):
             raise UserError(f"--{name} would be ignored: there is a test set. Remove it.")
@@ -99,6 +102,7 @@ def after_typing(config: Config, examples: Examples, task: str, has_test_set: bo
 
 
 def with_task(config: Config, task: str, has_test_set: bool) -> Config:
+    """Sets the task, and the default --test_fraction: 0 if the test comes from elsewhere."""
     is_split = not (has_test_set or config.test_clients or config.folds)
     return dataclasses.replace(config, task=task).with_defaults(
         test_fraction=TEST_FRACTION * is_split
@@ -141,7 +145,7 @@ def with_pinned_encoder(config: Config) -> Config:
 
 
 def with_step_size(config: Config, schema: Schema) -> Config:
-    """Settles --learning_rate, --clip_norm and --stability_guard.
+    """Resolves --learning_rate, --clip_norm and --stability_guard.
 
     The guard cancels the learning rate, so it is on only where the default rate could diverge. It
     is made for standardised columns, so arrays and tokens go without it.

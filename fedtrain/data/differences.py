@@ -37,13 +37,14 @@ _YEARS = (1900, 2200)
 
 
 def refuse_unless_accepted(name: str, problem: str, accepted: Collection[str]) -> None:
-    """Refuses one column. `problem` is a sentence without its full stop."""
+    """Refuses a column that is not `accepted`. `problem` is a sentence without a full stop."""
     if name not in accepted:
         flag = f"--accept_differences={flag_text((name,))}"
         refuse_in_a_new_run(f"{problem}, or go on with {flag}.")
 
 
 def check_names(accepted: Collection[str], known: Collection[str]) -> None:
+    """Refuses a name in --accept_differences that is not a `known` column."""
     for name in (name for name in accepted if name not in known):
         raise UserError(
             f"--accept_differences names {name!r}, but the model reads {listing(known)}."
@@ -52,7 +53,7 @@ def check_names(accepted: Collection[str], known: Collection[str]) -> None:
 
 
 def check(features: pd.DataFrame | np.ndarray, schema: Schema, accepted: Collection[str]) -> None:
-    """Names at once all the columns that differ from training and are not `accepted`."""
+    """Refuses features unlike training's, naming all such columns that are not `accepted`."""
     if isinstance(features, np.ndarray):
         found = {ARRAY_KEY: _of_arrays(features, schema)}
     else:
@@ -74,7 +75,7 @@ def check(features: pd.DataFrame | np.ndarray, schema: Schema, accepted: Collect
 def with_reference(
     schema: Schema, examples: Examples, rows: np.ndarray, is_private: bool
 ) -> Schema:
-    """Adds what only the training rows themselves can tell: quantiles, or an array's magnitude."""
+    """Adds the statistics that need the training rows: quantiles, or an array's magnitude."""
     if schema.is_table:
         return schema.with_quantiles(examples.features, rows)
     if is_private or schema.dtype == "uint8":
@@ -83,7 +84,7 @@ def with_reference(
 
 
 def magnitude(examples: np.ndarray, rows: np.ndarray) -> float:
-    """The root mean square of the values in some rows, as the nearest power of two, or else 0."""
+    """Returns the root mean square of some rows' values as the nearest power of two, or 0."""
     sample = examples[rows[:: 1 + len(rows) * examples[0].size // _MOST_VALUES]]
     size = math.sqrt(np.square(sample, dtype=np.float64).mean())
     return 2.0 ** round(math.log2(size)) if size else 0.0
@@ -99,7 +100,10 @@ def _of_arrays(examples: np.ndarray, schema: Schema) -> str:
 
 
 def _is_judged(column: Column) -> bool:
-    """The model ignores a constant column, and a forecast's latest labels may be unknown."""
+    """Whether a column is compared with training.
+
+    The model ignores a constant column, and a forecast's latest labels may be unknown.
+    """
     return not column.is_constant and not column.is_label
 
 
@@ -140,7 +144,7 @@ def _of_missing_values(values: pd.Series, column: Column) -> Iterator[str]:
 
 
 def _moves_on(numbers: np.ndarray, column: Column) -> bool:
-    """Whether these are years, time stamps or row numbers, all of which later data passes."""
+    """Whether these are years, time stamps or row numbers, which keep growing after training."""
     both = (column.mean, numbers.min(), numbers.max())
     if column.origin:
         return 0.5 < numbers.mean() / column.mean < 2

@@ -31,7 +31,7 @@ Locator = Callable[[int], str]
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Named columns before any is typed. Cells from text files are still text.
+    """A table as it was read, before its columns are typed. Cells of text files are strings.
 
     Attributes:
       files: each row's file, where there were several.
@@ -72,11 +72,12 @@ class Table:
         return self.frame[list(names)] if len(names) > 1 else self.frame[names[0]]
 
     def with_zeros_for(self, wanted: Iterable[str]) -> Table:
+        """Adds a column of zeros for each `wanted` name that the table lacks."""
         names = list(dict.fromkeys([*wanted, *self.frame.columns]))
         return dataclasses.replace(self, frame=self.frame.reindex(columns=names, fill_value=0.0))
 
     def named_like(self, wanted: Iterable[str | None]) -> Table:
-        """Takes "Body Mass" for a wanted body_mass, if no other column could be meant."""
+        """Renames a column such as "Body Mass" to a wanted body_mass, if it alone matches."""
         names = {name for name in wanted if name is not None}
         spare = collections.defaultdict(list)
         for name in set(self.frame.columns) - names:
@@ -97,7 +98,7 @@ class Examples:
       labels: a Series, or an array if it has several columns. Those of a table are a DataFrame
         until they are typed.
       test: a test set that the data brings.
-      label_format: how the labels of a table are spelled.
+      label_format: the format of a table's label cells.
       formats: how its features were read, by name.
       label_names: the label columns of a table, where there are several.
       weights: each row's weight in the loss.
@@ -154,7 +155,7 @@ class Examples:
         return dataclasses.replace(self, locate=lambda row: self.locate(int(rows[row])), **picked)
 
     def followed_by(self, other: Examples) -> Examples:
-        """Both sets of typed rows, end to end. The second need not have clients or weights."""
+        """Concatenates two sets of typed rows. `other` need not have clients or weights."""
         if self.weights is not None:
             other = dataclasses.replace(other, weights=np.ones(len(other)))
         lengths = [len(self), len(other)]
@@ -203,7 +204,7 @@ class Examples:
 
 
 def _with_floats_as_bits(values: pd.DataFrame | pd.Series) -> pd.DataFrame | pd.Series:
-    """Versions of pandas differ in whether they hash -0.0 as 0.0, but they all hash bits alike."""
+    """Views floats as integers, since versions of pandas differ in how they hash -0.0."""
     if isinstance(values, pd.DataFrame):
         columns = (_with_floats_as_bits(column) for _, column in values.items())
         return pd.DataFrame(dict(enumerate(columns)), index=values.index)
@@ -215,7 +216,7 @@ def _with_floats_as_bits(values: pd.DataFrame | pd.Series) -> pd.DataFrame | pd.
 
 @overridable
 def _without_signed_zeros(numbers: np.ndarray) -> np.ndarray:
-    """NaN loses its sign too."""
+    """Turns -0.0 into 0.0, and clears the sign bit of NaN too."""
     return np.where(np.isnan(numbers), np.nan, numbers + 0.0).astype(numbers.dtype)
 
 
@@ -231,6 +232,6 @@ def joined_locator(locators: list[Locator], lengths: list[int]) -> Locator:
 
 
 def repeated(names: list[str], lengths: list[int]) -> pd.Categorical:
-    """Each name, once for every row of its part."""
+    """Returns a Categorical in which `names[i]` is repeated `lengths[i]` times."""
     codes, unique = pd.factorize(np.array(names, dtype=object))
     return pd.Categorical.from_codes(np.repeat(codes, lengths), unique)

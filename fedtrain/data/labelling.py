@@ -23,7 +23,7 @@ class Labelled(NamedTuple):
 
 
 def labelled(examples: Examples, settings: Reading, step: float | None = None) -> Labelled:
-    """`step` is that of training, where these are later rows of a forecast."""
+    """Returns the examples with typed labels. `step` is a trained forecast's time step."""
     if settings.window:
         examples, task = with_typed_labels(examples, settings)
         line = windows.timeline(examples, settings, step)

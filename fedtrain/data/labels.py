@@ -1,4 +1,4 @@
-"""Types the label column, and settles whether it holds classes or numeric targets."""
+"""Types the label column, and decides whether it holds classes or numeric targets."""
 
 from __future__ import annotations
 
@@ -68,12 +68,12 @@ def _typed_labels(
     examples: Examples, settings: Reading, are_classes: Guess
 ) -> tuple[Labels, LabelKind]:
     labels, wanted = examples.labels, tasks.label_kind(settings.task)
-    spelled = examples.label_format or ColumnFormat("")
+    known_format = examples.label_format or ColumnFormat("")
     settings = dataclasses.replace(
-        settings, missing_values=spelled.missing_values or settings.missing_values
+        settings, missing_values=known_format.missing_values or settings.missing_values
     )
     if isinstance(labels, pd.DataFrame):
-        return _several(examples, settings, spelled.decimal)
+        return _several(examples, settings, known_format.decimal)
     if wanted == "marks":
         if not isinstance(labels, np.ndarray):
             raise UserError("--task=multilabel needs several label columns, as in --label=a,b,c.")
@@ -92,8 +92,8 @@ def _typed_labels(
     reader = column_reader(table, settings)
     own = reader.formats([name])[name]
     if wanted == "numbers" or (wanted is None and own.kind == "number"):
-        # Training, or the label's neighbours, may have shown how its numbers are spelled.
-        numbers = reader.numbers(name, spelled if spelled.kind == "number" else own)
+        # Training, or the label's neighbours, may have shown the format of its numbers.
+        numbers = reader.numbers(name, known_format if known_format.kind == "number" else own)
         if (
             wanted == "numbers"
             or settings.window
@@ -104,7 +104,7 @@ def _typed_labels(
 
 
 def _several(examples: Examples, settings: Reading, decimal: str) -> tuple[Labels, LabelKind]:
-    """The label columns of a table. Each holds numbers, or such words as yes and no."""
+    """Types several label columns. Each must hold numbers, or such words as yes and no."""
     frame, wanted = examples.labels.reset_index(drop=True), tasks.label_kind(settings.task)
     if settings.label_map:
         renamed = {name: _renamed(name, frame[name], examples, settings) for name in frame}
@@ -161,7 +161,7 @@ def _are_one_hot(labels: np.ndarray, wanted: LabelKind | None) -> bool:
 
 
 def _are_classes(numbers: np.ndarray, known: ColumnFormat) -> bool:
-    """The guess of --task=auto, which is told where it is a close one."""
+    """Guesses for --task=auto whether numeric labels are classes, and reports a close call."""
     has_fractions = any((numbers[part] % 1 != 0).any() for part in spill.slices(len(numbers)))
     if known.is_duration or has_fractions or len(distinct := pd.unique(numbers)) >= len(numbers):
         return False
@@ -180,6 +180,7 @@ def _are_classes(numbers: np.ndarray, known: ColumnFormat) -> bool:
 
 
 def _renamed(name: str, labels: pd.Series, examples: Examples, settings: Reading) -> pd.Series:
+    """Applies --label_map to one label column."""
     column = cells.Cells.of(name, labels, examples.locate)
     pairs = as_mapping(settings.label_map)
     olds = cells.Cells.of(name, pd.Series([*pairs]), examples.locate)

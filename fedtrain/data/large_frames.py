@@ -23,12 +23,12 @@ def pieces(column: pd.Series) -> Iterator[pd.Series]:
 
 
 def marked(column: pd.Series, test: Callable[[pd.Series], ArrayLike]) -> np.ndarray:
-    """The truth value that `test` gives for each cell."""
+    """Applies `test` to a column a slice at a time, and returns its truth value for each cell."""
     return np.concatenate([np.asarray(test(piece), bool) for piece in pieces(column)])
 
 
 def mapped_texts(batches: Iterable[pa.RecordBatch | pa.Table], names: list[str]) -> pa.Table:
-    """The batches end to end, in the type of string that pandas takes without a copy."""
+    """Writes batches of strings to a file, and maps it as a table that pandas need not copy."""
     schema = pa.schema([(name, pa.large_string()) for name in names])
 
     def write(file: IO[bytes]) -> None:
@@ -42,14 +42,14 @@ def mapped_texts(batches: Iterable[pa.RecordBatch | pa.Table], names: list[str])
 def categorical(
     codes: Iterable[np.ndarray], rows: int, kind: pd.CategoricalDtype
 ) -> pd.Categorical:
-    """Joins slices of codes."""
+    """Joins slices of category codes into one Categorical with `rows` entries."""
     narrowest = pd.Categorical([], dtype=kind).codes.dtype
     joined = spill.gathered(codes, (rows,), narrowest)
     return pd.Categorical.from_codes(joined, dtype=kind, validate=False)
 
 
 def take(frame: pd.DataFrame, rows: np.ndarray) -> pd.DataFrame:
-    """Some rows, numbered anew."""
+    """Returns some rows of a frame with a fresh index. A large result is mapped from disk."""
     if spill.has_room(8 * frame.size):
         return frame.take(rows).reset_index(drop=True)
     columns = {name: _taken(frame[name], rows) for name in frame}
@@ -69,7 +69,7 @@ def _taken(column: pd.Series, rows: np.ndarray) -> ArrayLike:
 
 
 def take_nearby(column: pd.Series, rows: np.ndarray) -> pd.api.extensions.ExtensionArray:
-    """Copies no more than the stretch in which `rows` lie. The row -1 gives a missing value."""
+    """Takes `rows` of a column, copying only the range that they span. Row -1 is missing."""
     real = rows[rows >= 0]
     first, end = (real.min(), real.max() + 1) if len(real) else (0, 0)
     return column.array[first:end].take(np.where(rows < 0, -1, rows - first), allow_fill=True)

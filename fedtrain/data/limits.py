@@ -26,7 +26,7 @@ UNPACKED_BYTES = Limit(8 * 2**30, "bytes when unpacked", "split it, or store one
 NESTING = Limit(32, "levels of nesting", "flatten it")
 CLIENTS = Limit(10_000_000, "clients", "lower --num_clients")
 
-# Past the first of these nothing is refused, but the categories are hashed.
+# A column with more categories than VOCABULARY is not refused, but hashed into HASH_BUCKETS.
 VOCABULARY = 200
 HASH_BUCKETS = 1024
 TEXT_BUCKETS = 8192

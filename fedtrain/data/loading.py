@@ -1,4 +1,4 @@
-"""From what a reader returned to typed examples, for training or for a trained model."""
+"""Turns what a reader returned into typed examples, for training or for a trained model."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ Formats = dict[str, ColumnFormat]
 def for_training(
     source: Examples | Table, settings: Reading, agreed: Formats | None = None
 ) -> Examples:
-    """Types the features. `agreed` has a table's column types, if real sites have settled them."""
+    """Types the features. `agreed` has the column formats, if sites have agreed on them."""
     source = fit_to_train_on(source, settings)
     if isinstance(source, Examples):
         return source
@@ -66,7 +66,7 @@ def as_the_model_takes(formats: Formats, time_formats: Formats, settings: Readin
 
 
 def fit_to_train_on(source: Examples | Table, settings: Reading) -> Examples | Table:
-    """Holds the data against the flags. Returns arrays, or a table that is yet to be typed."""
+    """Checks the data against the flags. Returns arrays, or a table that is yet to be typed."""
     if isinstance(source, Examples):
         if settings.continues_text:
             raise UserError("--task=next_token needs a table with a column of text, not arrays.")
@@ -123,7 +123,7 @@ def _with_weights_and_times(manifest: Examples, table: Table, settings: Reading)
 
 
 def feature_names(table: Table, settings: Reading) -> list[str]:
-    """A forecast's window holds its labels too, but not its time."""
+    """Returns the feature columns. A forecast's include its labels, but not its time."""
     if settings.continues_text:
         return list(settings.text_columns)
     labels = settings.labels_among(table.frame.columns)
@@ -160,6 +160,7 @@ def _shaped(examples: Examples, settings: Reading) -> Examples:
 
 
 def require(table: Table, names: Iterable[str], role: str) -> None:
+    """Refuses a table that lacks one of these columns. `role` says why they are needed."""
     present = list(table.frame.columns)
     for name in (name for name in names if name not in table.frame):
         hint = suggestion(name, present) or " If it has no header, set --column_names."
@@ -178,7 +179,16 @@ def from_table(
     owned: bool = True,
     time_formats: Formats | None = None,
 ) -> Examples:
-    """Types the features and the time. The labels stay as they are spelt."""
+    """Types a table's features and times. The labels stay as raw cells.
+
+    Args:
+      table: the table as it was read.
+      reader: the reader of its columns.
+      formats: the format of each feature, including those that --calendar derives.
+      settings: the options for reading.
+      owned: whether to read the clients and the label's format. Prediction needs neither.
+      time_formats: the format of each time column.
+    """
     columns, found = {}, None
     for name, known in given(formats).items():
         keeps_ends = settings.continues_text
@@ -215,14 +225,17 @@ def from_table(
 
 
 def given(formats: Mapping[str, ColumnFormat]) -> Formats:
-    """The columns that a file must have. --calendar makes the others."""
+    """Returns the columns that a file must have, leaving out those that --calendar derives."""
     return {name: known for name, known in formats.items() if not known.source}
 
 
 def label_format(
     table: Table, reader: ColumnReader, features: Iterable[str], settings: Reading
 ) -> ColumnFormat:
-    """The features may show how its numbers are spelt. Of several labels, that is all it keeps."""
+    """Returns the label's format. The `features` may reveal its decimal mark.
+
+    Of several labels, only the decimal mark and the missing values are kept.
+    """
     labels = settings.labels_among(table.frame.columns)
     formats = reader.formats([*features, *labels])
     if len(labels) == 1:
@@ -245,6 +258,7 @@ def with_weights(
 
 @overridable
 def remembered(settings: Reading) -> dict[str, Any]:
+    """Returns the reading options that a schema stores, so that later data is read alike."""
     more: tuple[str, ...] = ()
     if settings.window:
         more += ("time_column", "window", "ahead", *["partition"] * (settings.partition == "files"))
@@ -254,7 +268,7 @@ def remembered(settings: Reading) -> dict[str, Any]:
 
 
 def settings_for(schema: Schema, settings: Reading) -> Reading:
-    """Adds what a trained model tells of the data that it is given."""
+    """Adds a trained model's columns and separator, which help to parse its later files."""
     return dataclasses.replace(
         settings,
         expected_columns=tuple(column.name for column in schema.given_columns),
@@ -265,10 +279,14 @@ def settings_for(schema: Schema, settings: Reading) -> Reading:
 def for_model(
     data: object, schema: Schema, settings: Reading, labelled: bool, trains: bool = False
 ) -> Examples:
-    """Reads `data` with the formats and shape that training found.
+    """Reads data for a trained model, with the formats and the shape that training found.
 
-    Of data that brings a test set, that set is taken. With `trains`, as for a warm start, the
-    weights and the times of the split are read too.
+    Args:
+      data: anything that --data takes. If it brings a test set, only that is read.
+      schema: the model's schema.
+      settings: the options for reading.
+      labelled: whether the data must have labels.
+      trains: whether to read the weights and the split's times too, as a warm start needs.
     """
     source = data if isinstance(data, Examples | Table) else readers.read_test(data, settings)
     if isinstance(source, Table):
@@ -353,7 +371,7 @@ def _like_training_arrays(examples: Examples, schema: Schema) -> Examples:
 
 
 def raw_inputs(features: pd.DataFrame | np.ndarray, schema: Schema) -> dict[str, Any]:
-    """Typed features as the raw columns of `encoding.column_specs`. Texts stay Categoricals."""
+    """Returns features as the raw columns of `encoding.column_specs`. Texts stay Categoricals."""
     if not schema.is_table:
         return {ARRAY_KEY: features}
     raw = {}
@@ -370,7 +388,7 @@ def raw_inputs(features: pd.DataFrame | np.ndarray, schema: Schema) -> dict[str,
 
 
 def export_inputs(features: pd.DataFrame | np.ndarray, schema: Schema) -> dict[str, np.ndarray]:
-    """Typed features as the export takes them. Text is embedded, unless it does that itself."""
+    """Returns features as the export takes them. Text is embedded unless the export does that."""
     if not schema.is_table:
         return {ARRAY_KEY: np.asarray(features)}
     sources = {c.source_key: c.format.source for c in schema.columns if c.source_key}

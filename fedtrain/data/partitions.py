@@ -84,7 +84,7 @@ PARTITIONS: dict[
 
 
 def deal(labels: np.ndarray, settings: PartitionSettings) -> pd.Categorical:
-    """The owner of each training row under `settings.partition`, given `Task.strata`."""
+    """Returns each training row's client under --partition. `labels` are from `Task.strata`."""
     clients = settings.num_clients
     limits.CLIENTS.check(clients, "The run")
     if clients > len(labels):
@@ -99,9 +99,15 @@ def deal(labels: np.ndarray, settings: PartitionSettings) -> pd.Categorical:
 def deal_held_out(
     held_out: np.ndarray, strata: np.ndarray, clients: Clients, seed: int
 ) -> pd.Categorical:
-    """Gives each test row the owner of a training row with its label, or the nearest one.
+    """Gives each held-out row the client of a training row with the same or the nearest label.
 
-    So each client's test rows have its own mix of labels.
+    So each client's held-out rows have its own mix of labels.
+
+    Args:
+      held_out: the `Task.strata` of the held-out rows.
+      strata: those of all rows of the training data.
+      clients: the clients' training rows.
+      seed: the run's --data_seed.
     """
     rng = seeds.generator(seed, seeds.HELD_OUT)
     trained = strata[clients.rows]

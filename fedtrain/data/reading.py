@@ -27,7 +27,7 @@ class SyntheticSettings:
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """The fields without a default are the options of those names.
+    """The options for reading data. Each field without a default is the flag of that name.
 
     Attributes:
       test_files: the files of --test_data and --validation_data, which must not be trained on.
@@ -82,7 +82,10 @@ class Reading:
         return self.expected_columns or ((self.label,) if self.label else self.text_columns)
 
     def labels_among(self, columns: Iterable[str]) -> tuple[str, ...]:
-        """The columns that --label names. One whose own name has a comma comes first."""
+        """Returns the columns that --label names, given the data's `columns`.
+
+        A comma separates two names, unless a column has the whole text as its name.
+        """
         if self.label is None:
             return ()
         present, parts = set(map(loosely, columns)), names(self.label)
@@ -90,15 +93,16 @@ class Reading:
         return (self.label,) if is_one or len(parts) < 2 else parts
 
     def are_wanted_among(self, row: Sequence[str]) -> bool:
+        """Whether a row holds all the names that the header is known to have."""
         wanted = self.expected_columns or self.labels_among(row) or self.wanted_columns
         return set(map(loosely, wanted)) <= set(map(loosely, row))
 
 
 @dataclasses.dataclass(frozen=True)
 class ColumnFormat:
-    """How a column's cells are read. Training settles it, and the run stores it for later data.
+    """How a column's cells are parsed. Training decides it, and the run stores it.
 
-    A field is empty where nothing has settled it.
+    A field is empty where no flag or cell has decided it.
 
     Attributes:
       kind: number, boolean, date, category, text, tokens or embedding.
@@ -127,7 +131,7 @@ class ColumnFormat:
 
     @property
     def description(self) -> str:
-        """What was settled beyond the kind, in words."""
+        """The format's details in words, such as "in kg, decimal comma"."""
         parts = [
             "seconds" * self.is_duration,
             {"": "", "%": "% as a fraction"}.get(self.unit, f"in {self.unit}"),
@@ -139,5 +143,5 @@ class ColumnFormat:
 
 
 def loosely(name: str) -> str:
-    """What is left of a column's name without the differences that do not make it another."""
+    """Normalises a column's name, so that case, spaces and underscores make no difference."""
     return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()

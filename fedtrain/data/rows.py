@@ -114,7 +114,7 @@ def _typed(source: Examples | Table, reading: Reading) -> Labelled:
 
 
 def _typed_as_before(source: Examples | Table, earlier: Schema, reading: Reading) -> Labelled:
-    """The column types are the earlier run's, but this run's flags say how cells are written."""
+    """Types data for a warm start, with the earlier column types and this run's flags."""
     if reading.label != earlier.reading["label"]:
         earlier = dataclasses.replace(earlier, label_format=None)
     examples = loading.for_model(source, earlier, reading, labelled=True, trains=True)
@@ -130,6 +130,7 @@ def _typed_as_before(source: Examples | Table, earlier: Schema, reading: Reading
 
 
 def fit_task(labels: LabelStatistics, config: Config, standardise: bool) -> Task:
+    """Fits the run's task to its training labels. `standardise` scales numeric targets."""
     kind = TASKS[config.task]
     if kind.label_kind == "class":
         limits.CLASSES.check(len(labels.counts), "The label")
@@ -146,6 +147,7 @@ def named_clients(examples: Examples, config: Config) -> pd.Categorical | None:
 
 
 def split(examples: Examples, config: Config) -> splits.Split:
+    """Splits the examples into training, validation and test rows, as the flags say."""
     named, clients = named_clients(examples, config), examples.clients
     if config.split != "rows" or config.test_clients:
         clients = named

@@ -1,4 +1,4 @@
-"""What training learnt about its data's form. With it, a run directory can read new data."""
+"""The schema: what training learnt about its data's columns, with which later data is read."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _QUANTILES = np.linspace(0, 1, 101)
 
 
 class TextEncoder(NamedTuple):
-    """The arguments of `sentences.load`."""
+    """Identifies a --text_encoder. Its fields are the arguments of `sentences.load`."""
 
     name: str
     revision: str
@@ -96,14 +96,14 @@ class Column:
 
     @property
     def width(self) -> int:
-        """Model inputs that the column fills. A scalar with gaps gets a second one to mark them."""
+        """The number of model inputs. A scalar that can be missing has an indicator too."""
         if self.is_scalar:
             return 2 if self.missing or self.is_label else 1
         return self.format.length or self.size or len(self.vocabulary)
 
     @property
     def stored_width(self) -> int:
-        """Values that are kept per row: a category stays an index, and words stay bits."""
+        """The number of values kept per row. A category stays an index, and words stay bits."""
         if self.kind in ("category", "hashed"):
             return 1
         return -(-self.size // BITS_PER_VALUE) if self.kind == "text" else self.width
@@ -172,7 +172,7 @@ class Schema:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        """That of the table's one column, if the model reads it as tokens."""
+        """The tokenizer of the table's one column, if the model reads that as tokens."""
         is_tokens = self.is_table and self.columns[0].kind == "tokens"
         return self.columns[0].tokenizer if is_tokens else None
 
@@ -205,21 +205,21 @@ class Schema:
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        """One example, as the model gets it."""
+        """The shape of one example as the model gets it."""
         return self.shape or (*self._window_axis, sum(column.width for column in self.columns))
 
     @property
     def row_shape(self) -> tuple[int, ...]:
-        """One row, as it is kept between steps."""
+        """The shape of one row in stored form."""
         return self.shape or (sum(column.stored_width for column in self.columns),)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        """One example, as `take` gives it."""
+        """The shape of one example as `take` returns it."""
         return (*self._window_axis, *self.row_shape)
 
     def rows_of(self, examples: np.ndarray) -> np.ndarray:
-        """The row of each of these examples, or the rows of the window that ends with it."""
+        """Returns the row of each example, or for a forecast the rows of its window."""
         return examples[:, None] + np.arange(1 - self.window.length, 1) if self.window else examples
 
     def take(self, stored_rows: np.ndarray, examples: np.ndarray) -> np.ndarray:
@@ -238,7 +238,7 @@ class Schema:
     @classmethod
     @overridable
     def fit(cls, statistics: DataStatistics, task: Task, encoder: TextEncoder | None) -> Schema:
-        """Takes the profile of the training split."""
+        """Builds a schema from the statistics of the training split."""
         sources = [column.format.source for column in statistics.columns.values()]
         names = list(dict.fromkeys([*statistics.columns, *filter(None, sources)]))
         keys = dict(zip(names, _tensor_names(names), strict=True))
@@ -255,7 +255,7 @@ class Schema:
     def with_window(
         self, length: int, step: float, statistics: DataStatistics, labels: Sequence[str]
     ) -> Schema:
-        """Makes it the schema of a forecast of the columns `labels`."""
+        """Returns the schema of a forecast of the columns `labels` from `length` rows."""
         persistence: tuple[float, ...] = ()
         if statistics.changes.count:
             # A steady series of variance v and correlation r changes with variance 2 v (1 - r).
@@ -267,7 +267,10 @@ class Schema:
         return dataclasses.replace(self, columns=columns, window=Window(length, step, persistence))
 
     def with_quantiles(self, features: pd.DataFrame, rows: np.ndarray) -> Schema:
-        """Adds what Estimator's buckets need. Quantiles do not merge, so this takes pooled rows."""
+        """Adds the quantiles of each scalar column, which Estimator's buckets need.
+
+        Quantiles do not merge, so this takes pooled rows.
+        """
 
         def completed(column: Column) -> Column:
             numbers = as_numbers(features[column.name], column.kind)
@@ -359,7 +362,7 @@ def _fit_column(
 
 
 def _tensor_names(names: list[str]) -> list[str]:
-    """Plain names stay; others lose their odd characters and get a suffix if they then clash.
+    """Returns a valid tensor name for each column: without odd characters, and unique.
 
     A signature's inputs become the arguments of a Python method, and SavedModel lowers their case.
     """

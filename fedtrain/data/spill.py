@@ -44,7 +44,7 @@ def unwritable(error: Exception) -> UserError:
 
 
 def scratch_folder() -> Path | None:
-    """Where large files go. None stands for the temporary folder, for a user without a cache."""
+    """Returns the folder for large files, or None for the temporary one if there is no cache."""
     try:
         return cache_folder()
     except OSError:
@@ -86,7 +86,10 @@ def by_row(values: np.ndarray) -> np.ndarray:
 
 
 def mapped(write: Callable[[IO[bytes]], object]) -> pa.Buffer:
-    """What `write` writes. Unlike NumPy's map, Arrow's keeps no file open, so there can be many."""
+    """Lets `write` fill a temporary file, and returns that file mapped into memory.
+
+    Unlike NumPy's map, Arrow's keeps no file open, so there can be many.
+    """
     try:
         with tempfile.TemporaryFile(dir=scratch_folder()) as file:
             write(file)

@@ -16,7 +16,7 @@ from fedtrain.system.refusals import refuse_in_a_new_run
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Disjoint, ascending row numbers."""
+    """The row numbers of the three parts. They are disjoint and ascending."""
 
     train: np.ndarray
     validation: np.ndarray
@@ -25,7 +25,7 @@ class Split:
 
 @dataclasses.dataclass(frozen=True)
 class SplitSettings:
-    """`test_fraction` is 0 where folds, named clients or a file of its own give the test."""
+    """The options of a split. `test_fraction` is 0 if folds, clients or a file give the test."""
 
     split: str
     validation_share: float
@@ -46,7 +46,7 @@ def split(
     times: np.ndarray | None = None,
     subjects: pd.Categorical | None = None,
 ) -> Split:
-    """Divides `rows`. The other arguments have a value for every row of the data."""
+    """Divides `rows` into three parts. The later arguments have a value for every data row."""
     tested, rows = np.zeros(0, np.int64), spill.by_row(rows)
     if settings.test_clients:
         assert clients is not None
@@ -123,7 +123,7 @@ def _refuse_divided_subjects(subjects: pd.Categorical, parts: tuple[np.ndarray, 
 
 
 def _belong_to(names: tuple[str, ...], clients: pd.Categorical) -> np.ndarray:
-    """A client that is a file may be named without its ending."""
+    """Marks the rows of --test_clients. A client that is a file may lack its ending there."""
     known = [str(name) for name in clients.remove_unused_categories().categories]
     chosen = set()
     for name in names:
@@ -144,7 +144,7 @@ class Fold(NamedTuple):
     among: int
 
     def members(self, count: int, what: str) -> np.ndarray:
-        """Which of `count` things in a queue are in this fold. Each is in exactly one."""
+        """Marks which of `count` ordered items are in this fold. Each is in exactly one."""
         if count < self.among:
             raise UserError(f"{count} {what} cannot fill {self.among} folds; lower --folds.")
         return np.arange(count) * self.among // count == self.number
@@ -160,9 +160,17 @@ def split_rows(
     fold: Fold | None = None,
     unit: str = "row",
 ) -> Split:
-    """Holds out each class in proportion.
+    """Splits rows at random, holding out each class in proportion.
 
     Every class and client keeps a row to train on, unless all its rows are in the `fold`.
+
+    Args:
+      count: the number of rows.
+      validation, test: the fractions to hold out.
+      seed: the run's --data_seed.
+      classes, clients: a code for each row, if there are any.
+      fold: the fold that is the test set, under --folds.
+      unit: what an error message calls a row.
     """
     strata = np.zeros(count, np.int8) if classes is None else classes
     queue = _stratified_queue(strata, seeds.generator(seed, seeds.SPLIT))
@@ -225,7 +233,7 @@ def split_clients(
 def split_time(
     times: np.ndarray, clients: np.ndarray | None, validation: float, test: float, margin: int = 0
 ) -> Split:
-    """The test has each client's latest rows, and the validation those before them.
+    """Holds out each client's latest rows for the test, and those before them for validation.
 
     Rows of the same time stay together. The last `margin` rows before each held-out part are in no
     part: they forecast a time that the first held-out window has not reached.

@@ -1,8 +1,7 @@
-"""What must be known of some rows in order to encode them: types, counts, sums and categories.
+"""The statistics of some rows from which a `Schema` is fitted: counts, sums and categories.
 
-Profiles merge. The merge of the clients' profiles is the profile of their pooled rows, so a
-`Schema` can be made without pooling them. Each column's format is settled first, in the same way,
-from the profiles of its cells in `tables/formats.py`.
+Those of columns and labels merge, so a long table is read in slices. Sites send theirs as sums,
+through `federation/statistics.py`. Each column's format is resolved first, in `tables/formats.py`.
 """
 
 from __future__ import annotations
@@ -74,7 +73,7 @@ class ColumnStatistics:
 
 
 def as_numbers(values: pd.Series, kind: str) -> np.ndarray:
-    """A scalar column as float64, with NaN for its gaps. A date counts in days since 1970."""
+    """Returns a scalar column as float64, with NaN where missing. Dates are days since 1970."""
     if kind == "number":
         return values.to_numpy(np.float64)
     if kind == "boolean":
@@ -93,7 +92,7 @@ class DataStatistics:
 
     Attributes:
       weights: the moments of the rows' weights, if they have any.
-      changes: those of the change from a forecast's last known label to its label.
+      changes: the moments of the change from a forecast's last known label to its label.
     """
 
     rows: int

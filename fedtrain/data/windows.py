@@ -45,7 +45,7 @@ class Timeline(NamedTuple):
 
 
 def series_of(examples: Examples, settings: Reading) -> pd.Categorical | None:
-    """Whose time each row is in."""
+    """Returns the time series that each row belongs to: its client or its file."""
     return examples.files if settings.partition == "files" else examples.clients
 
 
@@ -59,7 +59,7 @@ def rows_with_a_time(examples: Examples) -> np.ndarray:
 
 
 def timeline(examples: Examples, settings: Reading, step: float | None) -> Timeline:
-    """`step` is that of training, where these are later rows."""
+    """Sorts rows by client and time, and finds the gaps. `step` is a trained model's, if any."""
     assert examples.times is not None
     rows, series = rows_with_a_time(examples), series_of(examples, settings)
     codes = np.zeros(len(examples), np.int8) if series is None else series.codes

@@ -38,7 +38,7 @@ class ModelSettings:
 def build_model(
     settings: ModelSettings, schema: Schema, input_shape: tuple[int, ...] | None = None
 ) -> tf.keras.Model:
-    """A built model whose weights come from --warm_start, or else from --seed.
+    """Builds the model, with weights from --warm_start or else from --seed.
 
     A warm start to other classes keeps the body and has a new head.
     """
@@ -101,6 +101,14 @@ def new_model(
     input_shape: tuple[int, ...] | None = None,
     extra_outputs: int = 0,
 ) -> tf.keras.Model:
+    """Builds the model with fresh weights, and checks a user's model for the right outputs.
+
+    Args:
+      settings: the options of the model.
+      schema: gives the shapes of the input and the outputs.
+      input_shape: replaces the schema's, where Estimator's feature columns change it.
+      extra_outputs: how many more outputs to ask for than the task has.
+    """
     shape, outputs = input_shape or schema.input_shape, schema.task.num_outputs + extra_outputs
     if settings.is_built_in:
         with _seeded(settings.seed), _within_memory("lower --hidden_units"):
@@ -149,7 +157,7 @@ def cause_of(error: Exception) -> str:
 
 
 def _gist(error: Exception) -> str:
-    """Keras opens with the layer's name, and gives the reason after it, perhaps in bold."""
+    """Extracts the reason from a Keras error, without the layer's name and terminal colours."""
     reason = re.split(r"Exception encountered when calling .*\n", str(error))[-1]
     reason = re.sub(r"(?s)in user code:.*?\n\n    (?=\w+Error)|\x1b\[\d+m", "", reason)
     return first_line(Exception(reason)) if reason.strip() else type(error).__name__
@@ -170,7 +178,7 @@ def _within_memory(remedy: str) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """Keras seeds Python's and NumPy's global generators too; the caller's are put back."""
+    """Seeds Keras, and afterwards restores the Python and NumPy generators that it seeds too."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     tf.keras.utils.set_random_seed(seed)
     try:

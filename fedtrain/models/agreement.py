@@ -1,4 +1,4 @@
-"""Holds our training pass against a plain GradientTape on the user's model, before training."""
+"""Checks before training that our pass over a user's model agrees with a plain GradientTape."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Pass(NamedTuple):
 
 
 def trial_weights(network: Network) -> Arrays:
-    """The model's weights, apart from those that start at one value and so could hide a term."""
+    """Returns the weights, with noise added to constant ones, since those could hide a term."""
     rng = np.random.default_rng(0)
     return tuple(
         (weight + rng.normal(0, 0.02, weight.shape)).astype(np.float32)
@@ -55,22 +55,22 @@ def plain_pass(
 def differing(ours: Sequence[np.ndarray], plain: Sequence[np.ndarray], share: float) -> list[int]:
     """The positions of the arrays that differ by more than `share` of their norm.
 
-    An array that is all but zero beside the others holds only rounding, and gets more room. Where
+    An array that is all but zero beside the others holds only rounding, and gets more slack. Where
     the plain result is not finite, nothing can be told.
     """
     norms = [np.linalg.norm(np.asarray(array, np.float64)) for array in plain]
-    room = 0.1 * np.linalg.norm(norms) + 1e-3
+    slack = 0.1 * np.linalg.norm(norms) + 1e-3
     return [
         index
         for index, (one, other, norm) in enumerate(zip(ours, plain, norms, strict=True))
-        if np.isfinite(room) and not np.linalg.norm(one - other) <= share * (norm + room)
+        if np.isfinite(slack) and not np.linalg.norm(one - other) <= share * (norm + slack)
     ]
 
 
 def layer_at_odds(
     network: Network, x: np.ndarray, y: np.ndarray, loss: Loss
 ) -> layers.Layer | None:
-    """The layer that makes our pass differ from the plain one, if they differ."""
+    """Returns the layer that makes our training pass differ from the plain one, or None."""
 
     def training_pass(weights: Weights, x: tf.Tensor, y: tf.Tensor) -> Pass:
         shares = 1 / tf.cast(tf.shape(y)[0], tf.float32)

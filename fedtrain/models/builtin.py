@@ -29,8 +29,10 @@ def dropped(x: tf.Tensor, settings: LayerSettings) -> tf.Tensor:
 
 
 def _dense_layers(x: tf.Tensor, outputs: int, settings: LayerSettings) -> tf.Tensor:
-    """Keras 2 draws a layer's seed as it is first called, and Keras 3 as it is made. Each is called
-    at once here, so that both give the same starting weights.
+    """Applies the hidden layers and the output layer.
+
+    Keras 2 draws a layer's seed as it is first called, and Keras 3 as it is made. Each is called at
+    once here, so that both give the same starting weights.
     """
     for number, units in enumerate(settings.hidden_units, 1):
         x = dropped(layers.Dense(units, activation="relu", name=f"hidden_{number}")(x), settings)

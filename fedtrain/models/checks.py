@@ -21,7 +21,7 @@ _RANDOM_INPUTS = 8
 
 
 class ModelChecks(NamedTuple):
-    """What was found.
+    """The results of checking a model.
 
     Attributes:
       problems: a message for each way in which the model would run, but train wrongly.
@@ -32,7 +32,7 @@ class ModelChecks(NamedTuple):
 
 
 def of_no_users_model() -> ModelChecks:
-    """The tests hold the built-in models to plain Keras, on both stacks."""
+    """Returns the results for a built-in model, which the tests compare with plain Keras."""
     return ModelChecks(ReferenceOutputs(keras=keras.NAME, outputs=None))
 
 
@@ -44,7 +44,16 @@ def check_model(
     is_federated: bool = False,
     input_shape: tuple[int, ...] | None = None,
 ) -> ModelChecks:
-    """`input_shape` is that of the model, if Estimator's feature columns may have changed it."""
+    """Checks a user's model on a few training rows. A built-in model needs no checks.
+
+    Args:
+      model: the built model.
+      settings: the options that it was built from.
+      data: the run's data.
+      loss: the loss that it will be trained on.
+      is_federated: whether clients will average its weights.
+      input_shape: the model's input shape, if Estimator's feature columns may have changed it.
+    """
     if settings.is_built_in:
         return of_no_users_model()
     schema, (x, y) = data.schema, data.trial_batch()

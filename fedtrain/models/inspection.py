@@ -58,7 +58,7 @@ def shape_hint(shape: Shape) -> str:
 
 
 def unused_parts(model: tf.keras.Model) -> Iterator[str]:
-    """A message if the model says how it is to be trained, which only Keras' `fit` would follow."""
+    """Yields a problem if the model is compiled or has its own step, which only `fit` uses."""
     unused = [f"compiled {name}" for name in ("loss", "optimizer") if getattr(model, name, None)]
     unused += [
         f"own {name}"
@@ -75,7 +75,7 @@ def unused_parts(model: tf.keras.Model) -> Iterator[str]:
 
 
 def wrong_axes(model: tf.keras.Model, shape: Shape) -> Iterator[str]:
-    """Keras 2 takes a surplus axis for a second batch axis, and convolves across the features."""
+    """Yields a problem for a Conv1D with a surplus axis, which Keras 2 takes for a batch axis."""
     for layer, arguments, _ in layers.calls_in_a_pass(model, tf.zeros([2, *shape])):
         if isinstance(layer, tf.keras.layers.Conv1D) and arguments and arguments[0].shape.rank > 3:
             yield (
@@ -86,7 +86,7 @@ def wrong_axes(model: tf.keras.Model, shape: Shape) -> Iterator[str]:
 
 
 def second_scalings(model: tf.keras.Model, shape: Shape) -> Iterator[str]:
-    """This is for uint8 examples, which reach the model already divided by 255."""
+    """Yields a problem if the model rescales uint8 examples, which are divided by 255 already."""
     for layer, arguments, _ in layers.calls_in_a_pass(model, tf.ones([2, *shape])):
         is_rescaling = isinstance(layer, tf.keras.layers.Rescaling) and arguments
         if is_rescaling and np.max(layer.scale) < 0.01 and np.allclose(arguments[0], 1):
@@ -141,7 +141,7 @@ def looks_ahead(model: tf.keras.Model, schema: Schema) -> bool:
 
 
 def reference_outputs(model: tf.keras.Model, shape: Shape) -> ReferenceOutputs:
-    """See `runs.crossing`."""
+    """Returns the outputs for fixed weights and inputs. See `runs.keras_compatibility`."""
     rng = np.random.RandomState(0)  # Unlike a Generator's, its numbers are the same in every NumPy.
     with layers.keeping_weights(model):
         for variable in layers.variables(model):

@@ -21,6 +21,7 @@ _HEADS = 4
 
 
 def build(kind: str, schema: Schema, outputs: int, settings: LayerSettings) -> tf.keras.Model:
+    """Builds the sequence model `kind`, which is lstm, gru or transformer."""
     x = inputs = tf.keras.Input(schema.input_shape)
     if schema.tokenizer:
         width = settings.hidden_units[0] if kind == "transformer" else _EMBEDDING_WIDTH
@@ -40,7 +41,7 @@ def build(kind: str, schema: Schema, outputs: int, settings: LayerSettings) -> t
 
 
 def _seed() -> int:
-    """NumPy's global generator has been seeded with --seed."""
+    """Draws a seed from NumPy's global generator, which has been seeded with --seed."""
     return int(np.random.randint(2**31))
 
 

@@ -18,7 +18,15 @@ def in_batches(
     shape: tuple[int, ...] | None = None,
     size: int | None = None,
 ) -> np.ndarray:
-    """Joins the outputs that `function` gives for slices of `rows`. A row's have `shape`."""
+    """Calls `function` on batches of `rows`, and joins its float32 outputs.
+
+    Args:
+      function: takes some row numbers, and returns an output for each.
+      rows: all the row numbers.
+      schema: gives the defaults of the last two arguments.
+      shape: the shape of one row's output.
+      size: the number of rows in a batch.
+    """
     size = size or schema.batch_rows
     parts = (
         np.asarray(function(rows[start : start + size]), np.float32)

@@ -43,7 +43,7 @@ def _check_export(run: RunDirectory) -> None:
 
 
 def _check_other_files(run: RunDirectory, summary: Metrics) -> None:
-    """These may be deleted, since nothing depends on them. But they must not be cut short."""
+    """Checks that the report, the flags and clients.csv are not cut short. They may be absent."""
     for path, end in ((run.report, b"</html>"), (run.flags, b"\n"), (run.clients, b"\n")):
         if path.exists() and not path.read_bytes().endswith((end, end + b"\n")):
             raise storage.Damaged(path, "it is cut short")

@@ -71,6 +71,7 @@ class Servable:
 
 
 def write_export(folder: Path, servable: Servable, schema: Schema, notes: Notes) -> None:
+    """Writes the SavedModel, its weights and its fedtrain.json, replacing `folder` as a whole."""
     specs = inputs.input_specs(schema, tf.float32)
     embedded = {
         column.key: column.encoder for column in schema.columns if column.encoder_is_exported

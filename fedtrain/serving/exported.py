@@ -24,7 +24,7 @@ MODEL_OPTIONS = ("model", "hidden_units", "dropout", "model_fn", "feature_column
 
 
 def find(run_dir: str | Path) -> Path:
-    """Takes a run directory, or its export folder alone."""
+    """Returns the export folder, given a run directory or that folder itself."""
     path = Path(run_dir).expanduser()
     folder = path if (path / SCHEMA_FILE).is_file() else path / "export"
     if not (folder / SCHEMA_FILE).is_file():
@@ -43,13 +43,13 @@ def read_schema(folder: Path) -> Schema:
 
 @dataclasses.dataclass(frozen=True)
 class Notes:
-    """How the exported weights were trained, as far as their users must know. None is unknown.
+    """What users of an export must know of its training. A field is None if it is unknown.
 
     Attributes:
       private: whether the weights, or those that they started from, had noise added.
       feature_columns: whether the run had its own --feature_columns.
       local_layers: the `names` of the local layers, and what the `export_holds` of them.
-      probe: what tells whether the model is the same on the other stack.
+      probe: the reference outputs, which show whether the other Keras builds the same model.
       model: the options that build its Keras model again. None stands for a Python object.
     """
 

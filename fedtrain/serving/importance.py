@@ -14,7 +14,7 @@ _MOST_ROWS, _MOST_CELLS = 2000, 4_000_000
 
 
 def by_column(model: ExportedModel, data: Dataset) -> pd.Series | None:
-    """The rise of the test loss for each column, on a sample of rows, from the largest down.
+    """Returns how much shuffling each column raises the loss on sampled test rows, worst first.
 
     It is None for a model with fewer than two columns, or with so many that this would take long.
     """

@@ -1,4 +1,4 @@
-"""Does for a caller of the export what the readers do for a file: makes its values raw columns."""
+"""Turns the export's inputs into raw columns in its graph, by the readers' rules for files."""
 
 from __future__ import annotations
 

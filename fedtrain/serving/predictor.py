@@ -41,7 +41,7 @@ class ExportedModel:
     """A trained model that takes data in any form that training does."""
 
     def __init__(self, run_dir: str | Path) -> None:
-        """Takes a run directory, or its export folder alone."""
+        """Opens the export of a run directory, or an export folder alone."""
         self.folder = exported.find(run_dir)
         self.schema = exported.read_schema(self.folder)
 
@@ -132,7 +132,7 @@ class ExportedModel:
 
     @property
     def _batch_rows(self) -> int:
-        """A call with a table's columns costs milliseconds, however few rows it has."""
+        """The batch size. It is larger for a table, where each call costs milliseconds."""
         rows = self.schema.batch_rows
         return max(rows, min(16 * rows, 8192)) if self.schema.is_flat_table else rows
 
@@ -142,7 +142,7 @@ class ExportedModel:
             log.info("The export holds the clients' mean of the local layers %s.", names)
 
     def _config(self, options: dict[str, object]) -> Config:
-        """New data is read with the run's own options, unless `options` overrides them."""
+        """Returns the options for reading new data: the run's own, overridden by `options`."""
         given = {name: value for name, value in options.items() if value is not None}
         remembered = {**self.schema.reading, "input_shape": self.schema.shape}
         remembered.pop("separator", None)  # That is only the likeliest, as `settings_for` says.
@@ -163,11 +163,13 @@ class ExportedModel:
         return in_batches(run, rows, schema, size=self._batch_rows)
 
     def inputs(self, examples: Examples, rows: np.ndarray) -> NamedArrays:
+        """Returns the export's inputs for some rows of typed examples."""
         places = self.schema.rows_of(rows)
         given = loading.export_inputs(examples.features.take(places.ravel(), axis=0), self.schema)
         return {key: v.reshape(*places.shape, *v.shape[1:]) for key, v in given.items()}
 
     def serve(self, given: NamedArrays, name: str = exported.PRECISE_SIGNATURE) -> NamedArrays:
+        """Calls the signature `name`, or the default one if the export has no such signature."""
         from fedtrain.bridge import tf
 
         signatures = self.saved_model.signatures

@@ -17,7 +17,14 @@ def needs_new_head(run_dir: str, schema: Schema) -> bool:
 def problems(
     run_dir: str, is_private: bool, is_estimator: bool, has_columns: bool
 ) -> Iterator[str]:
-    """What this run would lose of the earlier one. `has_columns` stands for --feature_columns."""
+    """Yields the reasons why this run cannot start from the weights in `run_dir`.
+
+    Args:
+      run_dir: the run that --warm_start names.
+      is_private: whether this run adds noise for differential privacy.
+      is_estimator: whether this run has --backend=estimator.
+      has_columns: whether this run has --feature_columns.
+    """
     notes = exported.read_notes(run_dir)
     if is_private and notes.private:
         yield (

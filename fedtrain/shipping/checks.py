@@ -90,7 +90,7 @@ def _random_inputs(schema: Schema) -> NamedArrays:
 
 
 def _values(column: Column, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-    """Values like those of training, with some that are missing or unknown."""
+    """Draws values like a column's in training, with some that are missing or unknown."""
     if column.kind == "embedding" and not column.encoder_is_exported:
         return rng.normal(0, column.scale, (*shape, column.size)).astype(np.float32)
     if column.kind in ("number", "date") or column.format.source:

@@ -127,14 +127,14 @@ def _input_node(key: str, inner: str, column: Column | None) -> onnx.NodeProto:
 
     if column is None or column.kind in ("number", "embedding"):
         return make_node("Identity", [key], [inner])
-    known = _spellings(column)
+    known = _codes_by_text(column)
     return make_node(
         "LabelEncoder", [key], [inner], domain=_ML, default_float=np.nan,
         keys_strings=list(known), values_floats=list(map(float, known.values())),
     )  # fmt: skip
 
 
-def _spellings(column: Column) -> dict[str, int]:
+def _codes_by_text(column: Column) -> dict[str, int]:
     """Maps a column's values and their usual variants to numbers, as ONNX cannot normalise text."""
     if column.kind == "boolean":
         truths = dict.fromkeys((*cells.FALSE, "0"), 0) | dict.fromkeys((*cells.TRUE, "1"), 1)
@@ -149,7 +149,7 @@ def _spellings(column: Column) -> dict[str, int]:
 
 
 def _encoded(schema: Schema, given: dict[str, tf.Tensor]) -> tf.Tensor:
-    """Returns the model's input. A text comes as its number in `_spellings`, or else as NaN."""
+    """Returns the model's input. A text comes as its code in `_codes_by_text`, or as NaN."""
     if not schema.is_table:
         return encoding.expand(schema, given[ARRAY_KEY])
     raw, parts = inputs.raw_columns(schema, given), []

@@ -14,7 +14,7 @@ from fedtrain.tasks.regression import Regression
 
 _KINDS: tuple[type[Task], ...] = (Classification, Regression, Multilabel, NextToken)
 TASKS = {kind.name: kind for kind in _KINDS}
-# This has the task that --task=auto takes for each kind of label: the first that has that kind.
+# For each kind of label, --task=auto chooses the first task of that kind.
 USUAL = {kind.label_kind: kind.name for kind in reversed(_KINDS)}
 
 
@@ -29,7 +29,7 @@ def of_classes(names: Iterable[str]) -> Task:
 
 
 def to_dict(task: Task) -> dict[str, object]:
-    """The stored form. The export format gives every task the fields of these two."""
+    """Returns a task's stored form, which always has Classification's and Regression's fields."""
     common = {**dataclasses.asdict(Classification()), **dataclasses.asdict(Regression())}
     return {"task": task.name, **common, **dataclasses.asdict(task)}
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # Classes and texts are a categorical Series. Numeric targets and the marks of several labels are a
 # (rows, outputs) float64 array.
 Labels: TypeAlias = pd.Series | np.ndarray
-# A typed label is a class, some numbers, some zeros and ones, or the text that the model reads.
+# A typed label is a class, some numbers, some zeros and ones (marks), or the model's own text.
 LabelKind = Literal["class", "numbers", "marks", "text"]
 ClassName = str | int | float | bool
 NamedArrays = dict[str, np.ndarray]
@@ -37,7 +37,7 @@ _ROWS_PER_SLICE, _VALUES_PER_SLICE = 2**16, 2**21
 
 @dataclasses.dataclass(frozen=True)
 class LabelStatistics:
-    """What a task needs to know of some labels: each spelling's count, or the targets' moments.
+    """The statistics of some labels: the count of each class, or the targets' moments.
 
     Attributes:
       names: the label columns, where there are several.
@@ -65,11 +65,11 @@ def value_counts(values: pd.Series) -> collections.Counter[str]:
 
 
 class MetricSums(abc.ABC):
-    """A model's results on some rows. The merge of two tallies is the tally of all their rows.
+    """The sums from which metrics are computed. Merging two gives those of all their rows.
 
     Attributes:
       ranking: the scores of the task's `scored_classes`, if it has any.
-      spread: how the figures of single rows vary, which gives the intervals.
+      spread: the covariances of single rows' figures, which give the intervals.
     """
 
     ranking: Ranking | None
@@ -89,7 +89,7 @@ class MetricSums(abc.ABC):
         """Returns the sums in a shape that is the same at every site, with no single row's score.
 
         Args:
-          bins: those into which the scores go.
+          bins: the bins into which the scores are counted.
           is_counted: marks one row of each subject.
           keeps_spread: whether the total is going to give intervals.
         """
@@ -105,7 +105,7 @@ class MetricSums(abc.ABC):
         return np.zeros(0, np.int64)
 
     def rounded(self, min_count: int) -> Self:
-        """Returns the sums such that their metrics hide small `cells`, as `small_counts` says."""
+        """Returns sums whose metrics hide the small `cells`. See `small_counts`."""
         return self
 
     def fewest_rows_behind(self) -> dict[str, int]:
@@ -144,11 +144,11 @@ class Task(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def fit(cls, labels: LabelStatistics, standardise: bool) -> Self:
-        """Takes the profile of the training labels."""
+        """Builds the task from the statistics of the training labels."""
 
-    def with_positive_class(self, spelling: str | None) -> Self:
+    def with_positive_class(self, label: str | None) -> Self:
         """Applies --positive_class, or refuses it."""
-        if spelling:
+        if label:
             raise self._needs_classes("--positive_class")
         return self
 
@@ -166,17 +166,17 @@ class Task(abc.ABC):
         return values
 
     def reading(self, tokenizer: Tokenizer | None) -> Self:
-        """Takes the tokenizer of the model's input, for a task whose labels are tokens too."""
+        """Returns the task with the input's tokenizer, if its labels are tokens too."""
         return self
 
     @property
     def scored_classes(self) -> list[int]:
-        """The classes whose probabilities a tally ranks."""
+        """The classes whose probabilities the metric sums keep, for AUC and thresholds."""
         return []
 
     @property
     def decided_classes(self) -> tuple[ClassName, ...]:
-        """The classes that are each predicted from a threshold on. A tally ranks them in order."""
+        """The classes that are predicted by a threshold, in the order of `scored_classes`."""
         return ()
 
     @property
@@ -184,7 +184,7 @@ class Task(abc.ABC):
         return ()
 
     def with_thresholds(self, thresholds: tuple[float, ...]) -> Self:
-        """Takes one for each of the `decided_classes`, or none for the usual decision."""
+        """Returns the task with a threshold for each of `decided_classes`, or the default."""
         return self
 
     @abc.abstractmethod
@@ -265,7 +265,7 @@ class Task(abc.ABC):
     def slice_sums(self, y: np.ndarray, outputs: np.ndarray) -> MetricSums: ...
 
     def slices(self, rows: int) -> Iterator[slice]:
-        """Scoring goes a slice at a time, which bounds the memory of double precision."""
+        """Cuts `rows` rows into slices that are small enough to score in double precision."""
         size = max(1, min(_ROWS_PER_SLICE, _VALUES_PER_SLICE // math.prod(self.output_shape)))
         return (slice(start, start + size) for start in range(0, rows or 1, size))
 
@@ -287,13 +287,16 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def headline_parts(self, y: np.ndarray, outputs: np.ndarray) -> np.ndarray:
-        """Figures for each row. The headline follows from their sums over that of the last."""
+        """Returns terms for each row, whose sums give the headline metric.
+
+        The last column is the denominator of the others. For accuracy, they are a hit and a 1.
+        """
 
     def headline_from_ratios(self, ratios: pd.DataFrame) -> pd.Series:
         return ratios[0]
 
     def headline_from_sums(self, sums: np.ndarray) -> float:
-        """Takes the sums of `headline_parts` over some rows."""
+        """Returns the headline metric, given the sums of `headline_parts` over some rows."""
         with np.errstate(all="ignore"):
             return self.headline_from_ratios(pd.DataFrame([sums[:-1] / sums[-1]])).iloc[0]
 
@@ -320,12 +323,12 @@ class Task(abc.ABC):
     def labels_and_predictions(
         self, y: np.ndarray, outputs: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The arguments of --metrics."""
+        """Returns the two arguments of a user's --metrics function."""
 
     def headline_and_loss(
         self, y: np.ndarray, outputs: np.ndarray, class_weights: np.ndarray
     ) -> tuple[float, float]:
-        """Returns the two figures, weighted by class. An undefined figure is NaN."""
+        """Returns the headline metric and the loss, weighted by class, or NaN if undefined."""
         metrics = self.score(y, outputs)
         headline, loss = np.array([metrics[self.headline], metrics["loss"]], float)
         return headline, loss
@@ -336,7 +339,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def prediction_columns(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
-        """What `predict` writes."""
+        """Returns the columns that `predict` writes, by name."""
 
     @abc.abstractmethod
     def exported_outputs(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -349,7 +352,7 @@ class Task(abc.ABC):
 
 
 def per_class_scores(tp: np.ndarray, fp: np.ndarray, fn: np.ndarray) -> NamedArrays:
-    """A score whose denominator is zero is 0."""
+    """Returns each class's precision, recall and F1. A score with a zero denominator is 0."""
     return {
         "precision": tp / np.maximum(tp + fp, 1),
         "recall": tp / np.maximum(tp + fn, 1),
@@ -360,7 +363,14 @@ def per_class_scores(tp: np.ndarray, fp: np.ndarray, fn: np.ndarray) -> NamedArr
 def per_class_table(
     classes: tuple[ClassName, ...], rows: int, outcomes: np.ndarray, rounded_to: int
 ) -> Metrics:
-    """`outcomes` has the true positives, false positives and false negatives of each class."""
+    """Returns the `per_class` table of the metrics.
+
+    Args:
+      classes: the classes' names.
+      rows: the number of rows that were scored.
+      outcomes: the true positives, false positives and false negatives of each class.
+      rounded_to: the k of `small_counts`.
+    """
     tp, fp, fn = outcomes
     scores = per_class_scores(*small_counts.blurred(outcomes, rounded_to))
     counts = {"support": tp + fn, "tp": tp, "fp": fp, "tn": rows - tp - fp - fn, "fn": fn}
@@ -373,12 +383,12 @@ def per_class_table(
 
 
 def right_rows(right: int, rows: int, rounded_to: int) -> float:
-    """Returns the number of rows that are right, unless it or that of the others is small."""
+    """Returns the number of correct rows, blurred if it or that of the wrong rows is small."""
     if not small_counts.are_small([right, rows - right], rounded_to).any():
         return right
     return rounded_to / 2 if right < rows / 2 else rows - rounded_to / 2
 
 
 def with_row_weights(y: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    """What a `Loss` takes. A weight rides in a last column, and so is batched with its label."""
+    """Appends the rows' weights to `y` as a last column, so that they are batched together."""
     return y if weights is None else np.column_stack([y, weights]).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Whether a probability of 0.8 comes true eight times in ten."""
+"""Measures calibration: whether a probability of 0.8 comes true eight times in ten."""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ _FEWEST_OF_A_CLASS = 10  # With fewer test rows, a bootstrap of a class's scores
 
 @dataclasses.dataclass(frozen=True)
 class Classification(Task):
-    """An encoded label is its class's index. One that training never saw lies past the last."""
+    """Predicts one class. A label is encoded as its index; unseen ones come after the last."""
 
     name = "classification"
     title = "classification"
@@ -56,23 +56,23 @@ class Classification(Task):
 
     @classmethod
     def of(cls, labels: Iterable[str]) -> Classification:
-        """Takes the labels as they are spelt. Several spellings may mean one class."""
-        spellings = sorted(labels)
-        by_key = dict(zip(reversed(class_keys(spellings)), reversed(spellings), strict=True))
+        """Builds the task from the labels' texts. Several, such as 1 and 1.0, may be one class."""
+        texts = sorted(labels)
+        by_key = dict(zip(reversed(class_keys(texts)), reversed(texts), strict=True))
         if len(by_key) < 2:
             raise UserError(
-                f"The label has only one class in the training data ({listing(spellings)}); "
+                f"The label has only one class in the training data ({listing(texts)}); "
                 "check --label, or add examples of another class."
             )
         classes = _typed([by_key[key] for key in sorted(by_key)])  # type: ignore[type-var]
         return cls(classes, positive=1 if len(classes) == 2 else None)
 
-    def with_positive_class(self, spelling: str | None) -> Classification:
-        if spelling is None:
+    def with_positive_class(self, label: str | None) -> Classification:
+        if label is None:
             return self
         if len(self.classes) > 2:
             raise UserError("--positive_class needs a label with two classes. Remove it.")
-        return dataclasses.replace(self, positive=self.index(spelling, "--positive_class"))
+        return dataclasses.replace(self, positive=self.index(label, "--positive_class"))
 
     @property
     def scored_classes(self) -> list[int]:
@@ -103,20 +103,20 @@ class Classification(Task):
     def num_outputs(self) -> int:
         return len(self.classes)
 
-    def index(self, spelling: str, flag: str) -> int:
-        index = int(self._indices([spelling])[0])
+    def index(self, label: str, flag: str) -> int:
+        index = int(self._indices([label])[0])
         if index >= len(self.classes):
-            raise UserError(f"{flag} names {spelling!r}; the classes are {listing(self.classes)}.")
+            raise UserError(f"{flag} names {label!r}; the classes are {listing(self.classes)}.")
         return index
 
     def encode(self, labels: pd.Series) -> np.ndarray:
         return self._indices(list(labels.cat.categories))[labels.cat.codes.to_numpy()]
 
-    def _indices(self, spellings: list[str]) -> np.ndarray:
+    def _indices(self, texts: list[str]) -> np.ndarray:
         known = class_keys([str(name) for name in self.classes])
         indices = {key: index for index, key in enumerate(known)}
         is_typed = isinstance(known[0], float) or set(known) == {"false", "true"}
-        keys = [class_keys([text])[0] if is_typed else text for text in spellings]
+        keys = [class_keys([text])[0] if is_typed else text for text in texts]
         return np.array([indices.setdefault(key, len(indices)) for key in keys], np.int32)
 
     def is_known(self, y: np.ndarray) -> np.ndarray:
@@ -245,12 +245,12 @@ class Classification(Task):
 
 @dataclasses.dataclass(frozen=True)
 class ClassificationSums(MetricSums):
-    """An example with an unseen label counts as wrong, but has no term in the loss.
+    """A classifier's metric sums. An unseen label counts as wrong, but adds no loss.
 
     Attributes:
       confusion: a row for each true label, unseen ones last, and a column per class.
-      sums: those of the rows' losses and of their Brier scores.
-      spread: how those two vary, beside whether a row's label was seen in training.
+      sums: the sums of the rows' losses and of their Brier scores.
+      spread: the covariances of those two and of whether a row's label was seen in training.
       rounded_to: the k of `small_counts`.
     """
 
@@ -286,7 +286,10 @@ class ClassificationSums(MetricSums):
         return dataclasses.replace(self, rounded_to=min_count)
 
     def fewest_rows_behind(self) -> dict[str, int]:
-        """Where nearly all rows are of one class, every metric counts the few others."""
+        """Returns the size of the smallest group of rows that each metric tells of.
+
+        Where nearly all rows are of one class, every metric counts the few others.
+        """
         sizes = self.confusion.sum(axis=1)
         behind = dict.fromkeys(self.metrics(), int(sizes.sum() - sizes.max()))
         if self.task.positive is not None:  # Together these three give the whole matrix.
@@ -377,7 +380,7 @@ class ClassificationSums(MetricSums):
 
 
 def _scores(y: np.ndarray, logits: np.ndarray, scored: list[int], likeliest: np.ndarray) -> Scores:
-    """`likeliest` has each row's largest log probability. The digits are those of `predict`."""
+    """Returns the scores as `predict` gives them. `likeliest` is each row's top log probability."""
     largest = logits.max(axis=1)
 
     def of_column(column: int) -> tuple[np.ndarray, np.ndarray]:
@@ -401,27 +404,27 @@ def probabilities(logits: np.ndarray) -> np.ndarray:
     return np.exp(log_softmax(logits))
 
 
-def class_keys(spellings: list[str]) -> list[float] | list[str]:
-    """What labels are sorted and compared by: 1 and 1.0 are one class, as are TRUE and True."""
-    numbers = pd.to_numeric(pd.Series(spellings, dtype=object), errors="coerce")
+def class_keys(texts: list[str]) -> list[float] | list[str]:
+    """Returns the keys that labels are compared by: 1 and 1.0 are equal, as are TRUE and True."""
+    numbers = pd.to_numeric(pd.Series(texts, dtype=object), errors="coerce")
     if (numbers.abs() < 2**53).all():
         return numbers.astype(float).tolist()
-    lowered = [text.lower() for text in spellings]
-    return lowered if set(lowered) <= {"true", "false"} else spellings
+    lowered = [text.lower() for text in texts]
+    return lowered if set(lowered) <= {"true", "false"} else texts
 
 
-def _typed(spellings: list[str]) -> tuple[ClassName, ...]:
-    """Classes are numbers or booleans wherever that keeps their spelling."""
-    if spellings == ["False", "True"]:
+def _typed(texts: list[str]) -> tuple[ClassName, ...]:
+    """Converts class names to numbers or booleans, if those print as the same texts."""
+    if texts == ["False", "True"]:
         return (False, True)
     for kind in (int, float):
         try:
-            values = tuple(kind(text) for text in spellings)
+            values = tuple(kind(text) for text in texts)
         except ValueError:
             continue
         if (
             all(abs(value) < np.inf for value in values)
-            and [str(value) for value in values] == spellings
+            and [str(value) for value in values] == texts
         ):
             return values
-    return tuple(spellings)
+    return tuple(texts)

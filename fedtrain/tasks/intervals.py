@@ -35,9 +35,9 @@ class Covariances:
         if not self.count or not other.count:
             return self if self.count else other
         with np.errstate(all="ignore"):
-            count, gap = self.count + other.count, other.mean - self.mean
-            between = np.outer(gap, gap) * self.count * other.count / count
-            mean = self.mean + gap * other.count / count
+            count, shift = self.count + other.count, other.mean - self.mean
+            between = np.outer(shift, shift) * self.count * other.count / count
+            mean = self.mean + shift * other.count / count
         return Covariances(count, mean, self.products + other.products + between)
 
     def to_sums(self) -> np.ndarray:
@@ -53,7 +53,7 @@ class Covariances:
         return Covariances(count, mean, products)
 
     def standard_error(self, gradient: np.ndarray, rows: float) -> float:
-        """That of a function of the means over `rows` rows, by the delta method."""
+        """Returns the delta method's standard error of a function of the means of `rows` rows."""
         if self.count < FEWEST_ROWS:
             return np.nan
         with np.errstate(all="ignore"):
@@ -70,7 +70,7 @@ class Covariances:
 
 
 def around(value: float | None, error: float, scale: Literal["log", "logit"]) -> Interval | None:
-    """A normal interval on a scale on which a positive figure, or a share, is about symmetric."""
+    """Returns a normal interval on the log scale for a positive value, or logit for a share."""
     if value is None or not 0 < value < (1 if scale == "logit" else np.inf) or not error > 0:
         return None
     with np.errstate(all="ignore"):
@@ -92,7 +92,7 @@ def of_share(hits: float, trials: float) -> Interval | None:
 
 
 def of_f1(hits: float, mistakes: float) -> Interval | None:
-    """F1 is 2 s / (1 + s), where s is the true positives' share of all but the true negatives."""
+    """Returns an interval for F1 = 2 s / (1 + s), from Wilson's for s = tp / (tp + fp + fn)."""
     shares = of_share(hits, hits + mistakes)
     return shares and [2 * share / (1 + share) for share in shares]
 

@@ -99,7 +99,7 @@ class Loss:
         return values * tf.gather(self.class_weights, self.labels(targets))
 
     def _try_out(self) -> None:
-        """Traces it for a batch whose size no other axis has, so that a wrong axis shows."""
+        """Traces a user's loss with a batch size that no other axis has, to expose wrong axes."""
         spec, rows = self.targets_spec, max(self._task.output_shape) + 5
         graphs.trace(
             lambda targets, outputs: self.with_gradients(targets, outputs, tf.constant(1.0)),

@@ -18,7 +18,7 @@ BUILT_IN = (
     "intervals", "threshold", "micro_f1", "perplexity", "num_tokens", "per_target",
     "last_value_rmse", "last_value_accuracy", "last_value_micro_f1", "rounded_to",
 )  # fmt: skip
-# A user's function could return these before they were built in, so its own figure wins.
+# A user's --metrics function may return these names too, and its own figure then wins.
 YIELDING = ("pr_auc", "brier", "ece", "threshold", "micro_f1", "perplexity", "num_tokens")
 CUSTOM_LOSS = "custom_loss"  # The mean of --loss. `loss` stays the task's, so that runs compare.
 
@@ -33,7 +33,7 @@ _LOWER_IS_BETTER = ("loss", CUSTOM_LOSS, "rmse", "mae", "brier", "ece", "perplex
 
 
 class Selection(NamedTuple):
-    """What --select_by says."""
+    """The metric that --select_by names, and its direction."""
 
     metric: str
     higher_is_better: bool
@@ -51,7 +51,7 @@ class Selection(NamedTuple):
         return cls(select_by, select_by in _HIGHER_IS_BETTER)
 
     def check(self, validation: Metrics) -> None:
-        """Takes metrics of the kind that each validation is going to give."""
+        """Refuses a metric that is not in `validation`, a sample of the run's metrics."""
         figures = [
             n
             for n, v in validation.items()
@@ -74,7 +74,7 @@ def badness(validation: Metrics, select_by: str | None) -> float:
 
 
 def finite(value: SupportsFloat) -> float | None:
-    """Strict JSON has neither NaN nor infinity."""
+    """Returns a float, or None for NaN and infinity, which strict JSON lacks."""
     return float(value) if np.isfinite(float(value)) else None
 
 
@@ -83,7 +83,7 @@ def mean(values: np.ndarray | list[float]) -> float | None:
 
 
 def figure(value: object) -> str:
-    """A value as people are shown it."""
+    """Formats a value for display."""
     if isinstance(value, float):
         return f"{value:.4f}" if 1e-3 <= abs(value) < 1e6 or not value else f"{value:.4g}"
     return "-" if value is None else str(value)

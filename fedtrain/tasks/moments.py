@@ -31,14 +31,14 @@ class Moments:
         return cls(len(values), mean, ((values - mean) ** 2).sum(axis=0))
 
     def merge(self, other: Moments) -> Moments:
-        """The pairwise update of Chan, Golub and LeVeque."""
+        """Returns the moments of both samples, by the update of Chan, Golub and LeVeque."""
         if not self.count or not other.count:
             return self if self.count else other
-        count, gap = self.count + other.count, other.mean - self.mean
-        between = gap**2 * self.count * other.count / count
+        count, shift = self.count + other.count, other.mean - self.mean
+        between = shift**2 * self.count * other.count / count
         return Moments(
             count,
-            self.mean + gap * other.count / count,
+            self.mean + shift * other.count / count,
             self.squared_deviations + other.squared_deviations + between,
         )
 

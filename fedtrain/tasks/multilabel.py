@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Multilabel(Task):
-    """Its `classes` are the labels' names, and an encoded label is a row of zeros and ones."""
+    """Predicts several yes-or-no labels. `classes` names them, and each is encoded as 0 or 1."""
 
     name = "multilabel"
     title = "multi-label classification"
@@ -85,7 +85,7 @@ class Multilabel(Task):
         return np.rint(labels.moments.mean * labels.moments.count).astype(np.int64)
 
     def strata(self, y: np.ndarray) -> np.ndarray:
-        """Each combination of labels has a number of its own, which does not depend on the rows."""
+        """Returns a hash of each row's combination of labels, which is the same in any data."""
         return pd.util.hash_pandas_object(pd.DataFrame(y), index=False).to_numpy()
 
     def class_weights(self, setting: tuple[str, ...], counts: np.ndarray) -> np.ndarray:
@@ -170,13 +170,15 @@ class Multilabel(Task):
 
 @dataclasses.dataclass(frozen=True)
 class MultilabelSums(MetricSums):
-    """All metrics but `accuracy` and `micro_f1` are means over the labels.
+    """The metric sums of a multi-label task.
+
+    All metrics but `accuracy` and `micro_f1` are means over the labels.
 
     Attributes:
       rows: how many there are, and in how many all labels are right.
       outcomes: each label's true positives, false positives and false negatives.
-      sums: those of the rows' losses and of their Brier scores.
-      spread: how those two vary, beside the two parts of `micro_f1`.
+      sums: the sums of the rows' losses and of their Brier scores.
+      spread: the covariances of those two and of the two parts of `micro_f1`.
       rounded_to: the k of `small_counts`.
     """
 

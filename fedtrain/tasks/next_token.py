@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class NextToken(Task):
-    """A label is a text of up to `length` tokens, and the model's input is that text after START.
+    """Predicts each next token. The label is a text, and the input is that text after START.
 
     There is an output for every id, so that a model can size its embedding by them. Only a token of
     the vocabulary is ever predicted, and so an unknown one counts as wrong.
@@ -39,7 +39,7 @@ class NextToken(Task):
 
     @classmethod
     def fit(cls, labels: LabelStatistics, standardise: bool) -> NextToken:
-        """The vocabulary is that of the text column, and comes with `reading`."""
+        """Returns a task without a vocabulary. `reading` adds that of the text column."""
         return cls()
 
     def reading(self, tokenizer: Tokenizer | None) -> NextToken:
@@ -73,7 +73,7 @@ class NextToken(Task):
         return tf.TensorSpec([None, self.length], tf.int32)
 
     def position_weights(self, y: tf.Tensor) -> tf.Tensor:
-        """With these, the mean of a batch's examples is the mean of its real tokens."""
+        """Returns weights that make a batch's mean loss the mean over its real tokens."""
         from fedtrain.bridge import tf
 
         is_real = tf.cast(tf.not_equal(y, PADDING), tf.float32)
@@ -127,7 +127,7 @@ class NextToken(Task):
         return tf.reduce_sum(outputs * tf.one_hot(ends, inputs.shape[1])[..., None], axis=1)
 
     def prediction_columns(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
-        """Like `exported_outputs`, this takes only the outputs that follow each text's end."""
+        """Returns the likeliest token and its probability, from `for_prediction`'s outputs."""
         best = self.predicted(outputs)
         return {
             "prediction": np.array(self.predicted_names, object)[best],
@@ -152,7 +152,7 @@ class NextToken(Task):
 
 @dataclasses.dataclass(frozen=True)
 class NextTokenSums(MetricSums):
-    """The metrics are means over the real tokens.
+    """A language model's metric sums. The metrics are means over the tokens, without padding.
 
     Attributes:
       counts: the sequences, the tokens that were predicted, and all tokens.

@@ -20,7 +20,7 @@ Bins = tuple[np.ndarray, ...]
 
 
 class Levels(NamedTuple):
-    """The examples of one column by their score, from the highest down.
+    """The numbers of negative and positive examples at each score, from the highest down.
 
     Attributes:
       cuts: for each level, a threshold that it reaches and the next one does not.
@@ -61,7 +61,7 @@ class Levels(NamedTuple):
         return self.recalls - self.positives / self.positives.sum() / 2
 
     def intervals(self, inflation: float) -> dict[str, Interval | None]:
-        """Each example's influence on a figure gives its variance. For AUC that is DeLong's."""
+        """Returns intervals of AUC (DeLong's) and average precision, by influence functions."""
         auc, precision = self.auc(), self.average_precision()
         negatives, positives = self.negatives.sum(), self.positives.sum()
         if auc is None or precision is None or min(negatives, positives) < 2:
@@ -126,7 +126,7 @@ class Scores:
         return np.concatenate(is_positive), np.concatenate(probabilities)
 
     def levels(self, column: int) -> Levels:
-        """There are none if a score is NaN."""
+        """Returns one column's examples grouped by score, or no levels if a score is NaN."""
         is_positive, scores = self._column(column)
         if not len(scores) or np.isnan(scores).any():
             return _NO_LEVELS
@@ -194,7 +194,7 @@ class Histogram:
         return slice(first, first + len(self.bins[column]))
 
     def levels(self, column: int) -> Levels:
-        """There are none if a score is NaN."""
+        """Returns one column's examples grouped by bin, or no levels if a score is NaN."""
         rows = self.rows[self._places(column)]
         is_used = rows.any(axis=1) & (self.unscored[column] == 0)
         return Levels(self.bins[column][is_used][::-1], *rows[is_used][::-1].T.astype(np.float64))

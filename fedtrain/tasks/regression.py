@@ -24,13 +24,13 @@ _MOST_TARGETS_WITH_INTERVALS = 32  # Their covariances grow with the square of t
 
 @dataclasses.dataclass(frozen=True)
 class Regression(Task):
-    """The model is trained on (target - mean) / scale, and is reported in the target's units.
+    """Predicts numbers. It trains on (target - mean) / scale, and reports in the target's units.
 
     Several columns of a table each have their own mean and scale. No one unit fits them all, so
     their `loss` stays the standardised one that is trained on.
 
     Attributes:
-      names: those columns.
+      names: the label columns, where a table has several.
     """
 
     name = "regression"
@@ -139,10 +139,10 @@ class Regression(Task):
 
 @dataclasses.dataclass(frozen=True)
 class RegressionSums(MetricSums):
-    """Sums for each output. A metric is the mean of the outputs' figures.
+    """A regression's metric sums, for each output. A metric is the mean over the outputs.
 
     Attributes:
-      spread: how the squared and absolute errors vary, beside the encoded targets and their
+      spread: the covariances of the squared and absolute errors, the encoded targets and their
         squares.
     """
 

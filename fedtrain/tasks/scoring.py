@@ -83,7 +83,7 @@ class Scoring:
     def results(
         self, y: np.ndarray, outputs: np.ndarray, last_y: np.ndarray | None = None
     ) -> Results:
-        """For a forecast's test, `last_y` has the last known label of each row."""
+        """Scores the outputs. For a forecast's test, `last_y` has each row's last known label."""
         task, last_value, inflation = self._task, None, 1.0
         if last_y is not None:
             last_value = task.headline_parts(y, task.outputs_for(last_y)).sum(axis=0, dtype=float)

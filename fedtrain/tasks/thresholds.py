@@ -22,16 +22,17 @@ _WIDEST_QUIET_MARGIN = 0.1
 
 
 def as_logits(thresholds: tuple[float, ...]) -> np.ndarray:
-    """Decisions compare these with the model's own float32, so the export makes the same ones."""
+    """Returns thresholds as float32 logits, so that NumPy and the export decide alike."""
     return special.logit(thresholds).astype(np.float32)
 
 
 def is_chosen_later(rule: str | None) -> bool:
+    """Whether --threshold is a rule such as f1, which is applied after training."""
     return rule is not None and rule[0].isalpha()
 
 
 def before_training(task: Task, rule: str | None) -> Task:
-    """Applies a number at once, and refuses any rule for a task that has no thresholds."""
+    """Applies a numeric --threshold, and refuses the flag for a task that has no thresholds."""
     if rule is None:
         return task.with_thresholds(()) if task.decided_classes else task
     if not task.decided_classes:
@@ -49,7 +50,12 @@ def chosen(
 ) -> Task:
     """Returns the task with a threshold for each class that meets `rule` on the validation rows.
 
-    Its warnings show no count below `min_count`.
+    Args:
+      task: a task with `decided_classes`.
+      rule: f1, recall:LEVEL or precision:LEVEL.
+      validation: the metric sums of the validation rows.
+      warns: whether to warn of a rule that is not met, or that rests on few rows.
+      min_count: the smallest count that a warning may show.
     """
     assert validation.ranking is not None
     thresholds = []
@@ -65,7 +71,7 @@ def chosen(
 
 
 def _warn_of_few_rows(rule: str, name: str, positives: int, min_count: int) -> None:
-    """The recall on new rows scatters around that on the validation rows."""
+    """Warns if the validation has so few positives that the recall on new rows is uncertain."""
     recall = float(rule.partition(":")[2])
     margin = 1.96 * np.sqrt(recall * (1 - recall) / max(positives, min_count))
     if margin > _WIDEST_QUIET_MARGIN:
@@ -77,7 +83,7 @@ def _warn_of_few_rows(rule: str, name: str, positives: int, min_count: int) -> N
 
 
 def _meeting(rule: str, levels: Levels) -> tuple[float, str]:
-    """The threshold, and why it falls short of the rule if it does."""
+    """Returns the threshold that meets `rule`, and the reason if it falls short."""
     if not levels.positives.any():
         return USUAL, f"no validation row has it, so the threshold stays {USUAL}"
     metric, _, level = rule.partition(":")
@@ -95,7 +101,7 @@ def _meeting(rule: str, levels: Levels) -> tuple[float, str]:
 
 
 def warn_of_neglected_classes(task: Task, test: Metrics) -> None:
-    """A high accuracy can hide that the model all but never predicts a class.
+    """Warns of classes that the model hardly ever predicts, which a high accuracy can hide.
 
     Among many classes, missing a rare one is usual, and hides nothing that the mean recall does not
     show. So the neglected classes must be a good part of all the classes, or of the rows.

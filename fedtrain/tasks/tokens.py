@@ -32,7 +32,7 @@ _SPACING = (
 
 
 def split(texts: Iterable[str], unit: str) -> list[Sequence[str]]:
-    """Words are in lower case, and characters as they are."""
+    """Cuts each text into lower-case words, or into its characters as they are."""
     if unit == "chars":
         return list(texts)
     array = pa.array([text.lower() for text in texts], pa.large_string())
@@ -55,7 +55,7 @@ def counts_of(texts: collections.Counter[str], unit: str) -> collections.Counter
 
 
 def vocabulary_of(counts: collections.Counter[str], unit: str) -> tuple[str, ...]:
-    """The commonest tokens. A word of a single text stays unknown, so that unknown is learnt."""
+    """Returns the commonest tokens. Words of only one text are left out, to train UNKNOWN."""
     kept = [token for token in counts if unit == "chars" or counts[token] > 1] or list(counts)
     kept.sort(key=lambda token: (-counts[token], token))
     return tuple(sorted(kept[: MOST_IDS - len(RESERVED)]))
@@ -63,7 +63,7 @@ def vocabulary_of(counts: collections.Counter[str], unit: str) -> tuple[str, ...
 
 @dataclasses.dataclass(frozen=True)
 class Tokenizer:
-    """A sequence is START, then a text's tokens, and then PADDING up to `length`."""
+    """Turns a text into ids: START, then its tokens, and then PADDING up to `length`."""
 
     unit: str
     length: int

@@ -143,7 +143,7 @@ def _without_test_files(layout: Layout, settings: Reading) -> Layout:
 
 
 def _are_single_examples(paths: list[Path]) -> bool:
-    """One plain .npy is a batch; each of several is an example."""
+    """Whether each file is one example. A lone .npy file is a batch instead."""
     if not all(map(example_files.is_example, paths)):
         return False
     if paths[0].suffix.lower() != ".npy":

@@ -37,7 +37,7 @@ def read_npy(path: Path, settings: Reading) -> Examples | Table:
 
 
 def from_arrays(arrays: Mapping[str, object], source: str) -> Examples | Table:
-    """Takes `x`, and optionally `y`, `client` and the weights `w`. A structured `x` is a table."""
+    """Reads `x`, and optionally `y`, `client` and weights `w`. A structured `x` is a table."""
     if "x" not in arrays:
         raise UserError(f"{source} must hold x, y and optionally client, not {listing(arrays)}.")
     if others := [name for name in arrays if name not in _NAMES]:
@@ -99,7 +99,7 @@ def subjects_in(table: Table, settings: Reading) -> pd.Categorical | None:
 
 
 def client_names(column: Cells, role: str = "client") -> pd.Categorical:
-    """Names that are all numbers are sorted as numbers. "NA" is a name here."""
+    """Returns each row's client, sorted as numbers if all are. "NA" is a name here."""
     names = column.categorical(column.distinct.str.replace(*WHOLE_NUMBER, regex=True))
     if "" in names.categories:
         row = int((names == "").argmax())
@@ -109,7 +109,7 @@ def client_names(column: Cells, role: str = "client") -> pd.Categorical:
 
 
 def as_features(x: np.ndarray, source: object) -> np.ndarray:
-    """uint8 stays as it is, to be scaled a batch at a time; other numbers become float32."""
+    """Checks an array and casts it to float32. uint8 stays, to be scaled a batch at a time."""
     if x.dtype.kind not in "biuf":
         raise UserError(f"{source} holds {x.dtype} values, not real numbers; store it as a table.")
     limits.EXAMPLE_VALUES.check(math.prod(x.shape[1:]), source)

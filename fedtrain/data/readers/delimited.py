@@ -39,7 +39,7 @@ _BUFFER = 2 * limits.LINE_CHARACTERS.most  # DuckDB's own choice is sixteen of t
 
 
 def separator_of(copy: Path, top: list[str], path: Path, settings: Reading) -> str:
-    """DuckDB's guess, unless only another separator gives the columns that must be there."""
+    """Returns a file's separator: DuckDB's guess, unless only another gives the right columns."""
     # DuckDB would take gigabytes to find out that the file is too wide.
     marks = (sum(line.count(mark) for line in top[:5]) for mark in ",;\t|")
     limits.COLUMNS.check(max(marks) / len(top[:5]), path)
@@ -95,7 +95,7 @@ def _split(lines: Iterable[str], separator: str, quoting: bool = True) -> Iterat
 
 
 def with_commas(spaced: Path) -> Iterator[str]:
-    """DuckDB takes no run of spaces for one separator."""
+    """Yields a space-separated file's lines as CSV, since DuckDB cannot split at runs."""
     with spaced.open(encoding="utf-8") as text:
         for row in _split(text, SPACES):
             line = io.StringIO()
@@ -205,7 +205,10 @@ def _explained(
 def _line_of(
     row: int, path: Path, settings: Reading, separator: str, quoting: bool, blanks_count: bool
 ) -> int:
-    """DuckDB does not tell lines, and blank lines and quoted line breaks move them."""
+    """Returns the line of the file on which a row ends.
+
+    DuckDB does not report lines, and blank lines and quoted line breaks shift them.
+    """
     numbers = itertools.count(1)
     with files.open_text(path, settings.encoding) as text, contextlib.suppress(csv.Error):
         records = _split((line for line, _ in zip(text, numbers)), separator, quoting)

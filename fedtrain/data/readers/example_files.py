@@ -33,7 +33,7 @@ def is_example(path: Path) -> bool:
 
 
 def from_files(paths: Sequence[Path], classes: Sequence[str] | None, settings: Reading) -> Examples:
-    """Folders that are named by numbers are classes too, however many there are."""
+    """Reads one example from each file. `classes` are labels, even if they are numbers."""
     labels = pd.Series(classes, dtype="category") if classes else None
     return Examples(_stacked(paths, settings), labels, locate=lambda row: str(paths[row]))
 
@@ -117,7 +117,7 @@ def _is_in_colour(path: Path) -> bool:
 
 
 def _read(path: Path, in_colour: bool, with_pages: dict[str, None]) -> np.ndarray:
-    """Adds an image that has several pages to `with_pages`."""
+    """Reads one example. If it is an image with several pages, it is added to `with_pages`."""
     with files.reading(path):
         if path.suffix.lower() == ".npy":
             values = np.load(path, mmap_mode="r", allow_pickle=False)

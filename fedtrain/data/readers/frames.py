@@ -15,7 +15,7 @@ from fedtrain.data.tables.cells import TEXT
 
 
 def from_frame(frame: pd.DataFrame, source: object) -> Table:
-    """A named index counts as a column."""
+    """Returns a DataFrame as a table. A named index counts as a column."""
     is_named = all(name is not None and name not in frame.columns for name in frame.index.names)
     frame = frame.reset_index(drop=not is_named)
     frame = frame.set_axis(grid.unique_names(frame.columns, source), axis=1)

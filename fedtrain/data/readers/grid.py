@@ -93,9 +93,9 @@ def _filled(grid: pd.DataFrame, position: int) -> np.ndarray:
 def _refuse_repeated_header(
     grid: pd.DataFrame, rows: np.ndarray, names: list[str], locate: Locator
 ) -> None:
-    """Files that were joined end to end have one."""
+    """Refuses a row that repeats the header, as happens when files are concatenated."""
     for position, name in enumerate(names):
-        is_name = functools.partial(_are_spelt, name)
+        is_name = functools.partial(_are_equal_to, name)
         rows = rows[large_frames.marked(grid.iloc[:, position], is_name)[rows]]
         if len(names) < 2 or not len(rows):
             return
@@ -103,14 +103,14 @@ def _refuse_repeated_header(
         raise UserError(f"{locate(int(rows[0]))} repeats the header; remove it.")
 
 
-def _are_spelt(name: str, cells: pd.Series) -> pd.Series:
+def _are_equal_to(name: str, cells: pd.Series) -> pd.Series:
     return cells.fillna("").str.strip().str.lstrip("\ufeff") == name
 
 
 def _below_titles(
     grid: pd.DataFrame, rows: np.ndarray, locate: Locator, settings: Reading
 ) -> np.ndarray:
-    """A title is a row at the top that fills no more than half as many cells as those below."""
+    """Returns `rows` without the titles: top rows that fill at most half the usual cells."""
     top = grid.iloc[: rows[:_TOP_ROWS][-1] + 1].astype(object).iloc[rows[:_TOP_ROWS]]
     cells = [[cell for cell in row if isinstance(cell, str)] for row in top.to_numpy()]
     counts = np.array([sum(bool(cell.strip()) for cell in row) for row in cells])

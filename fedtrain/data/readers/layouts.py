@@ -45,7 +45,7 @@ class Layout:
     test: Layout | None = None
 
     def without(self, unwanted: Collection[Path]) -> Layout:
-        """`unwanted` holds resolved paths."""
+        """Leaves out the files whose resolved paths are in `unwanted`."""
         stays = [path.resolve() not in unwanted for path in self.paths]
         classes = self.classes and list(itertools.compress(self.classes, stays))
         return Layout(self.root, list(itertools.compress(self.paths, stays)), classes, self.test)
@@ -63,7 +63,7 @@ class Layout:
 
 
 def find(name: str) -> Layout:
-    """Takes a file, a folder or a glob."""
+    """Returns the files that a file name, a folder or a glob stands for."""
     if name and Path(name).is_dir():
         with files.reading(Path(name)):
             return _in_folder(Path(name))
@@ -129,7 +129,7 @@ def _is_hidden(relative: Path) -> bool:
 
 
 def name_the_unread(name: str, layout: Layout) -> None:
-    """Tells of all that `name` matches and `layout` lacks."""
+    """Logs the files and folders that `name` matches but that `layout` does not read."""
     read = {path for part in (layout, layout.test) if part for path in part.paths}
     read |= {idx.labels_of(path) for path in read if idx.is_images(path)}
     if not Path(name).is_dir():
@@ -153,7 +153,7 @@ def name_the_unread(name: str, layout: Layout) -> None:
 
 
 def _everything_in(folder: Path) -> Iterator[Path]:
-    """All files, but a hidden folder as a whole."""
+    """Yields all files below a folder. A hidden folder is yielded in place of its files."""
     for parent, folders, names in os.walk(folder):
         hidden = [name for name in folders if _is_hidden(Path(name))]
         folders[:] = sorted({*folders} - {*hidden})

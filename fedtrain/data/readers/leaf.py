@@ -46,7 +46,7 @@ def read_leaf(path: Path, settings: Reading) -> Examples | Table:
 
 
 def _is_tweet(example: object) -> bool:
-    """Sent140 has a tweet's id, date, query, user and text."""
+    """Whether an example is from Sent140: a tweet's id, date, query, user and text."""
     return isinstance(example, list) and len(example) == 5 and isinstance(example[-1], str)
 
 
@@ -62,10 +62,11 @@ def _texts(x: list[str], y: list[object] | None, clients: pd.Categorical, path: 
 def _shakespeare(
     x: list[str], y: list[str], clients: pd.Categorical, path: Path, settings: Reading
 ) -> Table:
-    """Each example is a text and its next character, and mostly the one before, moved on by one.
+    """Reads LEAF's Shakespeare data, whose examples are a text and its next character.
 
-    Such examples are joined into the text that they were cut from. Otherwise each character would
-    count many times, and the test would repeat the training text.
+    Most examples are the one before, moved on by a character, and these are joined into the text
+    that they were cut from. Otherwise each character would count many times, and the test would
+    repeat the training text.
     """
     texts: list[list[str]] = []
     owners, before = [], None

@@ -25,7 +25,7 @@ def is_libsvm(top: list[str]) -> bool:
 
 
 def read_libsvm(copy: Path, path: Path) -> Table:
-    """Feature 3 is the column x3, whichever features this file lacks."""
+    """Reads `copy` of `path`. Feature 3 is the column x3, whichever features the file lacks."""
     from sklearn.datasets import load_svmlight_file  # It is slow to import.
 
     lines = (line.partition(b"#")[0].strip() for line in copy.read_bytes().split(b"\n"))

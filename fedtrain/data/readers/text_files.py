@@ -19,7 +19,7 @@ _TOP_LINES = 50
 
 
 def read_text(path: Path, settings: Reading) -> Table:
-    """The libraries get a copy that is unpacked, in UTF-8, and within the limits."""
+    """Reads a table in text, through a copy that is unpacked, in UTF-8 and within the limits."""
     from fedtrain.data.readers import delimited  # Other data need not wait for DuckDB's import.
 
     with (
@@ -64,7 +64,7 @@ def _file_for_a_copy_of(path: Path, settings: Reading) -> Iterator[Path]:
 
 
 def _checked_pieces(path: Path, settings: Reading) -> Iterator[str]:
-    """Leaves out the blank lines at the end, which in a file of one column would be rows."""
+    """Yields a file's text without its final blank lines, which in one column would be rows."""
     blank = ""
     with files.open_text(path, settings.encoding) as text:
         for piece in files.pieces_of_lines(text, path):

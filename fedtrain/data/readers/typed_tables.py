@@ -43,7 +43,7 @@ def read_json_lines(path: Path, settings: Reading) -> Table:
 
 
 def from_records(records: list[Any], path: Path, locate: Locator) -> Table:
-    """A nested object's fields become columns named OUTER.INNER."""
+    """Returns JSON objects as a table. Nested fields become columns named OUTER.INNER."""
     if not records:
         raise UserError(f"{path} is empty; check --data.")
     for row, record in enumerate(records):

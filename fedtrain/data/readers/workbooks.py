@@ -95,7 +95,7 @@ def _cell_text(value: object) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class _Markup:
-    """What openpyxl tells of a sheet only if it holds all the cells in memory, as objects.
+    """A sheet's merged ranges and formulas, which openpyxl omits in its read-only mode.
 
     Attributes:
       merged: ranges such as A2:A5.
@@ -129,7 +129,10 @@ class _Markup:
                 cells[:] = cells[0, 0]
 
     def check_formulas(self, source: str) -> None:
-        """A library that writes formulas cannot work them out. It saves no value, or 0 for each."""
+        """Refuses formulas that have no saved value, and warns if all their values are 0.
+
+        A library that writes formulas cannot work them out, so it saves one or the other.
+        """
         remedy = "Open the workbook in a spreadsheet program, and save it."
         if unsaved := [cell for cell, value in self.formulas.items() if value is None]:
             refuse_in_a_new_run(

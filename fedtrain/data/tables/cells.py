@@ -1,4 +1,4 @@
-"""The cells of one column as text, and the spellings that mean the same everywhere."""
+"""The cells of one column as text, and the words for missing, true and false."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from fedtrain.data.large_frames import TEXT
 from fedtrain.errors import UserError
 from fedtrain.system.overrides import overridable
 
-# The export's graph uses these spellings and patterns too. Arrow and TensorFlow both run RE2.
-# Spellings are compared in lower case.
+# The export's graph uses these words and patterns too. Arrow and TensorFlow both run RE2.
+# The words are compared in lower case.
 MISSING = ("", "na", "n/a", "nan", "null", "?", "#n/a", "<na>", "\\n", "nat")
 TRUE = ("true", "yes", "y", "t")
 FALSE = ("false", "no", "n", "f")
@@ -65,14 +65,12 @@ class Cells:
             raise UserError(
                 f"Column {name!r} holds lists or objects; flatten it or add it to --ignore_columns."
             ) from None
-        are_numbers, spelled = np.zeros(len(values) + 1, bool), values
+        are_numbers, texts = np.zeros(len(values) + 1, bool), values
         if values.dtype != TEXT:
             are_numbers[:-1] = [_is_number(value) for value in values]
             # JSON can hold half of a surrogate pair, which is no UTF-8.
-            spelled = [
-                as_text(value).encode(errors="backslashreplace").decode() for value in values
-            ]
-        distinct = pd.concat([pd.Series(spelled, dtype=TEXT), pd.Series([""], dtype=TEXT)])
+            texts = [as_text(value).encode(errors="backslashreplace").decode() for value in values]
+        distinct = pd.concat([pd.Series(texts, dtype=TEXT), pd.Series([""], dtype=TEXT)])
         distinct = distinct.str.strip().reset_index(drop=True)
         distinct = tidied(distinct)
         return cls(name, distinct, codes, are_numbers, locate)
@@ -85,8 +83,9 @@ class Cells:
         named = whole.isin(as_compared(missing_values)).to_numpy(bool)
         return dataclasses.replace(self, distinct=self.distinct.mask(named, ""))
 
-    def among(self, spellings: tuple[str, ...]) -> np.ndarray:
-        return self.distinct.str.lower().isin(spellings).to_numpy(bool)
+    def among(self, words: tuple[str, ...]) -> np.ndarray:
+        """Marks the distinct cells that are one of these lower-case `words`."""
+        return self.distinct.str.lower().isin(words).to_numpy(bool)
 
     @functools.cached_property
     def blank(self) -> np.ndarray:
@@ -101,11 +100,11 @@ class Cells:
         return counts
 
     def count(self, which: np.ndarray) -> int:
-        """Rows whose cell is marked in `which`, a mask over the distinct cells."""
+        """Counts the rows whose cell is marked in `which`, a mask over the distinct cells."""
         return int(self.rows[which].sum())
 
     def counts(self, values: pd.Series | np.ndarray, which: np.ndarray) -> collections.Counter[str]:
-        """Rows by `values[i]`, of those whose distinct cell i is marked in `which`."""
+        """Counts the rows whose distinct cell i is marked in `which`, grouped by `values[i]`."""
         which = which & (self.rows > 0)
         groups, names = pd.factorize(values[which])
         totals = np.bincount(groups, self.rows[which], len(names)).astype(np.int64)
@@ -133,17 +132,17 @@ class Cells:
         return (values[self.codes[part]] for part in spill.slices(len(self.codes)))
 
     def texts(self) -> pd.Categorical:
-        """Missing cells become "", and the others keep their spelling."""
+        """Returns the column as texts, with "" for a missing one."""
         return self.categorical(self.distinct.mask(self.among(MISSING), ""))
 
     def categories(self) -> pd.Categorical:
-        """Missing cells become "", and 3.0 becomes 3."""
+        """Returns the column as categories, with "" for a missing one and 3 for 3.0."""
         tidy = self.distinct.str.replace(*WHOLE_NUMBER, regex=True)
         return self.categorical(tidy.mask(self.among(MISSING), ""))
 
 
 def _factorized(column: pd.Series) -> tuple[np.ndarray, pd.Index]:
-    """Each row's index among the distinct values. A row without a value has the one after them."""
+    """Returns each row's code and the distinct values. A null gets the code after the last."""
     if column.dtype != TEXT or len(column) <= spill.ROWS_PER_SLICE:
         codes, values = pd.factorize(column)
         codes[codes < 0] = len(values)
@@ -184,7 +183,7 @@ def matching(texts: pd.Series, pattern: str) -> np.ndarray:
 
 
 def short_with_a_digit(texts: pd.Series) -> np.ndarray:
-    """Only these can be numbers or dates, so the others are spared the costlier patterns."""
+    """Marks the texts that could be numbers or dates, to spare the rest the costlier patterns."""
     return (texts.str.len() <= 100).to_numpy(bool) & matching(texts, ".*[0-9\uff10-\uff19].*")
 
 
@@ -202,7 +201,7 @@ def occurrences(texts: pd.Series, pattern: str) -> np.ndarray:
 
 @overridable
 def tidied(texts: pd.Series, form: str = "NFC") -> pd.Series:
-    """Gives texts that look the same the same characters."""
+    """Normalises Unicode and white space, so that texts that look the same are equal."""
     unusual = ~matching(texts, "[ -~]*")
     if not unusual.any():
         return texts
@@ -211,14 +210,14 @@ def tidied(texts: pd.Series, form: str = "NFC") -> pd.Series:
     return texts
 
 
-def as_compared(spellings: Iterable[str]) -> list[str]:
-    """Spellings from a flag, in the form in which cells are compared with them."""
-    texts = Cells.of("", pd.Series(list(spellings), dtype=object), str).distinct[:-1]
+def as_compared(values: Iterable[str]) -> list[str]:
+    """Normalises the values of a flag to the form in which cells are compared with them."""
+    texts = Cells.of("", pd.Series(list(values), dtype=object), str).distinct[:-1]
     return rewritten(texts, [WHOLE_NUMBER]).str.lower().tolist()
 
 
 def plain_numbers(column: pd.Series, missing_values: tuple[str, ...] = ()) -> np.ndarray | None:
-    """The column as float64 if it is numeric or spelled as programs spell numbers; the fast way."""
+    """Parses a column of plainly formatted numbers quickly. Returns None for any other column."""
     if pd.api.types.is_any_real_numeric_dtype(column):
         return column.to_numpy(np.float64, na_value=np.nan)
     if column.dtype != TEXT:

@@ -35,7 +35,7 @@ class ColumnReader:
     def __init__(
         self, table: Table, settings: Reading, trained: Mapping[str, ColumnFormat] | None = None
     ) -> None:
-        """`trained` has the formats that training settled, where the table is later data."""
+        """Reads `table`. For a trained model's data, `trained` has the formats of training."""
         self._table, self._settings, self._trained = table, settings, trained or {}
         earlier = (value for known in self._trained.values() for value in known.missing_values)
         self._missing = missing = tuple(dict.fromkeys([*earlier, *settings.missing_values]))
@@ -73,7 +73,10 @@ class ColumnReader:
         )
 
     def formats(self, names: Iterable[str]) -> dict[str, ColumnFormat]:
-        """In training, columns that are left out still show how the file spells its numbers."""
+        """Resolves the formats of these columns.
+
+        In training, the other columns are read too, since they may show the file's decimal mark.
+        """
         names, frame = list(names), self._table.frame
         neighbours = [] if self._trained else [n for n in frame if frame[n].dtype == TEXT]
         by_column = {
@@ -84,7 +87,11 @@ class ColumnReader:
         return {name: resolved[name] for name in names}
 
     def _for_neighbour(self, name: str) -> ColumnReader:
-        """An ignored column is often an identifier, whose distinct cells would fill the memory."""
+        """Returns the reader for a column that only serves as evidence of the file's formats.
+
+        Of an ignored column it reads only the top rows. Such a column is often an identifier, whose
+        distinct cells would fill the memory.
+        """
         frame = self._table.frame
         if name not in self._settings.ignore_columns or len(frame) <= spill.ROWS_PER_SLICE:
             return self
@@ -101,8 +108,8 @@ class ColumnReader:
             true = column.among((*cells.TRUE, "1", "1.0"))
             false = column.among((*cells.FALSE, "0", "0.0"))
             self._report_unreadable(column, true | false, known)
-            spelled = np.select([true, false], ["true", "false"], "")
-            return column.categorical(pd.Series(spelled, dtype=TEXT))
+            words = np.select([true, false], ["true", "false"], "")
+            return column.categorical(pd.Series(words, dtype=TEXT))
         if known.kind in ("text", "tokens", "embedding"):
             return column.texts()
         self._warn_of_numbers_as_categories(name)
@@ -111,7 +118,7 @@ class ColumnReader:
     def numbers(self, name: str, known: ColumnFormat) -> np.ndarray:
         """The column as float64, with NaN where it is missing."""
         plain, text = self._plain(name), self._table.frame[name]
-        # A program's reading of 3.750 is right beyond doubt only where a decimal point is settled.
+        # 3.750 may mean 3750, so the fast parse holds only if the decimal mark is surely a point.
         is_doubtful = known.decimal != "point" or self._has_changed(name, known)
         with_points = (_have_a_point(part).any() for part in large_frames.pieces(text))
         if plain is None or (is_doubtful and text.dtype == TEXT and any(with_points)):

@@ -58,7 +58,7 @@ def refuse_similar_classes(labels: pd.Series) -> None:
 
 
 def identifiers(examples: Examples) -> Iterator[str]:
-    """Yields the columns that number or name the rows. They teach nothing, or give labels away."""
+    """Yields the columns that number or name the rows. They are useless, or leak the labels."""
     features, formats = examples.features, examples.formats
     if len(features) < 20:
         return
@@ -75,7 +75,7 @@ def identifiers(examples: Examples) -> Iterator[str]:
 
 
 def warn_of_weak_columns(schema: Schema) -> None:
-    """Names the columns that teach nothing, and those that need more digits than float32 has."""
+    """Warns of columns that are constant, and of those that need more digits than float32 has."""
     if constant := [c.name for c in schema.given_columns if c.is_constant and c.missing in (0, 1)]:
         log.warning("The model ignores %s: in training it is empty or constant.", listing(constant))
     if coarse := [c.name for c in schema.columns if c.origin and c.kind == "number"]:

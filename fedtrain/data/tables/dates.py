@@ -1,4 +1,4 @@
-"""Dates as people write them. Files and the export share the rules, and so cannot disagree.
+"""Parses dates as people write them. Files and the export share the rules, so they agree.
 
 Regular expressions rewrite a date into eight numbers, and plain arithmetic turns those into
 seconds. Both parts run in NumPy for a file and in TensorFlow for the export. pandas could serve
@@ -61,7 +61,7 @@ _BY_ORDER = {
 
 
 def rules(order: str) -> list[tuple[str, str]]:
-    """These rewrite a date in lower case to EIGHT_NUMBERS or PLACEHOLDER."""
+    """Returns the regex rules that rewrite a lower-case date to EIGHT_NUMBERS or PLACEHOLDER."""
     return [
         (r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ", ""),
         (rf"^(\d{{4}})[-/.年]{_SMALL}[-/.月]{_SMALL}日?{_REST}", r"\1|\2|\3|\4"),
@@ -85,9 +85,12 @@ def rules(order: str) -> list[tuple[str, str]]:
 def seconds_since_1970(
     fields: Sequence[Numbers], first_year: int, where: Callable[..., Numbers]
 ) -> Numbers:
-    """Takes the eight numbers as float64, and NumPy's or TensorFlow's `where`.
+    """Converts dates to seconds since 1970. A day or time that does not exist gives NaN.
 
-    A day or time that does not exist gives NaN.
+    Args:
+      fields: the EIGHT_NUMBERS, each as a float64 array or tensor.
+      first_year: the first of the hundred years that a year of two digits can mean.
+      where: NumPy's or TensorFlow's `where`.
     """
     year, month, day, hour, minute, second, half, offset = fields
     year = where(year < 100, first_year + (year - first_year) % 100, year)
@@ -130,7 +133,7 @@ class Dates:
         self.two_ways = spread(two_ways, self._candidates, False)
 
     def read(self, order: str, first_year: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each text's seconds or NaN, whether it is a placeholder, and if its year is short."""
+        """Returns each text's seconds or NaN, and masks of placeholders and two-digit years."""
         if self._text.empty:
             return np.full(len(self._candidates), np.nan), self._candidates, self._candidates
         text = rewritten(self._text, rules(order or "dmy"))
@@ -147,7 +150,7 @@ class Dates:
 
 
 def named_dates(missing_values: tuple[str, ...], order: str, first_year: int) -> list[float]:
-    """Those of --missing_values that are dates, in seconds."""
+    """Returns the --missing_values that are dates, in seconds."""
     seconds, _, _ = Dates(pd.Series(as_compared(missing_values), dtype=TEXT)).read(
         order, first_year
     )
@@ -155,10 +158,10 @@ def named_dates(missing_values: tuple[str, ...], order: str, first_year: int) ->
 
 
 def in_iso(seconds: np.ndarray) -> pd.Series:
-    """YYYY-MM-DDTHH:MM:SS in UTC, with a fraction only where there is one, or "" for NaN."""
+    """Formats seconds as YYYY-MM-DDTHH:MM:SS in UTC, with any fraction. NaN becomes ""."""
     moments = np.round(np.nan_to_num(seconds) * 1e6).astype(np.int64).astype("datetime64[us]")
-    spelled = pd.Series(np.datetime_as_string(moments), dtype=TEXT).str.removesuffix(".000000")
-    return spelled.mask(np.isnan(seconds), "")
+    texts = pd.Series(np.datetime_as_string(moments), dtype=TEXT).str.removesuffix(".000000")
+    return texts.mask(np.isnan(seconds), "")
 
 
 def seconds_of(typed_dates: pd.Series | pd.Categorical) -> np.ndarray:

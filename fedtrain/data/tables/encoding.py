@@ -141,7 +141,7 @@ def _scatter(columns: list[Column], indices: tf.Tensor) -> tf.Tensor:
 
 
 class Encoder(tf.Module):
-    """Holds the vocabularies."""
+    """Encodes raw columns as a model's input. It is a module, since it holds a lookup table."""
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
@@ -225,7 +225,7 @@ class Encoder(tf.Module):
 
 
 def _prefix(column: Column) -> str:
-    """Tells a column's words from those of others. Tokens are always a table's only column."""
+    """Returns the prefix of a column's keys in the shared lookup table. Tokens need none."""
     return "" if column.kind == "tokens" else f"{column.key}="
 
 

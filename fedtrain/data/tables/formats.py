@@ -1,4 +1,4 @@
-"""Settles each column's kind and spelling from profiles of its cells.
+"""Decides each column's kind and format from counts of what its cells look like.
 
 A `CellCounts` holds all the evidence and no decision.
 """
@@ -55,7 +55,7 @@ class CellCounts:
 
     @classmethod
     def of_cells(cls, column: Cells, numbers: Numerals, dates: Dates, order: str) -> Self:
-        """`order` is --date_order. Under auto, a date in either order counts as one."""
+        """Counts a column's cells. If `order` is auto, a date in either order is a date."""
         is_duration, blank = ~np.isnan(numerals.seconds(column)), column.blank
         is_number = numbers.matches & ~is_duration
         seconds, is_placeholder, _ = dates.read("ymd" if order == "ymd" else "dmy", 0)
@@ -81,7 +81,7 @@ class CellCounts:
 
     @property
     def unit(self) -> str:
-        """The commonest sign, or a word if it is the only one and most numbers have it."""
+        """The column's unit: its only word if most numbers have that, or its commonest sign."""
         words = [unit for unit in self.numbers if numerals.is_word(unit)]
         if len(words) == 1 and self.numbers[words[0]] > self.numbers.total() / 2:
             return words[0]
@@ -94,7 +94,7 @@ class CellCounts:
 
     @property
     def comparable_numbers(self) -> int:
-        """Numbers in mixed units, such as kg and lb, are not counted."""
+        """How many cells are numbers, not counting those in other units, such as lb among kg."""
         if self.is_duration:
             return self.durations + self.numbers[""]
         own = self.unit
@@ -112,8 +112,8 @@ class CellCounts:
             return "date"
         distinct = len(self.words)
         if self.words.total() == self.filled and not self.has_none and distinct < 30:
-            spellings = {word.lower() for word in self.words}
-            if any(spellings <= family for family in _BOOLEANS):
+            lowered = {word.lower() for word in self.words}
+            if any(lowered <= family for family in _BOOLEANS):
                 return "boolean"
         if distinct <= max(_FEWEST_TEXTS, self.filled / 2):
             return "category"
@@ -136,7 +136,7 @@ def resolve(
     settings: Reading,
     trained: Mapping[str, ColumnFormat],
 ) -> dict[str, ColumnFormat]:
-    """The format of each column. Those in `trained` keep what training settled."""
+    """Returns the format of each column. Those in `trained` keep their format of training."""
     formats = {
         name: trained[name] if name in trained else _on_its_own(name, cell_counts, settings)
         for name, cell_counts in by_column.items()
@@ -177,7 +177,7 @@ def _on_its_own(name: str, cell_counts: CellCounts, settings: Reading) -> Column
 def _convention(
     shown: Mapping[str, frozenset[str]], flag: str, trained: Mapping[str, str]
 ) -> dict[str, str]:
-    """Each column's decimal mark or date order: by the flag, training, its cells or its neighbours.
+    """Resolves each column's decimal mark or date order, from a flag, training or the cells.
 
     A file that plainly contradicts training was saved under other conventions, and its own hold.
     """

@@ -39,7 +39,11 @@ class HubEncoder:
     """
 
     def __init__(self, name: str, revision: str, pooling: str) -> None:
-        """An empty `revision` is the latest. An empty `pooling` is the mean or the first token."""
+        """Fetches a model. An empty `revision` is the latest.
+
+        `pooling` may be auto, for the model's own, or empty, for the first token if the model
+        states that and otherwise the mean.
+        """
         try:
             import huggingface_hub  # noqa: F401
             import tokenizers
@@ -99,7 +103,7 @@ class HubEncoder:
 
 
 def _pooled(tokens: np.ndarray, mask: np.ndarray, pooling: str) -> np.ndarray:
-    """`mask` is 0 for padding, which may stand on either side."""
+    """Pools each text's token vectors. `mask` is 0 for padding, which may be on either side."""
     if pooling == "mean":
         return (tokens * mask[..., None]).sum(axis=1)
     if pooling == "max":
@@ -109,7 +113,7 @@ def _pooled(tokens: np.ndarray, mask: np.ndarray, pooling: str) -> np.ndarray:
 
 
 def _own_pooling(name: str, revision: str) -> str:
-    """A conversion to ONNX often lacks the pooling, but names the model that it was made from."""
+    """Returns the pooling that a model states, or that of the model it was converted from."""
     stated = _settings(name, revision, _POOLING_FILE)
     origin = (
         "" if stated else str(_settings(name, revision, "config.json").get("_name_or_path", ""))

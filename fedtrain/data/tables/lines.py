@@ -50,7 +50,7 @@ def without_empty_rows(table: Table) -> Table:
 
 @overridable
 def refuse_in_training(table: Table, settings: Reading) -> None:
-    """The other rows show which columns hold numbers, and which words are values."""
+    """Refuses a first row of units or a last row of totals, judging by the other rows."""
     missing = {*BLANKS, *(value.lower() for value in settings.missing_values)}
     declared = {*settings.categorical_columns, *settings.text_columns}
     recurs = functools.partial(_recurs, table)
@@ -73,7 +73,10 @@ def refuse_in_training(table: Table, settings: Reading) -> None:
 
 @overridable
 def refuse_for_model(table: Table, schema: Schema, settings: Reading) -> None:
-    """The model's columns show it, so that a row alone is judged as it is among others."""
+    """Refuses a row of units or totals in data for a trained model.
+
+    It goes by the schema, so that a single row is judged as it would be among others.
+    """
     if not table.spans:
         return
     columns = {column.name: column for column in schema.columns if column.missing < 1}

@@ -20,7 +20,7 @@ from fedtrain.data.tables.cells import (
 
 _SIGNS = r"\p{Sc}%"
 _WORD = r"[\pL°][\pL°/. ]*[23]?"
-_GAP = "[ '\u2019]"
+_GROUP_MARK = "[ '\u2019]"
 _EXPONENT = r"([eE][+-]?\d+)?"
 _WITH_POINT = r"[+-]?((\d+|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?|\.\d+)" + _EXPONENT
 _WITH_COMMA = r"[+-]?((\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?|,\d+)" + _EXPONENT
@@ -57,14 +57,14 @@ class Numerals:
             text.where(point | comma),
             cells.are_numbers[candidates] & point,
         )
-        spelled = ~self._as_given
-        two_ways = point & comma & spelled & matching(text, ".*[.,].*")
+        is_text = ~self._as_given
+        two_ways = point & comma & is_text & matching(text, ".*[.,].*")
         self.units = spread(np.where(point | comma, units, ""), candidates, "")
         self.matches = spread(point | comma, candidates, False)
         self.two_ways = spread(two_ways, candidates, False)
         self.only = {
-            "point": spread(point & ~comma & spelled, candidates, False),
-            "comma": spread(comma & ~point & spelled, candidates, False),
+            "point": spread(point & ~comma & is_text, candidates, False),
+            "comma": spread(comma & ~point & is_text, candidates, False),
         }
 
     def in_words_other_than(self, unit: str) -> np.ndarray:
@@ -81,7 +81,7 @@ class Numerals:
 
 
 def _without_units(text: pd.Series) -> tuple[pd.Series, np.ndarray]:
-    """Returns the numbers without their units and the gaps between their digits, and the units."""
+    """Returns the numbers without their units and the spaces that group digits, and the units."""
     text, units = text.copy(), np.full(len(text), "", object)
     has_sign = matching(text, f"[^{_SIGNS}]*[{_SIGNS}][^{_SIGNS}]*")
     has_word = matching(text, rf"[-+\d., ]*\d ?{_WORD}") & matching(text, r"[-+\d., ]*.{0,12}")
@@ -92,12 +92,15 @@ def _without_units(text: pd.Series) -> tuple[pd.Series, np.ndarray]:
         if which.any():
             units[which] = rewritten(text[which], [(around, "")])
             text[which] = rewritten(text[which], [(unit, "")])
-    grouped = matching(text, rf"[+-]?\d{{1,3}}({_GAP}\d{{3}})+([.,]\d*)?")
-    return text.mask(grouped, rewritten(text[grouped], [(_GAP, "")])), units
+    grouped = matching(text, rf"[+-]?\d{{1,3}}({_GROUP_MARK}\d{{3}})+([.,]\d*)?")
+    return text.mask(grouped, rewritten(text[grouped], [(_GROUP_MARK, "")])), units
 
 
 def is_word(unit: str) -> bool:
-    """A sign such as $ leaves no doubt that a cell is a number. A word, as in "2 rooms", does."""
+    """Whether a unit is a word, such as "rooms", rather than a sign, such as $.
+
+    A sign leaves no doubt that a cell is a number, but a word does.
+    """
     return any(character.isalpha() or character == "°" for character in unit)
 
 
@@ -113,9 +116,9 @@ def seconds(cells: Cells) -> np.ndarray:
 
 
 def named_numbers(missing_values: tuple[str, ...]) -> list[float]:
-    """Those of --missing_values that are numbers, so that -200 also names -200.0."""
+    """Returns the --missing_values that are numbers, so that -200 also matches -200.0."""
     numbers = []
-    for spelling in missing_values:
+    for value in missing_values:
         with contextlib.suppress(ValueError):
-            numbers.append(float(spelling.replace(",", ".")))
+            numbers.append(float(value.replace(",", ".")))
     return numbers

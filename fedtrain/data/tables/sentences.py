@@ -70,7 +70,7 @@ _from_hub = functools.lru_cache(maxsize=2)(HubEncoder)
 
 
 def load(name: str, revision: str = "", pooling: str = "auto") -> SentenceEncoder:
-    """The last two arguments are those of `HubEncoder`."""
+    """Opens a SavedModel folder, or a Hugging Face model with this `revision` and `pooling`."""
     if is_saved_model(name):
         return SavedModelEncoder(name)
     if os.path.exists(name) or name.startswith(("/", ".", "~")):
@@ -80,7 +80,7 @@ def load(name: str, revision: str = "", pooling: str = "auto") -> SentenceEncode
 
 
 def embed(name: str, texts: Sequence[str], revision: str = "", pooling: str = "auto") -> np.ndarray:
-    """One float32 row per text. Each text is embedded once, in whichever run needs it first."""
+    """Returns a float32 vector for each text. A cache on disk keeps them for later runs."""
     encoder = load(name, revision, pooling)
     with _explaining_failures(name):
         return _embed(encoder, texts)

@@ -30,7 +30,7 @@ def default_length(unit: str, continues_text: bool) -> int:
 
 
 def with_tokens(formats: dict[str, ColumnFormat], settings: Reading) -> dict[str, ColumnFormat]:
-    """The table's one feature becomes a sequence of tokens."""
+    """Returns the formats with the table's one feature as tokens, or refuses other tables."""
     assert settings.tokens and settings.sequence_length
     texts = [name for name, known in formats.items() if known.kind == "text"]
     texts = texts or [name for name, known in formats.items() if known.kind == "category"]
@@ -81,7 +81,7 @@ def in_pieces(examples: Examples) -> Examples:
 
 
 def warn_of_cut_texts(features: pd.DataFrame | np.ndarray, schema: Schema) -> None:
-    """Counts the texts whose end a sequence or a sentence encoder has no room for."""
+    """Warns of texts that are longer than a sequence or a sentence encoder can take."""
     for column in schema.columns:
         known = column.format
         is_sequence = column.kind == "tokens" and not schema.task.continues_text

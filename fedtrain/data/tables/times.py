@@ -28,7 +28,7 @@ CALENDAR = {
 
 
 def are_dates(formats: Mapping[str, ColumnFormat]) -> bool:
-    """Whether these time columns spell a date, rather than hold a plain number."""
+    """Whether these time columns make up a date, rather than hold a plain number."""
     return len(formats) > 1 or any(known.kind == "date" for known in formats.values())
 
 
@@ -69,7 +69,7 @@ def read(reader: ColumnReader, formats: Formats, locate: Locator) -> np.ndarray:
 
 
 def _time_of_day(reader: ColumnReader, name: str) -> np.ndarray:
-    """Takes 18:30, 6:30 pm, 18.30.00 or a bare hour."""
+    """Parses a column of times such as 18:30, 6:30 pm, 18.30.00 or 18, as seconds."""
     column = reader.cells(name)
     rules = [(r"^(\d\d?)(\.0)?$", r"\1:00"), (r"^(\d\d?)\.(\d\d)\.(\d\d)$", r"\1:\2:\3")]
     texts = "1970-01-01 " + rewritten(column.distinct, rules)
