@@ -3,20 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from fedtrain.data import spill
-from fedtrain.data.examples import Examples
-from fedtrain.data.reading import ColumnFormat
-from fedtrain.data.statistics import DataStatistics
-from fedtrain.tasks.moments import Moments
-
-_ROWS_AT_ONCE = 2**18
 
 
 class Batches(NamedTuple):
@@ -34,53 +26,21 @@ class Batches(NamedTuple):
     sizes: np.ndarray
 
     def means_of(self, values: np.ndarray) -> np.ndarray:
-        """Takes a value for each row of the data set, and returns each batch's mean."""
+        """Returns each batch's mean of `values`, which has an entry for each row of the data."""
         is_real = np.arange(self.positions.shape[1]) < self.sizes[:, None]
         return values[self.rows[self.positions]].sum(axis=1, where=is_real) / self.sizes
-
-
-class ClientData(NamedTuple):
-    """One client's rows.
-
-    In a simulation all clients share one `examples`, and each looks at its own `rows` of it. A
-    central backend's training split is the data of a single client.
-    """
-
-    examples: Examples
-    rows: np.ndarray
-
-    def statistics(self, formats: Mapping[str, ColumnFormat]) -> DataStatistics:
-        """Describes typed rows. `formats` has each column's, and is empty for arrays."""
-        features, labels = self.examples.features, self.examples.labels
-        slices = np.array_split(self.rows, 1 + len(self.rows) // _ROWS_AT_ONCE)
-        parts = (
-            DataStatistics.of_table(features, formats, labels.take(rows, axis=0), rows)
-            if isinstance(features, pd.DataFrame)
-            else DataStatistics.of_arrays(
-                features.shape[1:], features.dtype, labels.take(rows, axis=0)
-            )
-            for rows in slices
-        )
-        statistics, examples = functools.reduce(DataStatistics.merge, parts), self.examples
-        statistics = dataclasses.replace(
-            statistics, labels=dataclasses.replace(statistics.labels, names=examples.label_names)
-        )
-        if examples.weights is not None:
-            statistics = dataclasses.replace(
-                statistics, weights=Moments.of(examples.weights[self.rows])
-            )
-        if isinstance(examples.last_labels, np.ndarray):
-            changes = labels[self.rows] - examples.last_labels[self.rows]
-            statistics = dataclasses.replace(statistics, changes=Moments.of(changes))
-        return statistics
 
 
 def draw_batches(
     rows: np.ndarray, steps: int, batch_size: int, rng: np.random.Generator | None
 ) -> Batches:
-    """Passes over a client's rows for `steps` steps. An epoch's last batch may be short.
+    """Returns the batches of one client's steps. The last batch of an epoch may be short.
 
-    With an `rng`, each epoch has a new order.
+    Args:
+      rows: the client's rows.
+      steps: how many batches to draw. They may span several epochs.
+      batch_size: the number of rows in a full batch.
+      rng: shuffles the rows for each epoch. With None they keep their order.
     """
     per_epoch = -(-len(rows) // batch_size)
     if steps < per_epoch:  # The rows that no step visits need not be copied.
@@ -108,6 +68,7 @@ class Clients:
 
     @classmethod
     def from_owners(cls, rows: np.ndarray, owners: pd.Categorical) -> Clients:
+        """Groups `rows` by the client that owns each. Clients without rows are left out."""
         sizes = np.bincount(owners.codes, minlength=len(owners.categories))
         starts = np.concatenate([[0], np.cumsum(sizes[sizes > 0])])
         rows = spill.by_row(rows.astype(np.int32)[np.argsort(owners.codes, kind="stable")])
@@ -124,5 +85,5 @@ class Clients:
         return np.diff(self.starts)
 
     def numbers(self, owners: pd.Categorical) -> np.ndarray:
-        """Each owner's number among the clients, or -1 for one that has no training rows."""
+        """Returns each owner's index among the clients, or -1 if it has no training rows."""
         return owners.set_categories(self.names).codes.astype(np.int32)

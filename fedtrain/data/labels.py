@@ -1,4 +1,4 @@
-"""Types the label column, and settles whether it holds classes or numeric targets."""
+"""Types the label column, and decides whether it holds classes or numeric targets."""
 
 from __future__ import annotations
 
@@ -59,10 +59,7 @@ def read_labels(examples: Examples, settings: Reading) -> tuple[Examples, str]:
     if missing.all():
         raise UserError("No row has a label; check --label.")
     if missing.any():
-        first = examples.locate(int(missing.argmax()))
-        log.warning(
-            "%d row(s) have no label and are left out; the first: %s.", missing.sum(), first
-        )
+        examples.warn_of_rows_without("label", missing)
         examples = examples.take(spill.by_row(np.flatnonzero(~missing)))
     return examples, task
 
@@ -71,8 +68,12 @@ def _typed_labels(
     examples: Examples, settings: Reading, are_classes: Guess
 ) -> tuple[Labels, LabelKind]:
     labels, wanted = examples.labels, tasks.label_kind(settings.task)
+    known_format = examples.label_format or ColumnFormat("")
+    settings = dataclasses.replace(
+        settings, missing_values=known_format.missing_values or settings.missing_values
+    )
     if isinstance(labels, pd.DataFrame):
-        return _several(examples, settings)
+        return _several(examples, settings, known_format.decimal)
     if wanted == "marks":
         if not isinstance(labels, np.ndarray):
             raise UserError("--task=multilabel needs several label columns, as in --label=a,b,c.")
@@ -87,16 +88,12 @@ def _typed_labels(
     name = settings.label or "y"
     if settings.label_map:
         labels = _renamed(name, labels, examples, settings)
-    spelled = examples.label_format or ColumnFormat("")
-    settings = dataclasses.replace(
-        settings, missing_values=spelled.missing_values or settings.missing_values
-    )
     table = Table(pd.DataFrame({name: labels}, copy=False), examples.locate)
     reader = column_reader(table, settings)
     own = reader.formats([name])[name]
     if wanted == "numbers" or (wanted is None and own.kind == "number"):
-        # Training, or the label's neighbours, may have shown how its numbers are spelled.
-        numbers = reader.numbers(name, spelled if spelled.kind == "number" else own)
+        # Training, or the label's neighbours, may have shown the format of its numbers.
+        numbers = reader.numbers(name, known_format if known_format.kind == "number" else own)
         if (
             wanted == "numbers"
             or settings.window
@@ -106,13 +103,9 @@ def _typed_labels(
     return pd.Series(reader.cells(name).texts(), copy=False), "class"
 
 
-def _several(examples: Examples, settings: Reading) -> tuple[Labels, LabelKind]:
-    """The label columns of a table. Each holds numbers, or such words as yes and no."""
-    spelled, wanted = examples.label_format or ColumnFormat(""), tasks.label_kind(settings.task)
-    settings = dataclasses.replace(
-        settings, missing_values=spelled.missing_values or settings.missing_values
-    )
-    frame = examples.labels.reset_index(drop=True)
+def _several(examples: Examples, settings: Reading, decimal: str) -> tuple[Labels, LabelKind]:
+    """Types several label columns. Each must hold numbers, or such words as yes and no."""
+    frame, wanted = examples.labels.reset_index(drop=True), tasks.label_kind(settings.task)
     if settings.label_map:
         renamed = {name: _renamed(name, frame[name], examples, settings) for name in frame}
         frame = pd.DataFrame({name: column.array for name, column in renamed.items()})
@@ -127,7 +120,7 @@ def _several(examples: Examples, settings: Reading) -> tuple[Labels, LabelKind]:
                 "--label_map=WORD:1,WORD:0."
             )
         own = reader.formats([name])[name]
-        own = dataclasses.replace(own, kind=kind, decimal=own.decimal or spelled.decimal)
+        own = dataclasses.replace(own, kind=kind, decimal=own.decimal or decimal)
         columns.append(as_numbers(pd.Series(reader.read(name, own)), kind))
     labels = np.stack(columns, axis=1)
     are_binary = _are_binary(labels)
@@ -168,7 +161,7 @@ def _are_one_hot(labels: np.ndarray, wanted: LabelKind | None) -> bool:
 
 
 def _are_classes(numbers: np.ndarray, known: ColumnFormat) -> bool:
-    """The guess of --task=auto, which is told where it is a close one."""
+    """Guesses for --task=auto whether numeric labels are classes, and reports a close call."""
     has_fractions = any((numbers[part] % 1 != 0).any() for part in spill.slices(len(numbers)))
     if known.is_duration or has_fractions or len(distinct := pd.unique(numbers)) >= len(numbers):
         return False
@@ -187,6 +180,7 @@ def _are_classes(numbers: np.ndarray, known: ColumnFormat) -> bool:
 
 
 def _renamed(name: str, labels: pd.Series, examples: Examples, settings: Reading) -> pd.Series:
+    """Applies --label_map to one label column."""
     column = cells.Cells.of(name, labels, examples.locate)
     pairs = as_mapping(settings.label_map)
     olds = cells.Cells.of(name, pd.Series([*pairs]), examples.locate)

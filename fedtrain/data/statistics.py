@@ -1,28 +1,29 @@
-"""What must be known of some rows in order to encode them: types, counts, sums and categories.
+"""The statistics of some rows from which a `Schema` is fitted: counts, sums and categories.
 
-Profiles merge. The merge of the clients' profiles is the profile of their pooled rows, so a
-`Schema` can be made without pooling them. Each column's format is settled first, in the same way,
-from the profiles of its cells in `tables/formats.py`.
+Those of columns and labels merge, so a long table is read in slices. Sites send theirs as sums,
+through `federation/statistics.py`. Each column's format is resolved first, in `tables/formats.py`.
 """
 
 from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
+from fedtrain.data.examples import Examples
 from fedtrain.data.reading import ColumnFormat
-from fedtrain.data.tables import cells
-from fedtrain.errors import UserError
+from fedtrain.data.tables import cells, dates
 from fedtrain.tasks import tokens
-from fedtrain.tasks.base import Labels, LabelStatistics, value_counts
+from fedtrain.tasks.base import LabelStatistics, value_counts
 from fedtrain.tasks.moments import Moments
 
 SCALAR_KINDS = ("number", "boolean", "date")
 _NO_MOMENTS = Moments.of(np.zeros(0))
+_ROWS_AT_ONCE = 2**18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,32 +41,25 @@ class ColumnStatistics:
 
     format: ColumnFormat
     missing: int
-    moments: Moments
-    counts: collections.Counter[str]
-    characters: int
-    unspaced: int
+    moments: Moments = _NO_MOMENTS
+    counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    characters: int = 0
+    unspaced: int = 0
 
     @classmethod
     def of(cls, values: pd.Series, known: ColumnFormat) -> ColumnStatistics:
         if known.kind in SCALAR_KINDS:
             present = present_numbers(values, known.kind)
-            missing = len(values) - len(present)
-            return cls(known, missing, Moments.of(present), collections.Counter(), 0, 0)
+            return cls(known, len(values) - len(present), Moments.of(present))
         counts, missing = value_counts(values[values != ""]), int((values == "").sum())
         if known.kind == "tokens":
             counts = tokens.counts_of(counts, known.tokens)
         if known.kind != "text":
-            return cls(known, missing, Moments.of(np.zeros(0)), counts, 0, 0)
+            return cls(known, missing, counts=counts)
         texts, rows = pd.Series(list(counts), dtype=cells.TEXT), np.array([*counts.values()], int)
-        lengths = cells.occurrences(texts, "[^ ]")
-        return cls(
-            known,
-            missing,
-            Moments.of(np.zeros(0)),
-            collections.Counter(),
-            characters=int(rows @ lengths),
-            unspaced=int(rows @ cells.occurrences(texts, tokens.UNSPACED)),
-        )
+        characters = int(rows @ cells.occurrences(texts, "[^ ]"))
+        unspaced = int(rows @ cells.occurrences(texts, tokens.UNSPACED))
+        return cls(known, missing, characters=characters, unspaced=unspaced)
 
     def merge(self, other: ColumnStatistics) -> ColumnStatistics:
         return ColumnStatistics(
@@ -79,17 +73,12 @@ class ColumnStatistics:
 
 
 def as_numbers(values: pd.Series, kind: str) -> np.ndarray:
-    """A scalar column as float64, with NaN for its gaps. A date counts in days since 1970."""
+    """Returns a scalar column as float64, with NaN where missing. Dates are days since 1970."""
     if kind == "number":
         return values.to_numpy(np.float64)
-    if len(values) < len(values.cat.categories):  # This is a slice of a long column of times.
-        values = values.cat.remove_unused_categories()
-    spellings = values.cat.categories.to_numpy(str)
     if kind == "boolean":
-        numbers = (spellings == "true").astype(np.float64)
-    else:
-        numbers = spellings.astype("datetime64[us]").astype(np.float64) / 1e6 / 86400
-    return np.where(spellings == "", np.nan, numbers)[values.cat.codes]
+        return np.where(values == "", np.nan, values == "true")
+    return dates.seconds_of(values) / 86400
 
 
 def present_numbers(values: pd.Series, kind: str) -> np.ndarray:
@@ -103,7 +92,7 @@ class DataStatistics:
 
     Attributes:
       weights: the moments of the rows' weights, if they have any.
-      changes: those of the change from a forecast's last known label to its label.
+      changes: the moments of the change from a forecast's last known label to its label.
     """
 
     rows: int
@@ -115,34 +104,29 @@ class DataStatistics:
     changes: Moments = _NO_MOMENTS
 
     @classmethod
-    def of_table(
-        cls,
-        features: pd.DataFrame,
-        formats: Mapping[str, ColumnFormat],
-        labels: Labels,
-        rows: np.ndarray | slice = slice(None),
+    def of(
+        cls, examples: Examples, rows: np.ndarray, formats: Mapping[str, ColumnFormat]
     ) -> DataStatistics:
-        """`labels` are those of `rows`."""
-        columns = {
-            n: ColumnStatistics.of(features[n].iloc[rows], known) for n, known in formats.items()
-        }
-        return cls(len(labels), LabelStatistics.of(labels), columns)
+        """Returns the statistics of some typed rows, which it reads a slice at a time.
 
-    @classmethod
-    def of_arrays(cls, shape: tuple[int, ...], dtype: np.dtype, labels: Labels) -> DataStatistics:
-        return cls(len(labels), LabelStatistics.of(labels), shape=shape, dtype=dtype.name)
-
-    def merge(self, other: DataStatistics) -> DataStatistics:
-        """The columns keep this profile's order."""
-        if odd := sorted(self._form() ^ other._form()):
-            raise UserError(f"Two parts of the data differ in {', '.join(odd)}; they must agree.")
-        columns = {name: column.merge(other.columns[name]) for name, column in self.columns.items()}
-        labels = self.labels.merge(other.labels)
-        moments = self.weights.merge(other.weights), self.changes.merge(other.changes)
-        return DataStatistics(
-            self.rows + other.rows, labels, columns, self.shape, self.dtype, *moments
-        )
-
-    def _form(self) -> set[str]:
-        columns = {f"{column.format.kind} column {name!r}" for name, column in self.columns.items()}
-        return columns or {f"{self.dtype} of shape {self.shape}"}
+        Args:
+          examples: the typed data.
+          rows: the rows to describe.
+          formats: the format of each column to describe. It is empty for arrays.
+        """
+        features, slices = examples.features, np.array_split(rows, 1 + len(rows) // _ROWS_AT_ONCE)
+        of_labels = (LabelStatistics.of(examples.labels.take(part, axis=0)) for part in slices)
+        labels = functools.reduce(LabelStatistics.merge, of_labels)
+        labels = dataclasses.replace(labels, names=examples.label_names)
+        columns = {}
+        for name, known in formats.items():
+            of_column = (ColumnStatistics.of(features[name].iloc[part], known) for part in slices)
+            columns[name] = functools.reduce(ColumnStatistics.merge, of_column)
+        weights = changes = _NO_MOMENTS
+        if examples.weights is not None:
+            weights = Moments.of(examples.weights[rows])
+        if isinstance(examples.last_labels, np.ndarray):
+            changes = Moments.of(examples.labels[rows] - examples.last_labels[rows])
+        is_table = isinstance(features, pd.DataFrame)
+        shape, dtype = ((), "float32") if is_table else (features.shape[1:], features.dtype.name)
+        return cls(len(rows), labels, columns, shape, dtype, weights, changes)

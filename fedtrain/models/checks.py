@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from fedtrain.bridge import layers, tf
 from fedtrain.bridge.installed import keras
 from fedtrain.bridge.network import Network
+from fedtrain.data.dataset import Dataset
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
 from fedtrain.models import ModelSettings, agreement, cause_of, inspection
@@ -19,17 +20,8 @@ from fedtrain.tasks.losses import Loss
 _RANDOM_INPUTS = 8
 
 
-class TrialData(Protocol):
-    """What vetting needs of a `Dataset`."""
-
-    @property
-    def schema(self) -> Schema: ...
-
-    def trial_batch(self) -> tuple[np.ndarray, np.ndarray]: ...
-
-
 class ModelChecks(NamedTuple):
-    """What was found.
+    """The results of checking a model.
 
     Attributes:
       problems: a message for each way in which the model would run, but train wrongly.
@@ -40,19 +32,28 @@ class ModelChecks(NamedTuple):
 
 
 def of_no_users_model() -> ModelChecks:
-    """The tests hold the built-in models to plain Keras, on both stacks."""
+    """Returns the results for a built-in model, which the tests compare with plain Keras."""
     return ModelChecks(ReferenceOutputs(keras=keras.NAME, outputs=None))
 
 
 def check_model(
     model: tf.keras.Model,
     settings: ModelSettings,
-    data: TrialData,
+    data: Dataset,
     loss: Loss,
     is_federated: bool = False,
     input_shape: tuple[int, ...] | None = None,
 ) -> ModelChecks:
-    """`input_shape` is that of the model, if Estimator's feature columns may have changed it."""
+    """Checks a user's model on a few training rows. A built-in model needs no checks.
+
+    Args:
+      model: the built model.
+      settings: the options that it was built from.
+      data: the run's data.
+      loss: the loss that it will be trained on.
+      is_federated: whether clients will average its weights.
+      input_shape: the model's input shape, if Estimator's feature columns may have changed it.
+    """
     if settings.is_built_in:
         return of_no_users_model()
     schema, (x, y) = data.schema, data.trial_batch()

@@ -12,7 +12,7 @@ from fedtrain.bridge import tf
 from fedtrain.data.schema import Schema
 from fedtrain.data.tables.encoding import label_inputs
 from fedtrain.errors import UserError
-from fedtrain.models.builtin import LayerSettings
+from fedtrain.models.builtin import LayerSettings, dropped
 
 layers = tf.keras.layers
 
@@ -21,6 +21,7 @@ _HEADS = 4
 
 
 def build(kind: str, schema: Schema, outputs: int, settings: LayerSettings) -> tf.keras.Model:
+    """Builds the sequence model `kind`, which is lstm, gru or transformer."""
     x = inputs = tf.keras.Input(schema.input_shape)
     if schema.tokenizer:
         width = settings.hidden_units[0] if kind == "transformer" else _EMBEDDING_WIDTH
@@ -40,14 +41,14 @@ def build(kind: str, schema: Schema, outputs: int, settings: LayerSettings) -> t
 
 
 def _seed() -> int:
-    """NumPy's global generator has been seeded with --seed."""
+    """Draws a seed from NumPy's global generator, which has been seeded with --seed."""
     return int(np.random.randint(2**31))
 
 
 def _recurrent(kind: str, x: tf.Tensor, settings: LayerSettings) -> tf.Tensor:
     layer = {"lstm": layers.LSTM, "gru": layers.GRU}[kind]
     for number, units in enumerate(settings.hidden_units, 1):
-        x = _dropped(layer(units, return_sequences=True, name=f"{kind}_{number}")(x), settings)
+        x = dropped(layer(units, return_sequences=True, name=f"{kind}_{number}")(x), settings)
     return x
 
 
@@ -66,16 +67,12 @@ def _attention_blocks(x: tf.Tensor, settings: LayerSettings) -> tf.Tensor:
         attention = layers.MultiHeadAttention(
             _HEADS, -(-width // _HEADS), name=f"attention_{number}"
         )
-        x = layers.Add()([x, _dropped(attention(normal, normal, use_causal_mask=True), settings)])
+        x = layers.Add()([x, dropped(attention(normal, normal, use_causal_mask=True), settings)])
         normal = layers.LayerNormalization(name=f"hidden_norm_{number}")(x)
         hidden = layers.Dense(2 * width, activation="relu", name=f"hidden_{number}")(normal)
         hidden = layers.Dense(width, name=f"projection_{number}")(hidden)
-        x = layers.Add()([x, _dropped(hidden, settings)])
+        x = layers.Add()([x, dropped(hidden, settings)])
     return layers.LayerNormalization(name="last_norm")(x)
-
-
-def _dropped(x: tf.Tensor, settings: LayerSettings) -> tf.Tensor:
-    return layers.Dropout(settings.dropout, seed=0)(x) if settings.dropout else x
 
 
 def last_position(x: tf.Tensor) -> tf.Tensor:

@@ -14,12 +14,11 @@ _MOST_ROWS, _MOST_CELLS = 2000, 4_000_000
 
 
 def by_column(model: ExportedModel, data: Dataset) -> pd.Series | None:
-    """The rise of the test loss for each column, on a sample of rows, from the largest down.
+    """Returns how much shuffling each column raises the loss on sampled test rows, worst first.
 
     It is None for a model with fewer than two columns, or with so many that this would take long.
     """
-    schema, rng = data.schema, np.random.default_rng(0)
-    names = {c.source_key or c.key: c.format.source or c.name for c in schema.columns}
+    schema, names, rng = data.schema, data.schema.input_names, np.random.default_rng(0)
     if not 2 <= len(names) <= MOST_COLUMNS or len(data.test) < 2:
         return None
     cells = len(names) ** 2 * (schema.window.length if schema.window else 1)

@@ -31,7 +31,8 @@ class Reference(NamedTuple):
     expected: NamedArrays
 
     @classmethod
-    def of(cls, model: ExportedModel, schema: Schema) -> Reference:
+    def of(cls, model: ExportedModel) -> Reference:
+        schema = model.schema
         given, specs = _random_inputs(schema), inputs.input_specs(schema, tf.float32)
         raw = inputs.raw_columns(schema, {k: tf.constant(given[k], specs[k].dtype) for k in specs})
         for column in (column for column in schema.columns if column.encoder_is_exported):
@@ -71,11 +72,9 @@ def outputs_of(schema: Schema, model: tf.keras.Model, x: tf.Tensor) -> dict[str,
     return {name: values for name, values in outputs.items() if values.dtype != tf.string}
 
 
-def check_keras_model(
-    model: ExportedModel, schema: Schema, keras: tf.keras.Model, subject: str
-) -> None:
-    reference = Reference.of(model, schema)
-    outputs = outputs_of(schema, keras, tf.constant(reference.encoded))
+def check_keras_model(model: ExportedModel, keras: tf.keras.Model, subject: str) -> None:
+    reference = Reference.of(model)
+    outputs = outputs_of(model.schema, keras, tf.constant(reference.encoded))
     reference.check({name: values.numpy() for name, values in outputs.items()}, subject)
 
 
@@ -87,11 +86,11 @@ def _random_inputs(schema: Schema) -> NamedArrays:
         values = np.minimum(rng.uniform(0, 1.5 * most, (_ROWS, *schema.shape)), most)
         return {ARRAY_KEY: values.astype(schema.dtype)}
     shape = (_ROWS, schema.window.length) if schema.window else (_ROWS,)
-    return {c.source_key or c.key: _values(c, shape, rng) for c in reversed(schema.columns)}
+    return {c.input_key: _values(c, shape, rng) for c in reversed(schema.columns)}
 
 
 def _values(column: Column, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-    """Values like those of training, with some that are missing or unknown."""
+    """Draws values like a column's in training, with some that are missing or unknown."""
     if column.kind == "embedding" and not column.encoder_is_exported:
         return rng.normal(0, column.scale, (*shape, column.size)).astype(np.float32)
     if column.kind in ("number", "date") or column.format.source:

@@ -15,7 +15,7 @@ from fedtrain.data import limits
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import files, frames
 from fedtrain.data.reading import Reading
-from fedtrain.data.tables.cells import Cells
+from fedtrain.data.tables.cells import WHOLE_NUMBER, Cells
 from fedtrain.errors import UserError, listing
 from fedtrain.system.overrides import overridable
 from fedtrain.system.refusals import refuse_in_a_new_run
@@ -37,7 +37,7 @@ def read_npy(path: Path, settings: Reading) -> Examples | Table:
 
 
 def from_arrays(arrays: Mapping[str, object], source: str) -> Examples | Table:
-    """Takes `x`, and optionally `y`, `client` and the weights `w`. A structured `x` is a table."""
+    """Reads `x`, and optionally `y`, `client` and weights `w`. A structured `x` is a table."""
     if "x" not in arrays:
         raise UserError(f"{source} must hold x, y and optionally client, not {listing(arrays)}.")
     if others := [name for name in arrays if name not in _NAMES]:
@@ -86,8 +86,9 @@ def from_arrays(arrays: Mapping[str, object], source: str) -> Examples | Table:
     return Examples(as_features(x, source), labels, owners, locate=locate, weights=weights)
 
 
-def clients_in(table: Table, settings: Reading) -> pd.Categorical:
-    name = str(settings.client_column)
+def clients_in(table: Table, settings: Reading) -> pd.Categorical | None:
+    if (name := settings.client_column) is None or name not in table.frame:
+        return None
     return client_names(Cells.of(name, table.frame[name], table.locate))
 
 
@@ -98,8 +99,8 @@ def subjects_in(table: Table, settings: Reading) -> pd.Categorical | None:
 
 
 def client_names(column: Cells, role: str = "client") -> pd.Categorical:
-    """Names that are all numbers are sorted as numbers. "NA" is a name here."""
-    names = column.categorical(column.distinct.str.replace(r"^(-?\d+)\.0+$", r"\1", regex=True))
+    """Returns each row's client, sorted as numbers if all are. "NA" is a name here."""
+    names = column.categorical(column.distinct.str.replace(*WHOLE_NUMBER, regex=True))
     if "" in names.categories:
         row = int((names == "").argmax())
         raise UserError(f"{column.locate(row)} has no {role} in {column.name!r}; fill it in.")
@@ -108,7 +109,7 @@ def client_names(column: Cells, role: str = "client") -> pd.Categorical:
 
 
 def as_features(x: np.ndarray, source: object) -> np.ndarray:
-    """uint8 stays as it is, to be scaled a batch at a time; other numbers become float32."""
+    """Checks an array and casts it to float32. uint8 stays, to be scaled a batch at a time."""
     if x.dtype.kind not in "biuf":
         raise UserError(f"{source} holds {x.dtype} values, not real numbers; store it as a table.")
     limits.EXAMPLE_VALUES.check(math.prod(x.shape[1:]), source)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -33,16 +32,10 @@ def is_example(path: Path) -> bool:
     return path.suffix.lower() in _ENDINGS and not path.name.startswith(".")
 
 
-def from_files(paths: Sequence[Path], settings: Reading) -> Examples:
-    return Examples(_stacked(paths, settings), locate=lambda row: str(paths[row]))
-
-
-def from_class_folders(
-    paths: Sequence[Path], classes: Sequence[str], settings: Reading
-) -> Examples:
-    """Folders that are named by numbers are classes too, however many there are."""
-    labels = pd.Series(classes, dtype="category")
-    return dataclasses.replace(from_files(paths, settings), labels=labels)
+def from_files(paths: Sequence[Path], classes: Sequence[str] | None, settings: Reading) -> Examples:
+    """Reads one example from each file. `classes` are labels, even if they are numbers."""
+    labels = pd.Series(classes, dtype="category") if classes else None
+    return Examples(_stacked(paths, settings), labels, locate=lambda row: str(paths[row]))
 
 
 def from_manifest(table: Table, settings: Reading) -> Examples | None:
@@ -70,10 +63,7 @@ def from_manifest(table: Table, settings: Reading) -> Examples | None:
     for row, path in enumerate(paths):
         if not path.is_file():
             raise UserError(f"{table.locate(row)} names {path}, which does not exist; correct it.")
-    clients = None
-    if settings.client_column in table.frame:
-        clients = arrays.clients_in(table, settings)
-    labels = table.labels(label_names)
+    clients, labels = arrays.clients_in(table, settings), table.labels(label_names)
     x, subjects = _stacked(paths, settings), arrays.subjects_in(table, settings)
     return Examples(x, labels, clients, table.files, table.locate, table.test, subjects=subjects)
 
@@ -127,7 +117,7 @@ def _is_in_colour(path: Path) -> bool:
 
 
 def _read(path: Path, in_colour: bool, with_pages: dict[str, None]) -> np.ndarray:
-    """Adds an image that has several pages to `with_pages`."""
+    """Reads one example. If it is an image with several pages, it is added to `with_pages`."""
     with files.reading(path):
         if path.suffix.lower() == ".npy":
             values = np.load(path, mmap_mode="r", allow_pickle=False)
