@@ -66,11 +66,11 @@ class Cluster:
         return json.dumps(role if self.addresses else {})
 
 
-CHIEF_ALONE = Cluster({}, (CHIEF,))
-
-
-def on_this_machine(config: Config, evaluator: bool = False) -> Cluster:
+def on_this_machine(config: Config, evaluator: bool) -> Cluster:
+    """Returns the cluster that --num_workers and --num_ps ask for, or else the chief alone."""
     workers, ps = config.num_workers or 0, config.num_ps or 0
+    if not workers:
+        return Cluster({}, (CHIEF,))
     addresses = [f"127.0.0.1:{port}" for port in free_ports(1 + workers + ps)]
     jobs = {
         "chief": addresses[:1],

@@ -9,6 +9,7 @@ import shutil
 import time
 import uuid
 
+from fedtrain.backends.cluster import spec
 from fedtrain.backends.cluster import task as tasks
 from fedtrain.backends.cluster.job import Job
 from fedtrain.backends.cluster.shared_files import POLL_SECONDS, ChangeTimer, SharedFiles
@@ -25,18 +26,21 @@ _SECONDS_TO_SAVE = 10  # The chief gets this long after Ctrl-C or SIGTERM.
 _RESUME = "Repeat the command to resume from the last checkpoint."
 
 
-def run_tasks(job: Job, cluster: Cluster, recorder: Recorder, signals: StopSignals) -> None:
+def run_tasks(job: Job, recorder: Recorder, signals: StopSignals, evaluator: bool = False) -> None:
     """Returns when the chief has saved its last checkpoint. No child is left, however it ends."""
+    cluster = spec.parse_tf_config() or spec.on_this_machine(job.config, evaluator)
     files = SharedFiles(job.run, uuid.uuid4().hex[:12])
     shutil.rmtree(job.run.cluster, ignore_errors=True)
     files.folder.mkdir(parents=True)
-    phase, children = "failed", {}
+    phase, children, network = "failed", {}, None
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(deleting_at_exit(job.files_in(files.folder)))
             job.write(files.folder)
             stack.enter_context(signals.held())
-            network = stack.enter_context(_network_for(cluster, job))
+            if cluster.is_local:  # Its tasks report through files, so nothing need reach them.
+                hidden = private_network.for_servers(LOCAL_TASKS, job.config.open_ports)
+                network = stack.enter_context(hidden)
             _announce(cluster, job, is_private=network is not None)
             for task in cluster.started_here:
                 children[task] = tasks.start(files, cluster, task, network)
@@ -48,15 +52,6 @@ def run_tasks(job: Job, cluster: Cluster, recorder: Recorder, signals: StopSigna
         shutil.rmtree(files.folder, ignore_errors=True)
         with contextlib.suppress(OSError):  # A full disk must not hide the real error.
             files.write_state(phase=phase, target=job.config.target_step)
-
-
-def _network_for(
-    cluster: Cluster, job: Job
-) -> contextlib.AbstractContextManager[private_network.PrivateNetwork | None]:
-    """A local cluster's tasks report through files, so nothing outside needs to reach them."""
-    if not cluster.is_local:
-        return contextlib.nullcontext()
-    return private_network.for_servers(LOCAL_TASKS, job.config.open_ports)
 
 
 def _announce(cluster: Cluster, job: Job, is_private: bool) -> None:

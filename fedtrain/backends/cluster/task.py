@@ -73,7 +73,7 @@ def _run(run_dir: str, attempt: str, kind: str, number: str) -> int:
     files, task = SharedFiles(RunDirectory(run_dir), attempt), spec.Task(kind, int(number))
     threading.Thread(target=_send_heartbeats, args=(files, task), daemon=True).start()
     job = Job.read(files.folder, files.run)
-    cluster = spec.Cluster((spec.parse_tf_config() or spec.CHIEF_ALONE).addresses, (task,))
+    cluster = spec.parse_tf_config() or spec.Cluster({}, (task,))
     connection = Connection(files, cluster, job.config.cluster_timeout)
     logging.getLogger("fedtrain").addHandler(_WarningForwarder(connection))
     kernels.choose_kernels(job.config.model, job.schema.input_shape)

@@ -34,11 +34,11 @@ class EstimatorBackend(Backend):
     @without_deprecation_warnings()
     def __init__(self, federation: Federation) -> None:
         config, data = federation.config, federation.data
-        self._cluster = spec.from_environment(config)
-        if not self._cluster and (config.num_workers or config.num_ps):
+        cluster = spec.from_environment(config)
+        if not cluster and (config.num_workers or config.num_ps):
             config = config.with_defaults(num_workers=1, num_ps=1)
             spec.check_local_ports(config)
-        self._in_process = not (self._cluster or config.num_workers or config.mirrored)
+        self._in_process = not (cluster or config.num_workers or config.mirrored)
         if not self._in_process:
             refuse_closures(config)
         if not data.schema.is_flat_table and config.crosses:
@@ -89,11 +89,7 @@ class EstimatorBackend(Backend):
     ) -> None:
         config, job = self.config, self._job(run, start)
         if not self._in_process:
-            cluster = self._cluster or spec.CHIEF_ALONE
-            if config.num_workers and not self._cluster:
-                evaluator = bool(len(self._data.validation))
-                cluster = spec.on_this_machine(config, evaluator)
-            return run_tasks(job, cluster, recorder, signals)
+            return run_tasks(job, recorder, signals, evaluator=bool(len(self._data.validation)))
         shutil.rmtree(run.cluster, ignore_errors=True)
         scratch = RunDirectory(paths.for_tensorflow(run.path)).cluster
         try:

@@ -34,11 +34,11 @@ from fedtrain.trainer import Backend
 class FederatedBackend(Backend):
     def __init__(self, federation: Federation) -> None:
         config, data = federation.config, federation.data
-        self._cluster = spec.from_environment(config)
-        self._on_cluster = bool(self._cluster or config.num_workers)
+        cluster = spec.from_environment(config)
+        self._on_cluster = bool(cluster or config.num_workers)
         if self._on_cluster:
             refuse_closures(_portable(config))
-        if config.num_workers and not self._cluster:
+        if config.num_workers and not cluster:
             spec.check_local_ports(config)
         self._data = data
         if config.baselines and (data.test_owners is None or not len(data.test)):
@@ -64,7 +64,7 @@ class FederatedBackend(Backend):
         if self._on_cluster:
             entry, arrays = f"{__package__}.engines.cluster:run_task", learner.data._asdict()
             job = Job(entry, _portable(config), learner.schema, run, start, arrays)
-            return run_tasks(job, self._cluster or spec.on_this_machine(config), recorder, signals)
+            return run_tasks(job, recorder, signals)
         with contextlib.closing(self.engine()) as engine:
             settings = config.select(LoopSettings)
             RoundLoop(learner, engine, settings, run, start, recorder).run(signals.held)

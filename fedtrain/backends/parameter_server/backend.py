@@ -29,8 +29,7 @@ class ParameterServerBackend(Backend):
         refuse_closures(config)
         if config.step_fn:
             references.load(config.step_fn, "--step_fn")
-        self._cluster = spec.from_environment(config)
-        if not self._cluster:
+        if not spec.from_environment(config):
             config = config.with_defaults(num_workers=2, num_ps=1)
             spec.check_local_ports(config)
         self.config, self._data = config, data
@@ -64,8 +63,7 @@ class ParameterServerBackend(Backend):
         ):  # Windows overlap, so the tasks get the rows once, and their numbers.
             arrays |= {"x": rows, "rows": data.x, "validation": data.validation}
         job = Job(f"{__package__}.coordinator:run_task", config, data.schema, run, start, arrays)
-        cluster = self._cluster or spec.on_this_machine(config)
-        run_tasks(job, cluster, recorder, signals)
+        run_tasks(job, recorder, signals)
 
     def trained_model(
         self, run: RunDirectory, checkpoint: Checkpoint
