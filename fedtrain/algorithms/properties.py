@@ -45,12 +45,8 @@ class Properties:
     is_affine: bool
 
     @property
-    def changes_steps(self) -> bool:
-        return bool(self.overridden & {"penalty", "gradients"})
-
-    @property
     def changes_clients(self) -> bool:
-        return self.changes_steps or "report" in self.overridden
+        return bool(self.overridden & {"penalty", "gradients", "report"})
 
     @property
     def calls_python(self) -> bool:
@@ -60,6 +56,10 @@ class Properties:
 
 def specs_of(arrays: Sequence[tf.Tensor] | Arrays) -> Specs:
     return tuple(tf.TensorSpec(array.shape, array.dtype) for array in arrays)
+
+
+def bytes_of(specs: Sequence[tf.TensorSpec | tf.Variable]) -> int:
+    return sum(spec.shape.num_elements() * spec.dtype.size for spec in specs)
 
 
 def find_properties(algorithm: CheckedAlgorithm, weights: Specs, batch: Specs) -> Properties:

@@ -16,7 +16,6 @@ import pandas as pd
 
 from fedtrain.backends.federated import personal
 from fedtrain.backends.federated.engines.compiled import CompiledEngine
-from fedtrain.backends.federated.exchange import Exchange
 from fedtrain.backends.federated.learner import Learner
 from fedtrain.bridge import Arrays
 from fedtrain.data.dataset import Dataset
@@ -41,22 +40,20 @@ def scores(learner: Learner, data: Dataset, settings: BaselineSettings) -> dict[
     """For each baseline, the headline metric on each client's test rows."""
     found = {}
     for name in settings.baselines:
-        with contextlib.closing(
-            _Alone(learner.for_baseline(name == "pooled"), data, settings)
-        ) as alone:
+        baseline = learner.for_baseline(name == "pooled")
+        with contextlib.closing(CompiledEngine(baseline)) as engine:
+            alone = _Baseline(baseline, engine, data, settings)
             found[name] = alone.pooled() if name == "pooled" else alone.each_client()
     return found
 
 
-class _Alone:
-    def __init__(self, learner: Learner, data: Dataset, settings: BaselineSettings) -> None:
-        self._learner, self._data, self._settings = learner, data, settings
-        self._engine, self._states = CompiledEngine(learner), learner.client_states()
-        self._scoring, self._test_y = Scoring(data.schema.task, settings.scoring), data.test_y
-
-    def close(self) -> None:
-        self._engine.close()
-        self._states.close()
+class _Baseline:
+    def __init__(
+        self, learner: Learner, engine: CompiledEngine, data: Dataset, settings: BaselineSettings
+    ) -> None:
+        self._learner, self._engine, self._data, self._settings = learner, engine, data, settings
+        self._test_y = data.test_y
+        self._scoring = Scoring(data.schema.task, settings.scoring)
 
     def pooled(self) -> pd.Series:
         log.info("Training the baseline on all rows together.")
@@ -92,17 +89,11 @@ class _Alone:
     def _trained(self, client: int, validation: np.ndarray) -> Arrays | None:
         """The weights to test, or None if every round has diverged."""
         learner, settings, data = self._learner, self._settings, self._data
-        broadcast = learner.server.broadcast(learner.server.initial_state)
+        initial = learner.server.initial_state.weights
         weights = best = None
         history = []
         for number in range(1, settings.rounds + 1):
-            plan = learner.planner.alone(number, client)
-            block = Exchange(learner, plan, self._states).block(plan.work)
-            totals = self._engine.train_block(broadcast, block).totals
-            if totals.weight:
-                moved = zip(broadcast.weights, totals.update, strict=True)
-                weights = tuple(w + update / totals.weight for w, update in moved)
-                broadcast = broadcast._replace(weights=weights)
+            weights = self._engine.train_alone(number, client, weights or initial) or weights
             if not (settings.stopping.early_stopping and len(validation) and weights):
                 continue
             if number % settings.eval_every == 0 or number == settings.rounds:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from fedtrain.algorithms.properties import specs_of
+from fedtrain.algorithms.properties import bytes_of, specs_of
 from fedtrain.backends.federated.client import Assignment, Batch, LocalModel, LocalTraining
 from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast, Outcome, Totals
 from fedtrain.bridge import Weights, tf
@@ -75,7 +75,7 @@ class BlockTraining:
             tf.TensorArray(spec.dtype, count, element_shape=spec.shape)
             for spec in tf.nest.flatten(outcome)
         ]
-        totals, stacks = loop(0, count, one_client, (self._no_totals(broadcast), stacks))
+        totals, stacks = loop(0, count, one_client, (self._no_totals(), stacks))
         return BlockResult(totals, tf.nest.pack_sequence_as(outcome, [a.stack() for a in stacks]))
 
     def _local_steps(self, assignment: Assignment, block: Block, first: tf.Tensor) -> LocalModel:
@@ -130,11 +130,8 @@ class BlockTraining:
         total = loop(0, assignment.size, add, tf.constant(0.0), at_once)
         return total / tf.cast(assignment.size, tf.float32)
 
-    def _no_totals(self, broadcast: Broadcast) -> Totals:
-        variables, weights = self.setup.variables, broadcast.weights
-        sent = (*variables.shared.of(weights), *variables.statistics.of(weights))
-        extra = tuple(tf.zeros(spec.shape) for spec in self.setup.properties.extra)
-        return Totals(tuple(map(tf.zeros_like, sent)), extra, *[tf.constant(0.0)] * 5)
+    def _no_totals(self) -> Totals:
+        return tf.nest.map_structure(lambda spec: tf.zeros(spec.shape), self.totals_spec)
 
     @property
     def broadcast_spec(self) -> Broadcast:
@@ -155,8 +152,7 @@ class BlockTraining:
     @functools.cached_property
     def bytes_per_client(self) -> int:
         """What a block holds for each of its clients, apart from the examples."""
-        specs = tf.nest.flatten(self.outcome_spec)
-        return sum(spec.shape.num_elements() * spec.dtype.size for spec in specs)
+        return bytes_of(tf.nest.flatten(self.outcome_spec))
 
     @property
     def block_spec(self) -> Block:

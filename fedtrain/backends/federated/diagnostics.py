@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
 
 import numpy as np
 
+from fedtrain.algorithms.properties import bytes_of
 from fedtrain.backends.federated.learner import Learner
 from fedtrain.backends.federated.personal import Models
 from fedtrain.backends.federated.plans import Round
@@ -56,13 +56,13 @@ class Diagnostics:
     def _bytes_per_client(self) -> tuple[int, int | None]:
         properties, aggregator = self._learner.setup.properties, self._settings.tff_aggregator
         sent = self._sent_variables()
-        up = _bytes(sent)
+        up = bytes_of(sent)
         if aggregator == "compression":  # A byte for each value, and two floats for their range.
             sizes = [spec.shape.num_elements() for spec in sent]
             up = sum(size + 8 if size > COMPRESSED_ABOVE else 4 * size for size in sizes)
-        up += _bytes(properties.extra) + 4 * properties.reports_weight
+        up += bytes_of(properties.extra) + 4 * properties.reports_weight
         is_known = aggregator in (None, "compression", "secure_sum")
-        return _bytes(sent) + _bytes(properties.shared), up if is_known else None
+        return bytes_of(sent) + bytes_of(properties.shared), up if is_known else None
 
     def _sent_variables(self) -> tuple[tf.Variable, ...]:
         """A frozen layer never changes, so it need not travel in either direction."""
@@ -107,7 +107,3 @@ class Diagnostics:
             losses = setup.loss.per_example(y, outputs)
         gradients = tape.gradient(losses, setup.variables.shared.of(setup.network.variables))
         return tf.concat([tf.reshape(g, [-1]) for g in gradients if g is not None], axis=0)
-
-
-def _bytes(specs: Iterable[tf.TensorSpec | tf.Variable]) -> int:
-    return sum(spec.shape.num_elements() * spec.dtype.size for spec in specs)

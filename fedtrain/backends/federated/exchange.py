@@ -14,6 +14,7 @@ from fedtrain.bridge import Arrays
 from fedtrain.runs.client_states import ClientStates
 
 _NO_ROWS = np.zeros(0, np.int32)
+_MOST_BYTES_PER_BLOCK = 2**24
 
 
 class Exchange:
@@ -33,11 +34,21 @@ class Exchange:
     def in_parts(
         self, work: Sequence[plans.Work], with_examples: bool = True
     ) -> list[list[plans.Work]]:
-        """Cuts work into blocks of a bounded size."""
+        """Cuts work into blocks whose examples and clients' states take bounded memory."""
         learner, blocks = self._learner, self._learner.blocks
         row_bytes = math.prod(learner.schema.stored_shape) * learner.data.x.itemsize
-        copies_rows = with_examples and not blocks.reads_in_place
-        return plans.in_parts(work, row_bytes if copies_rows else 8, blocks.bytes_per_client)
+        if blocks.reads_in_place or not with_examples:
+            row_bytes = 8
+        parts: list[list[plans.Work]] = [[]]
+        total = 0
+        for each in work:
+            size = len(each.batches.rows) * row_bytes + blocks.bytes_per_client
+            if parts[-1] and total + size > _MOST_BYTES_PER_BLOCK:
+                parts.append([])
+                total = 0
+            parts[-1].append(each)
+            total += size
+        return parts
 
     def block(self, work: Sequence[plans.Work]) -> Block:
         """Packs `work`, which may be empty, with the examples that it needs."""

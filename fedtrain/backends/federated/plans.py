@@ -126,11 +126,6 @@ class Planner:
         straggles = draws.uniform("stragglers", number, population)[cohort] < settings.stragglers
         return [*cohort[straggles].tolist(), *cohort[~straggles].tolist()], int(straggles.sum())
 
-    def full_work(self, clients: Sequence[int]) -> Round:
-        """Full work for each of `clients`, as a round 0 that training does not have."""
-        work = [self.work(0, client, False) for client in clients]
-        return Round(0, self._settings.schedule.learning_rate, work, len(work), 0)
-
     def check_size(self, flag: str, local_epochs: int | None = None) -> None:
         """Refuses a round whose plan could not be held. `local_epochs` overrides the run's own."""
         size = int(self.sizes.max())
@@ -172,19 +167,3 @@ def balance(work: Sequence[Work], lanes: int) -> list[list[Work]]:
         assigned[lane].append(each)
         heapq.heapreplace(loads, (load + each.batches.positions.size, lane))
     return assigned
-
-
-def in_parts(
-    work: Sequence[Work], row_bytes: int, client_bytes: int, most_bytes: int = 2**24
-) -> list[list[Work]]:
-    """Cuts a list of work so that each part's examples and clients' states take bounded memory."""
-    parts: list[list[Work]] = [[]]
-    total = 0
-    for each in work:
-        size = len(each.batches.rows) * row_bytes + client_bytes
-        if parts[-1] and total + size > most_bytes:
-            parts.append([])
-            total = 0
-        parts[-1].append(each)
-        total += size
-    return parts

@@ -44,7 +44,7 @@ class Variables:
     local: Subset
 
     @classmethod
-    def of(cls, network: Network, local: Collection[int] = ()) -> Variables:
+    def of(cls, network: Network, local: Collection[int]) -> Variables:
         trainable = range(network.num_trainable)
         others = range(network.num_trainable, len(network.variables))
         return cls(

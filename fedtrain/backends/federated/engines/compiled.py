@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import functools
 
 from fedtrain.backends.federated import plans
@@ -12,7 +13,7 @@ from fedtrain.backends.federated.exchange import Exchange
 from fedtrain.backends.federated.learner import Learner
 from fedtrain.backends.federated.messages import Broadcast, Totals, add_totals
 from fedtrain.backends.federated.server import ServerState
-from fedtrain.bridge import xla
+from fedtrain.bridge import Arrays, xla
 from fedtrain.bridge.graphs import InlineRunner
 from fedtrain.system import kernels
 
@@ -38,7 +39,7 @@ class CompiledEngine:
         self._lanes = cohort if cohort < 3 * cores and _is_heavy(blocks) else min(cores, cohort)
         self._pool = concurrent.futures.ThreadPoolExecutor(self._lanes)
         runner = runner_for(blocks, self._lanes)
-        self.train_block = blocks.on_arrays(runner)
+        self._train_block = blocks.on_arrays(runner)
         server = learner.server
         self._update = runner.compile(server.update, server.state_spec, blocks.totals_spec)
 
@@ -50,13 +51,25 @@ class CompiledEngine:
         state, metrics = self._update(state, exchange.aggregated(totals))
         return state, {name: float(value) for name, value in metrics.items()}
 
+    def train_alone(self, number: int, client: int, weights: Arrays) -> Arrays | None:
+        """Returns a client's weights after a round on its own, or None if it has diverged."""
+        learner = self._learner
+        plan = learner.planner.alone(number, client)
+        with contextlib.closing(learner.client_states()) as states:
+            block = Exchange(learner, plan, states).block(plan.work)
+        broadcast = learner.server.broadcast(self.initial_state()._replace(weights=weights))
+        totals = self._train_block(broadcast, block).totals
+        if not totals.weight:
+            return None
+        return tuple(w + u / totals.weight for w, u in zip(weights, totals.update, strict=True))
+
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _train_clients(self, broadcast: Broadcast, exchange: Exchange) -> Totals:
         def train_lane(lane: list[plans.Work]) -> Totals:
             each = (
-                exchange.receive(work, self.train_block(broadcast, exchange.block(work)))
+                exchange.receive(work, self._train_block(broadcast, exchange.block(work)))
                 for work in exchange.in_parts(lane)
             )
             return functools.reduce(add_totals, each)

@@ -60,10 +60,10 @@ def block_training(
     if make is not ChunkSteps and trial_batch and not trial.agrees(make, setup, *trial_batch):
         make = ChunkSteps
     steps = make(setup, batch_size)
-    by_client = ChunkedClients(steps, batch_size, each_update, 2 * planner.typical_steps)
+    by_client = ChunkedClients(steps, each_update, 2 * planner.typical_steps)
     if by_client.has_outcomes or setup.properties.changes_clients:
         return by_client
-    return ChunkedBlocks(steps, batch_size, each_update)
+    return ChunkedBlocks(steps, each_update)
 
 
 def _suits_xla(setup: Setup) -> bool:

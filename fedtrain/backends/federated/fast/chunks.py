@@ -18,16 +18,12 @@ _MOST_STEPS_PER_CHUNK = 256
 
 class _Chunked(BlockTraining):
     def __init__(
-        self,
-        steps: ChunkSteps,
-        batch_size: int | None,
-        each_update: bool,
-        most_steps: int = _MOST_STEPS_PER_CHUNK,
+        self, steps: ChunkSteps, each_update: bool, most_steps: int = _MOST_STEPS_PER_CHUNK
     ) -> None:
-        super().__init__(steps, batch_size, each_update)
+        super().__init__(steps, steps.batch_size, each_update)
         self._steps = steps
         self.fast_paths = self.fast_paths | steps.fast_paths
-        schema = self.setup.schema
+        schema, batch_size = self.setup.schema, steps.batch_size
         shape = schema.stored_shape if steps.has_fixed_shapes else schema.input_shape
         fitting = _VALUES_PER_CHUNK // (math.prod(shape) * batch_size) if batch_size else 1
         self._chunk_steps = max(1, min(fitting, most_steps, _MOST_STEPS_PER_CHUNK))
@@ -102,7 +98,7 @@ class ChunkedBlocks(_Chunked):
             chunk, common = steps.gather(block, indices), (block.round, block.learning_rate)
             return train_chunk(progress, broadcast, *common, chunk, owners, count)
 
-        start = _Progress(steps.start(broadcast), self._no_totals(broadcast))
+        start = _Progress(steps.start(broadcast), self._no_totals())
         return BlockResult(loop(0, end, one_chunk, start, self._chunk_steps).totals, ())
 
     def _train_chunk(
