@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from fedtrain.bridge import tf
-from fedtrain.bridge.graphs import ConcreteFunction
+from fedtrain.bridge.graphs import ConcreteFunction, trace
 from fedtrain.bridge.installed import keras
 
 
@@ -19,13 +19,13 @@ def frozen(
 ) -> ConcreteFunction:
     """Traces a function with its weights as constants, and plain loops for its recurrent layers."""
     with keras.within_loops():
-        traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+        traced = trace(function, *specs)
     constant = convert_variables_to_constants_v2(traced, lower_control_flow=False)
 
     def named(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         return dict(zip(sorted(traced.structured_outputs), constant(*inputs), strict=True))
 
-    return tf.function(named, autograph=False).get_concrete_function(*specs)
+    return trace(named, *specs)
 
 
 @contextlib.contextmanager

@@ -38,20 +38,6 @@ from fedtrain.errors import UserError, suggestion
 
 _Settings = typing.TypeVar("_Settings")
 
-TOPICS = (
-    RunSettings,
-    DataSettings,
-    SequenceSettings,
-    ModelSettings,
-    OptimizerSettings,
-    FederatedSettings,
-    ClientSettings,
-    AlgorithmSettings,
-    PrivacySettings,
-    CentralSettings,
-    ClusterSettings,
-)
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Config(
@@ -94,7 +80,8 @@ class Config(
         for name, default in DEFAULTS.items():
             if OPTIONS[name].scopes and getattr(self, name) not in (None, default):
                 self._refuse_if_ignored(name)
-        self._check_combinations()
+        for problem in combinations.problems(self):
+            raise UserError(problem)
 
     @property
     def federated(self) -> bool:
@@ -190,33 +177,8 @@ class Config(
                 f"--{name} would be ignored: it applies only to {scope.description}. Remove it."
             )
 
-    def _check_combinations(self) -> None:
-        model = self.model
-        if not (callable(model) or model in MODELS or ":" in str(model)):
-            raise UserError(
-                f"Unknown --model {model!r}: use {', '.join(MODELS)} or FILE.py:FUNCTION."
-                + suggestion(str(model), MODELS)
-            )
-        aggregator = self.aggregator
-        if not (callable(aggregator) or aggregator in AGGREGATORS or ":" in str(aggregator)):
-            raise UserError(
-                f"--aggregator must be one of {', '.join(AGGREGATORS)} or FILE.py:FUNCTION, not "
-                f"{aggregator!r}.{suggestion(str(aggregator), AGGREGATORS)}"
-            )
-        if self.validation_share + (self.test_fraction or 0) >= 1:
-            raise UserError(
-                "--validation_fraction and --test_fraction leave nothing to train on; lower them."
-            )
-        if self.early_stopping and (not self.validation_fraction or self.eval_every == 0):
-            raise UserError(
-                "--early_stopping needs --validation_fraction and --eval_every above 0."
-            )
-        if self.label is not None and self.label == self.client_column:
-            raise UserError(f"--label and --client_column both name {self.label!r}; change one.")
-        for problem in combinations.problems(self):
-            raise UserError(problem)
 
-
+TOPICS = Config.__bases__[::-1]  # The help lists them in this order.
 _FIELDS = [field for topic in TOPICS for field in dataclasses.fields(topic)]
 OPTIONS: dict[str, Option] = {field.name: field.metadata["option"] for field in _FIELDS}
 DEFAULTS: dict[str, Any] = {field.name: field.default for field in _FIELDS}

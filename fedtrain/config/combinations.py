@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from fedtrain.config.scopes import SEQUENCE_MODELS
+from fedtrain.config.scopes import AGGREGATORS, MODELS, SEQUENCE_MODELS
+from fedtrain.errors import suggestion
 
 if TYPE_CHECKING:
     from fedtrain.config import Config
@@ -13,6 +14,23 @@ if TYPE_CHECKING:
 
 def problems(config: Config) -> Iterator[str]:
     """A message for each contradiction."""
+    model, aggregator = config.model, config.aggregator
+    if not (callable(model) or model in MODELS or ":" in str(model)):
+        yield (
+            f"Unknown --model {model!r}: use {', '.join(MODELS)} or FILE.py:FUNCTION."
+            + suggestion(str(model), MODELS)
+        )
+    if not (callable(aggregator) or aggregator in AGGREGATORS or ":" in str(aggregator)):
+        yield (
+            f"--aggregator must be one of {', '.join(AGGREGATORS)} or FILE.py:FUNCTION, not "
+            f"{aggregator!r}.{suggestion(str(aggregator), AGGREGATORS)}"
+        )
+    if config.validation_share + (config.test_fraction or 0) >= 1:
+        yield "--validation_fraction and --test_fraction leave nothing to train on; lower them."
+    if config.early_stopping and (not config.validation_fraction or config.eval_every == 0):
+        yield "--early_stopping needs --validation_fraction and --eval_every above 0."
+    if config.label is not None and config.label == config.client_column:
+        yield f"--label and --client_column both name {config.label!r}; change one."
     yield from _of_splits(config)
     yield from _of_sequences(config)
     if config.threshold and config.threshold[0].isalpha() and not config.validation_fraction:

@@ -11,7 +11,6 @@ _WORDS = {
     "f1": "F1",
     "micro_f1": "micro-F1",
     "auc": "AUC",
-    "auc_within": "AUC within",
     "pr_auc": "average precision",
     "brier": "Brier score",
     "ece": "calibration error",

@@ -22,6 +22,15 @@ DAMAGE = (OSError, ValueError, KeyError, EOFError, RuntimeError, SyntaxError, zi
           tokenize.TokenError, zlib.error, lzma.LZMAError)  # fmt: skip
 
 
+def as_groups(named: Mapping[str, ArrayLike]) -> GivenGroups:
+    """Turns arrays by name into the two groups `names` and `values`."""
+    return {"names": list(named), "values": list(named.values())}
+
+
+def from_groups(groups: Groups) -> dict[str, np.ndarray]:
+    return dict(zip(map(str, groups.get("names", ())), groups.get("values", ()), strict=True))
+
+
 def write_arrays(
     path: Path,
     groups: GivenGroups,

@@ -25,10 +25,6 @@ def _escaped(cell: object) -> object:
     return f"'{cell}" if is_formula else cell
 
 
-def as_csv(frame: pd.DataFrame) -> str:
-    return "".join(csv_pieces([frame]))
-
-
 def csv_pieces(parts: Iterable[pd.DataFrame]) -> Iterator[str]:
     """The text of a table that comes some rows at a time."""
     for number, frame in enumerate(parts):

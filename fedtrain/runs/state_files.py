@@ -8,6 +8,7 @@ a copy, states-STEP.copy.npz, so that no single damaged file loses more than one
 from __future__ import annotations
 
 import functools
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -21,7 +22,6 @@ MEMBER = "client_states"
 MOST_BYTES_IN_A_CHECKPOINT = 2**25
 # A file with less than this share of present states is written anew, which bounds the disk's use.
 _LEAST_LIVE_SHARE = 0.25
-_BYTES_PER_COPY = 2**22
 
 
 def are_needed(states: ClientStates) -> bool:
@@ -43,7 +43,7 @@ def duplicate(source: Path, target: Path) -> bool:
     except DAMAGE:
         return False
     with source.open("rb") as original, storage.replacing(target) as file:
-        file.writelines(iter(lambda: original.read(_BYTES_PER_COPY), b""))
+        shutil.copyfileobj(original, file)
     return True
 
 

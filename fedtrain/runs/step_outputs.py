@@ -6,15 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from fedtrain.runs.archives import read_arrays, write_arrays
+from fedtrain.runs.archives import as_groups, from_groups, read_arrays, write_arrays
 
 _FOLDER = "step_outputs"
 
 
 def write(run_dir: Path, step: int, outputs: dict[str, np.ndarray]) -> None:
     (run_dir / _FOLDER).mkdir(exist_ok=True)
-    groups = {"names": list(map(np.array, outputs)), "values": list(outputs.values())}
-    write_arrays(run_dir / _FOLDER / f"step-{step:08d}.npz", groups)
+    write_arrays(run_dir / _FOLDER / f"step-{step:08d}.npz", as_groups(outputs))
 
 
 def forget_after(run_dir: Path, step: int) -> None:
@@ -24,6 +23,6 @@ def forget_after(run_dir: Path, step: int) -> None:
 
 
 def read(run_dir: Path) -> dict[str, np.ndarray]:
-    parts = [read_arrays(path) for path in sorted(run_dir.glob(f"{_FOLDER}/step-*.npz"))]
-    names = map(str, parts[0]["names"]) if parts else ()
-    return {name: np.concatenate([p["values"][i] for p in parts]) for i, name in enumerate(names)}
+    paths = sorted(run_dir.glob(f"{_FOLDER}/step-*.npz"))
+    parts = [from_groups(read_arrays(path)) for path in paths]
+    return {name: np.concatenate([p[name] for p in parts]) for name in (parts[0] if parts else ())}

@@ -18,17 +18,13 @@ _RARELY = (50_000, 10, 10)
 _MESSAGE = "The run ran out of memory"
 
 
-class TooLarge(UserError):
-    """A request that cannot fit, whatever else the machine is doing."""
-
-
 def check_fits(least_bytes: float, subject: str, remedy: str) -> None:
     """Refuses a request. `least_bytes` must be a lower bound, so that nothing is refused that could
     have run.
     """
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if least_bytes > total:
-        raise TooLarge(
+        raise UserError(
             f"{subject} would take at least {least_bytes / 1e9:,.0f} GB of memory, and this "
             f"machine has {total / 1e9:,.0f} GB; {remedy}."
         )

@@ -42,11 +42,11 @@ class Child:
         """The exit status, or None while it runs."""
         return self._process.poll()
 
-    def exit_report(self, lines: int = 8) -> str:
+    def exit_report(self) -> str:
         """How it ended, with the end of its log."""
         status = self.status or 0
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        tail = self.log.read_text(errors="replace").strip().splitlines()[-lines:]
+        tail = self.log.read_text(errors="replace").strip().splitlines()[-8:]
         quoted = "".join(f"\n  {line[:300]}" for line in tail)
         return f"{self.name} {how}." + (f" The end of {self.log}:{quoted}" if tail else "")
 

@@ -105,7 +105,8 @@ def test_a_table_in_parts_is_written_as_pandas_would_read_it_back():
     text = "".join(spreadsheet.csv_pieces([frame[:3], frame[3:]]))
     expected = pd.read_csv(io.StringIO(frame.to_csv(index=False)))
     pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(text)), expected, check_exact=True)
-    assert spreadsheet.as_csv(pd.DataFrame({"one": [np.nan, 3.0]})) == 'one\n""\n3.0\n'
+    pieces = spreadsheet.csv_pieces([pd.DataFrame({"one": [np.nan, 3.0]})])
+    assert "".join(pieces) == 'one\n""\n3.0\n'
 
 
 def test_the_export_of_a_table_of_many_alternating_columns(train):

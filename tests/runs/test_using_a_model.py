@@ -91,6 +91,6 @@ def test_early_stopping_exports_the_best_model(train, options, target):
 
 def test_text_cannot_become_a_formula_and_negative_numbers_stay_numbers():
     frame = pd.DataFrame({"=a": ["=1+1", "@x", "-2", "-2+3", " +cmd", "a,b"], "n": [-1.5] * 6})
-    rows = list(csv.reader(io.StringIO(spreadsheet.as_csv(frame))))
+    rows = list(csv.reader(io.StringIO("".join(spreadsheet.csv_pieces([frame])))))
     assert [row[0] for row in rows] == ["'=a", "'=1+1", "'@x", "-2", "'-2+3", "' +cmd", "a,b"]
     assert rows[1][1] == "-1.5"

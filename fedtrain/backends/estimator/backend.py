@@ -12,7 +12,6 @@ from fedtrain.backends.cluster.supervisor import run_tasks
 from fedtrain.backends.estimator.model import ModelFn, ModelFnSettings, warm_start_columns
 from fedtrain.backends.estimator.serving import PredictionGraph
 from fedtrain.backends.estimator.training import Training
-from fedtrain.backends.estimator.variables import from_groups
 from fedtrain.bridge import tf
 from fedtrain.bridge.estimator import without_deprecation_warnings
 from fedtrain.data.loading import raw_inputs
@@ -21,6 +20,7 @@ from fedtrain.data.tables.encoding import raw_specs
 from fedtrain.errors import UserError, first_line
 from fedtrain.federation.base import Federation
 from fedtrain.federation.local_model import LocalModel
+from fedtrain.runs.archives import from_groups
 from fedtrain.runs.checkpoints import Checkpoint
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.recorder import Recorder
@@ -87,7 +87,7 @@ class EstimatorBackend(Backend):
     def train(
         self, run: RunDirectory, start: int, recorder: Recorder, signals: StopSignals
     ) -> None:
-        config, job = self.config, self._job(run, start)
+        job = self._job(run, start)
         if not self._in_process:
             return run_tasks(job, recorder, signals, evaluator=bool(len(self._data.validation)))
         shutil.rmtree(run.cluster, ignore_errors=True)

@@ -120,9 +120,8 @@ def make_columns(settings: ColumnSettings, schema: Schema) -> Columns:
             sparse += [_categorical(column)] * (settings.model == "wide_deep")
         else:
             dense.append(fc.indicator_column(_categorical(column)))
-    return Columns(
-        dense, sparse + [_crossed(cross, settings, schema) for cross in settings.crosses]
-    )
+    sparse += [_crossed(cross, settings, schema) for cross in settings.crosses]
+    return Columns(dense, sparse)
 
 
 def _check_size(settings: ColumnSettings, schema: Schema) -> None:

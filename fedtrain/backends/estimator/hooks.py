@@ -13,9 +13,10 @@ from fedtrain.backends.cluster.job import Job
 from fedtrain.backends.estimator.inputs import Inputs
 from fedtrain.backends.estimator.model import BATCH_NORMS, BATCH_SUMS
 from fedtrain.backends.estimator.serving import PredictionGraph
-from fedtrain.backends.estimator.variables import GraphVariables, Values, as_groups
+from fedtrain.backends.estimator.variables import GraphVariables, Values
 from fedtrain.bridge import tf
 from fedtrain.bridge.estimator import SaverHook
+from fedtrain.runs.archives import as_groups
 from fedtrain.runs.checkpoints import Snapshot
 from fedtrain.runs.monitor import Monitor
 from fedtrain.serving.batches import in_batches

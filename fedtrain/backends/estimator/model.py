@@ -12,7 +12,6 @@ import numpy as np
 
 from fedtrain.backends.central import OptimizerSettings, guarded, make_optimizer
 from fedtrain.backends.estimator.columns import ColumnSettings, features_of, make_columns
-from fedtrain.backends.estimator.variables import from_groups
 from fedtrain.bridge import keras_settings, layers, tf
 from fedtrain.bridge.graphs import ConcreteFunction, trace
 from fedtrain.bridge.installed import keras
@@ -22,6 +21,7 @@ from fedtrain.data.dataset import Dataset
 from fedtrain.data.schema import ARRAY_KEY, Schema
 from fedtrain.errors import UserError
 from fedtrain.models import ModelSettings, build_model, cause_of, checks
+from fedtrain.runs.archives import from_groups
 from fedtrain.serving import exported, warm_start
 from fedtrain.system import references
 from fedtrain.tasks.losses import Loss

@@ -7,11 +7,11 @@ import tempfile
 import numpy as np
 
 from fedtrain.backends.estimator.model import COLUMNS_SCOPE, KERAS_SCOPE, ModelFn
-from fedtrain.backends.estimator.variables import GraphVariables, Values, as_groups
+from fedtrain.backends.estimator.variables import GraphVariables, Values
 from fedtrain.bridge import tf
 from fedtrain.data.schema import Schema
 from fedtrain.data.tables.encoding import raw_specs
-from fedtrain.runs.archives import GivenGroups
+from fedtrain.runs.archives import GivenGroups, as_groups
 from fedtrain.serving.export import Servable
 
 v1 = tf.compat.v1

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Callable
 from pathlib import Path
-
-import numpy as np
 
 from fedtrain.backends import central
 from fedtrain.backends.cluster.job import Job
@@ -18,8 +15,8 @@ from fedtrain.backends.estimator import hooks
 from fedtrain.backends.estimator.inputs import Inputs
 from fedtrain.backends.estimator.model import ModelFn, ModelFnSettings, warm_start_columns
 from fedtrain.backends.estimator.serving import PredictionGraph
-from fedtrain.backends.estimator.variables import from_groups
 from fedtrain.bridge import tf
+from fedtrain.runs.archives import from_groups
 from fedtrain.runs.checkpoints import Checkpoints
 from fedtrain.runs.monitor import Intervals, Monitor
 from fedtrain.runs.recorder import Reporter
@@ -66,22 +63,20 @@ class Training:
         self._monitor = Monitor(job.config.select(Intervals), job.run, job.start, reporter)
         self._inputs = Inputs(job)
         stored = from_groups(Checkpoints(job.run.checkpoints).read(job.start).groups)
-        start, loss_scale = stored or self._first_values(), model_fn.loss.scale
+        start = stored or {
+            **model_fn.initial_weights,
+            **warm_start_columns(job.config.warm_start, job.schema),
+        }
         self.chief = hooks.ChiefHook(
-            job, self._monitor, str(scratch), start, loss_scale, should_stop
+            job, self._monitor, str(scratch), start, model_fn.loss.scale, should_stop
         )
-
-    def _first_values(self) -> dict[str, np.ndarray]:
-        columns = warm_start_columns(self._job.config.warm_start, self._job.schema)
-        return {**self._model_fn.initial_weights, **columns}
 
     def run(self, *extra_hooks: tf.estimator.SessionRunHook) -> None:
         job, run_config = self._job, self._run_config()
         strategy = run_config.train_distribute
         stream = run_config.global_id_in_cluster or 0
-        training = functools.partial(
-            self._inputs.training, stream, strategy.num_replicas_in_sync if strategy else 1
-        )
+        replicas = strategy.num_replicas_in_sync if strategy else 1
+        training = lambda: self._inputs.training(stream, replicas)  # noqa: E731
         validates = run_config.task_type == "evaluator" or not run_config.cluster_spec
         exporters = []
         if validates and len(job.arrays["validation"]):
@@ -91,7 +86,7 @@ class Training:
         try:
             tf.estimator.train_and_evaluate(
                 tf.estimator.Estimator(self._model_fn.spec, config=run_config),
-                tf.estimator.TrainSpec(lambda: training(), job.config.steps, train_hooks),
+                tf.estimator.TrainSpec(training, job.config.steps, train_hooks),
                 tf.estimator.EvalSpec(
                     lambda: self._inputs.validation(),
                     steps=None,  # The default would stop after 100 batches.

@@ -7,18 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedtrain.bridge import tf
-from fedtrain.runs.archives import GivenGroups, Groups
 
 v1 = tf.compat.v1
 Values = Mapping[str, np.ndarray]
-
-
-def as_groups(values: Values) -> GivenGroups:
-    return {"names": list(values), "values": list(values.values())}
-
-
-def from_groups(groups: Groups) -> dict[str, np.ndarray]:
-    return dict(zip(map(str, groups.get("names", ())), groups.get("values", ()), strict=True))
 
 
 class GraphVariables:
