@@ -10,15 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from fedtrain.algorithms.base import (
-    Algorithm,
-    Batch,
-    Client,
-    Nest,
-    Report,
-    ReportingClient,
-    Server,
-)
+from fedtrain.algorithms.base import Algorithm, Batch, Client, Nest, Report, ReportingClient, Server
 from fedtrain.bridge import Arrays, Weights, tf
 from fedtrain.errors import UserError
 from fedtrain.system import mistakes, syntax

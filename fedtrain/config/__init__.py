@@ -28,12 +28,7 @@ from fedtrain.config.federated import (
     PrivacySettings,
 )
 from fedtrain.config.options import Option, Scope
-from fedtrain.config.scopes import (
-    AGGREGATORS,
-    FEDERATED_BACKENDS,
-    MODELS,
-    SEQUENCE_MODELS,
-)
+from fedtrain.config.scopes import FEDERATED_BACKENDS, SEQUENCE_MODELS
 from fedtrain.errors import UserError, suggestion
 
 _Settings = typing.TypeVar("_Settings")

@@ -15,12 +15,7 @@ from fedtrain.config.options import (
     pairs,
     text_or_object,
 )
-from fedtrain.config.scopes import (
-    CENTRAL,
-    ESTIMATOR,
-    PARAMETER_SERVER,
-    unless,
-)
+from fedtrain.config.scopes import CENTRAL, ESTIMATOR, PARAMETER_SERVER, unless
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

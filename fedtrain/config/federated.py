@@ -22,15 +22,7 @@ from fedtrain.config.options import (
     text,
     text_or_object,
 )
-from fedtrain.config.scopes import (
-    AGGREGATORS,
-    FEDERATED,
-    FEDPROX,
-    SYNTHETIC,
-    given,
-    unless,
-    when,
-)
+from fedtrain.config.scopes import AGGREGATORS, FEDERATED, FEDPROX, SYNTHETIC, given, unless, when
 
 
 def baseline_names(value: object) -> tuple[str, ...]:

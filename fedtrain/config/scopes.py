@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from fedtrain.config.options import (
-    Scope,
-)
+from fedtrain.config.options import Scope
 
 FEDERATED_BACKENDS = ("fedavg", "fedprox")
 CENTRAL_BACKENDS = ("estimator", "parameter_server")

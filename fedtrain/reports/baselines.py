@@ -22,9 +22,8 @@ def summarised(findings: Findings) -> Metrics | None:
     ]
     if f"local_{metric}" not in clients:
         return {"clients": rows}
-    gains = (clients[metric] - clients[f"local_{metric}"]) * (
-        1 if findings.task.higher_is_better else -1
-    )
+    sign = 1 if findings.task.higher_is_better else -1
+    gains = sign * (clients[metric] - clients[f"local_{metric}"])
     counts = {"better": gains > 0, "same": gains == 0, "worse": gains < 0}
     return {"clients": rows, "than_alone": {name: int(c.sum()) for name, c in counts.items()}}
 
@@ -43,10 +42,8 @@ def verdict(summary: Metrics, most: int) -> str:
         sentences.append(f"These are the {most} with the most test examples; clients.csv has all.")
     if counts := found.get("than_alone"):
         sentences.append(
-            "Joining is better than training alone for {better} client(s), the same for {same}, "
-            "and "
-            "worse for {worse}. With few test examples, a difference may be chance.".format(
-                **counts
-            )
+            f"Joining is better than training alone for {counts['better']} client(s), the same for "
+            f"{counts['same']}, and worse for {counts['worse']}. With few test examples, a "
+            "difference may be chance."
         )
     return " ".join(sentences)

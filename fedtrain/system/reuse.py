@@ -31,10 +31,8 @@ def once(step: str, inputs: tuple[object, ...], compute: Callable[[], _Result]) 
 
     An input that cannot be hashed is the same only if it is the very same object.
     """
-    results, key = (
-        _kept.get({}).setdefault(step, {}),
-        tuple(map(_key, (*inputs, overrides.active()))),
-    )
+    results = _kept.get({}).setdefault(step, {})
+    key = tuple(map(_key, (*inputs, overrides.active())))
     if key not in results:
         if len(results) == _MOST_KEPT:
             del results[next(iter(results))]

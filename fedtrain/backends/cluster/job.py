@@ -82,10 +82,8 @@ class Job:
             else np.zeros(shape, dtype)  # An empty file cannot be mapped.
             for index, (name, (dtype, shape)) in enumerate(content["arrays"].items())
         }
-        config, schema = (
-            Config.from_applicable(**content["options"]),
-            Schema.from_dict(content["schema"]),
-        )
+        config = Config.from_applicable(**content["options"])
+        schema = Schema.from_dict(content["schema"])
         return cls(
             content["entry"], config, schema, run, content["start"], arrays, content["texts"]
         )

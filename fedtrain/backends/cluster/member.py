@@ -80,10 +80,9 @@ class MemberTrainer(Trainer):
                 raise RunError(self._child.exit_report())
 
     def _stop(self) -> None:
+        task = self._cluster.task
         if self._files and self._child:
             self._child.stop()
             with contextlib.suppress(OSError):
-                if not self._files.read_status(self._cluster.task, "dead"):
-                    self._files.write_status(
-                        self._cluster.task, "dead", f"{self._cluster.task} was stopped."
-                    )
+                if not self._files.read_status(task, "dead"):
+                    self._files.write_status(task, "dead", f"{task} was stopped.")

@@ -128,15 +128,14 @@ class _Supervisor:
             self._published = (repr(state), clock.now())
 
     def _take_events(self, task: Task) -> list[list]:
+        taken = self._taken.get(str(task), 0)
         try:
             with self._files.path(task, "events").open("rb") as file:
-                file.seek(self._taken.get(str(task), 0))
+                file.seek(taken)
                 lines = file.read().split(b"\n")[:-1]
         except FileNotFoundError:
             return []
-        self._taken[str(task)] = self._taken.get(str(task), 0) + sum(
-            len(line) + 1 for line in lines
-        )
+        self._taken[str(task)] = taken + sum(len(line) + 1 for line in lines)
         return [json.loads(line) for line in lines]
 
     def _apply(self, kind: str, arguments: list) -> None:
@@ -183,11 +182,8 @@ class _Supervisor:
             raise RunError(f"{silence}\n{_RESUME}")
         step = self._files.read_status(CHIEF, "training")
         lost = [str(task) for task in self._lost if task.type == "worker"]
-        if (
-            self._progress.seconds_unchanged((step, lost)) > self._timeout
-            and lost
-            and step.isdigit()
-        ):
+        has_stalled = self._progress.seconds_unchanged((step, lost)) > self._timeout
+        if has_stalled and lost and step.isdigit():
             raise RunError(
                 f"Training has stood still for {self._timeout:g} s (--cluster_timeout) since "
                 f"{', '.join(lost)} was lost.\n{_RESUME}"
@@ -196,11 +192,9 @@ class _Supervisor:
     def _check_others(self) -> None:
         """Training goes on without the evaluator, and without some workers once it is under way."""
         failures = {task: failure for task in self._others if (failure := self._failure_of(task))}
-        workers = [task for task in self._others if task.type == "worker"]
+        survivors = [t for t in self._others if t.type == "worker" and t not in failures]
         # Under Estimator the chief trains too, but a cluster of one is not what was asked for.
-        may_lose_workers = self._files.read_status(CHIEF, "training") and set(workers) - set(
-            failures
-        )
+        may_lose_workers = self._files.read_status(CHIEF, "training") and survivors
         for task, failure in failures.items():
             if task.type == "ps" or (task.type == "worker" and not may_lose_workers):
                 raise self._failure or RunError(f"{failure}\n{_RESUME}")

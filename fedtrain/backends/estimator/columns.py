@@ -140,10 +140,8 @@ def _categorical(column: Column) -> FeatureColumn:
 
 
 def _bucketized(column: Column, schema: Schema, buckets: int) -> FeatureColumn:
-    levels, quantiles = (
-        np.linspace(0, 1, len(column.quantiles)),
-        np.array(column.quantiles) - column.origin,
-    )
+    levels = np.linspace(0, 1, len(column.quantiles))
+    quantiles = np.array(column.quantiles) - column.origin
     cuts = np.interp(np.arange(1, buckets) / buckets, levels, quantiles).astype(np.float32)
     # A bucket holds its lower bound, so a cut at the minimum, as in a column of mostly zeros, would
     # part nothing.

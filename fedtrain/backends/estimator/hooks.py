@@ -64,13 +64,8 @@ class ChiefHook(SaverHook):
     def begin(self) -> None:
         super().begin()
         self._variables = GraphVariables()
-        self._fetches = tf.estimator.SessionRunArgs(
-            (
-                self.global_step,
-                tf.add_n(v1.get_collection(BATCH_SUMS)),
-                v1.get_collection(BATCH_NORMS),
-            )
-        )
+        sums, norms = tf.add_n(v1.get_collection(BATCH_SUMS)), v1.get_collection(BATCH_NORMS)
+        self._fetches = tf.estimator.SessionRunArgs((self.global_step, sums, norms))
 
     def after_create_session(
         self, session: tf.compat.v1.Session, coord: tf.train.Coordinator
@@ -119,13 +114,9 @@ class ChiefHook(SaverHook):
         if self._norms:
             train |= central.guard_record(self._job.config.select(Schedule), step, self._norms)
         is_validated = monitor.validation_is_due(step) and len(self._job.arrays["validation"])
-        monitor.record(
-            {"step": step, "seconds": seconds, "train": train},
-            Snapshot(as_groups(values)),
-            start_validation=(lambda: self.save_for_evaluator(session, step))
-            if is_validated
-            else None,
-        )
+        validate = (lambda: self.save_for_evaluator(session, step)) if is_validated else None
+        record = {"step": step, "seconds": seconds, "train": train}
+        monitor.record(record, Snapshot(as_groups(values)), start_validation=validate)
         self._pause = monitor.next_pause
         self._sums, self._norms, self._clock = np.zeros(2), [], time.perf_counter()
 

@@ -51,9 +51,8 @@ def warm_start_columns(run_dir: str | None, schema: Schema) -> dict[str, np.ndar
         return {}
     values = from_groups(exported.read_weights(run_dir))
     if warm_start.needs_new_head(run_dir, schema):
-        return {
-            n: v for n, v in values.items() if not n.startswith(f"{COLUMNS_SCOPE}/linear_model/")
-        }
+        linear = f"{COLUMNS_SCOPE}/linear_model/"
+        return {name: value for name, value in values.items() if not name.startswith(linear)}
     return values
 
 
@@ -191,11 +190,8 @@ class ModelFn:
             _note_batch(spec.loss, arguments["labels"])
         if spec.mode != Modes.PREDICT:
             return spec
-        logits = (
-            spec.predictions.get("logits")
-            if isinstance(spec.predictions, dict)
-            else spec.predictions
-        )
+        predictions = spec.predictions
+        logits = predictions.get("logits") if isinstance(predictions, dict) else predictions
         if logits is None or not logits.shape.is_compatible_with([None, *task.output_shape]):
             shape = ", ".join(map(str, task.output_shape))
             raise UserError(f'--model_fn must predict "logits" of shape (batch, {shape}).')

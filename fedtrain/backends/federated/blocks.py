@@ -94,10 +94,8 @@ class BlockTraining:
         return x, tf.gather(block.y, positions)
 
     def _assignment(self, broadcast: Broadcast, block: Block, index: tf.Tensor) -> Assignment:
-        kept, state_size = (
-            tuple(part[index] for part in block.kept),
-            len(self.setup.properties.state),
-        )
+        kept = tuple(part[index] for part in block.kept)
+        state_size = len(self.setup.properties.state)
         assignment = Assignment(
             broadcast,
             block.round,

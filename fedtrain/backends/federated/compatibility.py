@@ -83,37 +83,23 @@ def _updates(combination: Combination) -> int:
 
 def _past_the_noise(combination: Combination, setup: Setup) -> Iterator[tuple[str, str]]:
     """Each piece through which a client could affect the model without noise, with the reason."""
-    algorithm, properties = combination.choice.flag, setup.properties
-    local = bool(setup.variables.local)
-    statistics = any(layer.trainable for layer in layers.batch_norms(setup.network.model))
+    algorithm, properties, used = combination.choice.flag, setup.properties, setup.properties.used
+    local, by_size = bool(setup.variables.local), combination.weighting == "examples"
+    has_tff_aggregator = combination.tff_aggregator is not None
     candidates = [
         (combination.aggregator != "mean", "--aggregator", "the noise is sized for a sum"),
-        (
-            combination.tff_aggregator is not None,
-            "--tff_aggregator",
-            "the noise is for an exact sum",
-        ),
+        (has_tff_aggregator, "--tff_aggregator", "the noise is for an exact sum"),
         (combination.adaptive_mu, "--adaptive_mu", "the loss that steers it is not noised"),
-        (
-            combination.weighting == "examples",
-            "--weighting=examples",
-            "a client's size must not count",
-        ),
+        (by_size, "--weighting=examples", "a client's size must not count"),
         (local, "--local_layers", "the export would hold their mean, which is not noised"),
         (bool(properties.extra), algorithm, "the extra that its clients report is not noised"),
         (properties.reports_weight, algorithm, "a reported weight would lift the clipping bound"),
         ("sample" in properties.overridden, algorithm, "epsilon does not hold for its own sample"),
-        (
-            "server.share" in properties.used,
-            algorithm,
-            "it reads server.share, which is not noised",
-        ),
-        ("server.loss" in properties.used, algorithm, "it reads server.loss, which is not noised"),
+        ("server.share" in used, algorithm, "it reads server.share, which is not noised"),
+        ("server.loss" in used, algorithm, "it reads server.loss, which is not noised"),
     ]
-    yield from (
-        (name, f"{reason}. Remove one") for is_there, name, reason in candidates if is_there
-    )
-    if statistics:
+    yield from ((name, f"{reason}. Remove one") for applies, name, reason in candidates if applies)
+    if any(layer.trainable for layer in layers.batch_norms(setup.network.model)):
         yield "BatchNorm", "its statistics are not noised. Use Group- or LayerNormalization"
 
 

@@ -220,10 +220,8 @@ class Learner:
 
     @functools.cached_property
     def server(self) -> Server:
-        settings, total_weight = (
-            self._config.select(ServerSettings),
-            self.planner.weights.sum(dtype=float),
-        )
+        settings = self._config.select(ServerSettings)
+        total_weight = self.planner.weights.sum(dtype=float)
         return Server(settings, self.setup, self.blocks.totals_spec, total_weight, self.privacy)
 
     def client_states(

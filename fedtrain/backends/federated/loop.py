@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import logging
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Protocol
 
 from fedtrain.backends.federated import stored
@@ -74,16 +74,11 @@ class RoundLoop:
         if start:
             self._state = stored.restore(checkpoint, self._state, self._states, learner)
 
-    def run(
-        self,
-        uninterrupted: Callable[
-            [], contextlib.AbstractContextManager[None]
-        ] = contextlib.nullcontext,
-    ) -> None:
+    def run(self, uninterrupted: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
         """`uninterrupted` makes the context in which a round is written down."""
         monitor, has_local_layers = self._monitor, bool(self._learner.local_layers)
         privacy = self._learner.privacy
-        with contextlib.closing(self._states):
+        with closing(self._states):
             try:
                 while not monitor.is_finished and not (privacy and privacy.is_exhausted):
                     state, states, record = self._next_round(monitor.step + 1)

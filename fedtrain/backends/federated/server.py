@@ -99,9 +99,8 @@ class Server:
         }
         if self._privacy:  # An empty round applies its noise too: that it was empty is a secret.
             return self._advanced(state, totals), metrics
-        return tf.cond(
-            totals.weight > 0, lambda: self._advanced(state, totals), lambda: state
-        ), metrics
+        new_state = tf.cond(totals.weight > 0, lambda: self._advanced(state, totals), lambda: state)
+        return new_state, metrics
 
     def _advanced(self, state: ServerState, totals: Totals) -> ServerState:
         """FedAvg (McMahan et al., 2017) moves by the weighted mean of the clients' updates."""

@@ -58,9 +58,8 @@ class ParameterServerBackend(Backend):
             "validation_y": data.y[data.validation],
             "class_weights": data.class_weights,
         }
-        if (
-            data.schema.window
-        ):  # Windows overlap, so the tasks get the rows once, and their numbers.
+        # Windows overlap, so the tasks get the rows once, and their numbers.
+        if data.schema.window:
             arrays |= {"x": rows, "rows": data.x, "validation": data.validation}
         job = Job(f"{__package__}.coordinator:run_task", config, data.schema, run, start, arrays)
         run_tasks(job, recorder, signals)

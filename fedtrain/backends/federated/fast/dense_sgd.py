@@ -350,12 +350,8 @@ def _softmax_loss(
     data: Rows, rule: Rule, workspace: Workspace, batch: np.ndarray, count: int, flips: bool
 ) -> float:
     """Returns the batch's summed cross entropy, and puts its gradients in the last deltas."""
-    outputs, deltas, scores, loss = (
-        workspace.values[-1],
-        workspace.deltas[-1],
-        workspace.scores,
-        0.0,
-    )
+    outputs, deltas = workspace.values[-1], workspace.deltas[-1]
+    scores, loss = workspace.scores, 0.0
     for r in range(len(batch)):
         largest = outputs[r, 0]
         for j in range(count):

@@ -44,10 +44,8 @@ def agrees(make: type[ChunkSteps], setup: Setup, x: np.ndarray, y: np.ndarray) -
     except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
         return False  # XLA cannot compile one of the model's operations.
 
-    inputs, draws = (
-        expand(setup.schema, tf.constant(x[:size])),
-        KeyedDraws(setup.settings.seed, (0, 0, 0)),
-    )
+    inputs = expand(setup.schema, tf.constant(x[:size]))
+    draws = KeyedDraws(setup.settings.seed, (0, 0, 0))
     plain = agreement.plain_pass(network, weights, inputs, y[:size], setup.loss, draws)
     moved = tuple(tf.constant(w - _RATE * g) for w, g in zip(plain.weights, plain.gradients))
     expected = (*network.constrained(moved), *plain.weights[len(moved) :])
