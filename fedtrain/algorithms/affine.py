@@ -14,7 +14,7 @@ from fedtrain.bridge import Weights, tf
 
 
 class _Form(NamedTuple):
-    """What a tensor is, in terms of one weight and its gradient.
+    """Describes a tensor as a function of one weight and its gradient.
 
     Attributes:
       weight: the index of that weight, or None for a tensor that is the same in every step.

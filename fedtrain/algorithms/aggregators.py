@@ -20,12 +20,12 @@ class AggregatorSettings:
 
 
 def median(updates: np.ndarray, assumed_faulty: float) -> np.ndarray:
-    """Each coordinate's median (Yin et al., "Byzantine-Robust Distributed Learning", 2018)."""
+    """Returns each coordinate's median (Yin et al., "Byzantine-Robust Distributed Learning")."""
     return np.median(updates, axis=0)
 
 
 def trimmed_mean(updates: np.ndarray, assumed_faulty: float) -> np.ndarray:
-    """Each coordinate's mean without its f largest and f smallest values (Yin et al., 2018).
+    """Returns each coordinate's mean without its f largest and f smallest (Yin et al., 2018).
 
     f is at least 1 unless no client is assumed faulty, and always leaves a value.
     """
@@ -35,7 +35,7 @@ def trimmed_mean(updates: np.ndarray, assumed_faulty: float) -> np.ndarray:
 
 
 def krum(updates: np.ndarray, assumed_faulty: float) -> np.ndarray:
-    """The update with the least sum of squared distances to its n - f - 2 nearest others.
+    """Returns the update with the least sum of squared distances to its n - f - 2 nearest others.
 
     Blanchard et al., "Machine Learning with Adversaries", 2017. Its guarantee needs n > 2 f + 2.
     """
@@ -59,9 +59,7 @@ ROBUST: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
 
 
 def create(settings: AggregatorSettings) -> Aggregator | None:
-    """Returns the aggregator, or None for the weighted mean, which needs only the sum of the
-    updates.
-    """
+    """Returns the aggregator, or None for the weighted mean, which needs only the updates' sum."""
     name = settings.aggregator
     if name == "mean":
         return None
@@ -71,7 +69,7 @@ def create(settings: AggregatorSettings) -> Aggregator | None:
 
 
 def try_out(aggregator: Aggregator, count: int, size: int) -> None:
-    """Calls it on made-up updates, so that a mistake in it shows before any training."""
+    """Calls an aggregator on random updates, so that a mistake in it shows before any training."""
     updates = np.random.default_rng(0).standard_normal((count, size), np.float32)
     aggregator(updates, np.ones(count, np.float32))
 

@@ -99,7 +99,7 @@ class Server:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """What a client ends its round with. Whatever is left out stays as it was.
+    """What a client sends and keeps at the end of its round. A field left out stays as it was.
 
     Attributes:
       state: what stays with the client, in the structure that `init_client` gave.
@@ -124,17 +124,17 @@ class Algorithm:
     """
 
     def init_server(self, weights: Weights) -> Nest:
-        """The first `shared`, which goes to every client with the weights."""
+        """Returns the first `shared`, which goes to every client with the weights."""
         return ()
 
     def init_client(self, weights: Weights) -> Nest:
-        """Every client's first `state`, from the weights with which the run starts."""
+        """Returns every client's first `state`, from the weights with which the run starts."""
         return ()
 
     def sample(
         self, round: int, sizes: np.ndarray, count: int, rng: np.random.Generator
     ) -> Sequence[int] | np.ndarray:
-        """The numbers of the clients that take part in a round.
+        """Returns the numbers of the clients that take part in a round.
 
         Args:
           round: counted from 1.
@@ -145,27 +145,25 @@ class Algorithm:
         return rng.choice(len(sizes), count, replace=False)
 
     def penalty(self, batch: Batch, weights: Weights, client: Client) -> tf.Tensor | float:
-        """A scalar that is added to the batch's mean loss."""
+        """Returns a scalar that is added to the batch's mean loss."""
         return 0.0
 
     def gradients(
         self, gradients: Weights, weights: Weights, client: Client
     ) -> Sequence[tf.Tensor]:
-        """What the client's optimiser gets, after clipping, decay and FedProx's term."""
+        """Returns what the client's optimiser gets. Clipping, decay and FedProx come before it."""
         return gradients
 
     def report(self, update: Weights, client: ReportingClient) -> Report:
-        """Runs after the client's last step, on the update after --fault and --update_clip_norm."""
+        """Returns the client's report. `update` has been through --fault and --update_clip_norm."""
         return Report(update)
 
     def advance(self, update: Weights, server: Server) -> tuple[Sequence[tf.Tensor], Nest]:
-        """Takes the aggregated update. Returns what the server's optimiser gets, and the new
-        `shared`.
-        """
+        """Returns the update for the server's optimiser, and the new `shared`."""
         return update, server.shared
 
     def client_optimizers(self, proximal: bool) -> tuple[str, ...] | None:
-        """The choices of --optimizer for which the algorithm is defined, or None for all.
+        """Returns the choices of --optimizer for which the algorithm is defined, or None for all.
 
         `proximal` says whether the run has FedProx's term.
         """

@@ -78,7 +78,7 @@ def _constructed(kind: type[Algorithm], items: tuple[str, ...]) -> Algorithm:
 
 
 def _value(text: str) -> object:
-    """A Python literal, true or false, or else the text itself."""
+    """Parses a Python literal, true or false. Any other text is returned as it is."""
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):
@@ -86,7 +86,7 @@ def _value(text: str) -> object:
 
 
 def as_flags(instance: Algorithm) -> tuple[str, tuple[str, ...]] | None:
-    """The --algorithm and --algorithm_args that make an equal instance, if there are any."""
+    """Returns the --algorithm and --algorithm_args that make an equal instance, or None."""
     kind, attributes = type(instance), vars(instance)
     taken = [name for name in inspect.signature(kind).parameters if name in attributes]
     items = tuple(f"{name}:{attributes[name]!r}" for name in taken)

@@ -1,4 +1,4 @@
-"""An algorithm as the engines call it: on flat tuples, with every result checked."""
+"""Wraps an algorithm for the engines, which pass flat tuples, and checks each of its results."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _Client = TypeVar("_Client", bound=Client)
 
 
 class CheckedAlgorithm:
-    """A mistake in a method is a UserError that names the method and its line.
+    """Calls an algorithm, and turns a mistake in it into a UserError with the method and line.
 
     Here `shared`, `state` and `extra` are flat tuples. The algorithm sees them in its own
     structure.
@@ -62,7 +62,7 @@ class CheckedAlgorithm:
         return self._like("gradients", "gradients", result, self._weights)
 
     def report(self, update: Weights, client: ReportingClient) -> Report:
-        """The result has every field but `weight`, which is None unless one was reported."""
+        """Returns the report with every field filled in. Only `weight` may still be None."""
         result = self._call("report", update, self._nested(client))
         if not isinstance(result, Report):
             raise self._wrong("report", f"returned {_kind(result)}, not a fedtrain.Report")
@@ -94,12 +94,12 @@ class CheckedAlgorithm:
             result = function(*arguments)
         after = vars(self.algorithm)
         changed = {name for name in after if name not in before or after[name] is not before[name]}
-        if not method.startswith("init_") and (news := changed - self._changed_attributes):
-            self._changed_attributes |= news
+        if not method.startswith("init_") and (added := changed - self._changed_attributes):
+            self._changed_attributes |= added
             is_traced = method != "sample"
             fate = "happens only while it is traced" if is_traced else "no checkpoint holds"
             refuse_in_a_new_run(
-                f"{_FLAG}: {method} sets self.{min(news)}, which {fate}. Set constants in "
+                f"{_FLAG}: {method} sets self.{min(added)}, which {fate}. Set constants in "
                 "__init__, and keep what must last in `shared` or `state`."
             )
         return result
@@ -168,7 +168,7 @@ class CheckedAlgorithm:
         return mistakes.wrong_result(getattr(self.algorithm, method), _FLAG, problem)
 
     def _refuse_misspelt_methods(self) -> None:
-        """A method named `gradient` would never run, and the result would be FedAvg's."""
+        """Refuses a method such as `gradient`, which would never run and so leave plain FedAvg."""
         functions = dict(inspect.getmembers(type(self.algorithm), inspect.isfunction))
         called = {
             name

@@ -26,7 +26,7 @@ class FedNova(Algorithm):
 
 
 def effective_steps(client: Client) -> tf.Tensor:
-    """The sum of the coefficients with which a client's gradients enter its update."""
+    """Returns the sum of the coefficients with which a client's gradients enter its update."""
     # In single precision the differences below would lose most of their digits.
     steps, momentum, shrinkage = (
         tf.cast(value, tf.float64)

@@ -16,12 +16,12 @@ INITIAL_TREND = np.array([np.nan, 0], np.float32)
 def with_proximal_term(
     gradients: Weights, weights: Weights, global_weights: Weights, mu: tf.Tensor
 ) -> Weights:
-    """The gradient of F(w) + mu / 2 * |w - w_global|^2, given that of F."""
+    """Returns the gradient of F(w) + mu / 2 * |w - w_global|^2, given that of F."""
     return tuple(g + mu * (w - start) for g, w, start in zip(gradients, weights, global_weights))
 
 
 def adapted_mu(mu: tf.Tensor, trend: tf.Tensor, loss: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The next mu and trend, by section 5.3.2 of the paper, given the round's training loss.
+    """Returns the next mu and trend from the round's training loss (section 5.3.2 of the paper).
 
     mu rises by 0.1 whenever the loss rises, and falls by 0.1, down to 0, after five falls in a row.
     """

@@ -69,7 +69,9 @@ def _adam(w: tf.Tensor, g: tf.Tensor, slots: Slots, rate: tf.Tensor, step: tf.Te
 
 
 def _ftrl(w: tf.Tensor, g: tf.Tensor, slots: Slots, rate: tf.Tensor, step: tf.Tensor) -> Stepped:
-    """FTRL-Proximal (McMahan et al., 2013) without penalties, centred on its first weights.
+    """Takes a step of FTRL-Proximal (McMahan et al., 2013), centred on the first weights.
+
+    It has no penalties. With z centred on zero, as in Keras, the first step would erase the model.
 
     With z centred on zero, as in Keras, the first step would erase the global model.
     """
@@ -95,7 +97,7 @@ _SECOND_MOMENTS = {
 
 
 def adaptive(name: str, beta: float, tau: float) -> Optimizer:
-    """FedAdagrad, FedAdam and FedYogi: Algorithm 2 of Reddi et al. (2021).
+    """Returns FedAdagrad, FedAdam or FedYogi: Algorithm 2 of Reddi et al. (2021).
 
     m = beta m + (1 - beta) g;  v as in `_SECOND_MOMENTS`, from tau^2;
     w -= rate m / (sqrt(v) + tau).

@@ -36,6 +36,8 @@ class PrivacySettings:
 
 
 class Privacy:
+    """Sizes and draws a private run's noise, and accounts for its epsilon."""
+
     sample_is_secret = True  # Only then does sampling the clients make epsilon smaller.
 
     def __init__(self, settings: PrivacySettings, population: int, draws: SecretDraws) -> None:
@@ -93,7 +95,7 @@ class Privacy:
         return False
 
     def spend(self) -> None:
-        """Call this before a round's noise is drawn, if that round could be repeated with other."""
+        """Counts a round against the budget, where a repeated round would get other noise."""
 
     def record(self, rounds: int) -> dict[str, float | None]:
         return {
@@ -103,7 +105,7 @@ class Privacy:
         }
 
     def noise(self, like: Sequence[tf.TensorSpec], round_number: int) -> Arrays:
-        """The noise for the sum of a round's updates, which is added before the server's step."""
+        """Returns the noise that is added to the sum of a round's updates."""
         deviation = self.noise_multiplier * self._settings.update_clip_norm
         sizes = [spec.shape.num_elements() for spec in like]
         values = deviation * self._draws.normal("noise", round_number, sum(sizes))

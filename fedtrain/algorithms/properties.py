@@ -1,4 +1,4 @@
-"""What an algorithm sends, keeps and reads, found by tracing each of its methods once.
+"""Finds what an algorithm sends, keeps and reads, by tracing each of its methods once.
 
 These properties decide what it may be combined with, where it can run, and which fast paths apply.
 The tracing also brings a mistake in a method to light before any training.
@@ -63,7 +63,7 @@ def bytes_of(specs: Sequence[tf.TensorSpec | tf.Variable]) -> int:
 
 
 def find_properties(algorithm: CheckedAlgorithm, weights: Specs, batch: Specs) -> Properties:
-    """`batch` describes a batch's inputs, labels and outputs."""
+    """Traces an algorithm. `batch` has the specs of a batch's inputs, labels and outputs."""
     shared, state = specs_of(algorithm.initial_shared), specs_of(algorithm.initial_state)
     tracer, is_affine = _Tracer(algorithm), True
 

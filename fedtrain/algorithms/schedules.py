@@ -28,7 +28,7 @@ class Schedule:
     final_rate_share: float
 
     def rate(self, done: int | tf.Tensor, ops: types.ModuleType = np) -> float | tf.Tensor:
-        """The rate after `done` rounds or steps. Past the horizon it stays at its final value."""
+        """Returns the rate after `done` rounds or steps. Past the horizon it no longer changes."""
         if self.schedule == "constant":
             return self.learning_rate
         progress = ops.minimum(done / self.horizon, 1.0)

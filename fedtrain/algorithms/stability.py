@@ -38,7 +38,7 @@ def factor(mean_squared_norm: tf.Tensor, learning_rate: tf.Tensor | float) -> tf
 
 
 def record(mean_squared_norms: ArrayLike, rates: ArrayLike) -> dict[str, float]:
-    """Returns what a record says of some guarded steps: their mean factor and their mean rate.
+    """Returns the mean guard factor and the mean effective learning rate of some steps.
 
     Args:
       mean_squared_norms: m for each step's batch.

@@ -29,7 +29,7 @@ def load_backend(name: str) -> type[Backend]:
 
 
 def create_trainer(config: Config, callbacks: Sequence[Callback] = ()) -> Trainer:
-    """A Trainer for `config.backend`. Nothing is read or written before its `fit`."""
+    """Returns a Trainer for `config.backend`. Nothing is read or written before its `fit`."""
     load = functools.partial(load_backend, config.backend)
     role = spec.from_environment(config)
     if role and role.task != spec.CHIEF:

@@ -35,7 +35,7 @@ class _KerasSchedule(tf.keras.optimizers.schedules.LearningRateSchedule):
 
 
 def make_optimizer(settings: OptimizerSettings) -> keras.Optimizer:
-    """Clips and decays as a federated client does, after the replicas' gradients are summed."""
+    """Makes an optimiser that clips and decays the summed gradients as a federated client does."""
 
     def adjust(pairs: Pairs) -> Pairs:
         gradients, variables = zip(*pairs, strict=True)
@@ -54,7 +54,7 @@ def make_optimizer(settings: OptimizerSettings) -> keras.Optimizer:
 
 
 def guarded(optimizer: keras.Optimizer, squared_norms: tf.Tensor) -> keras.Optimizer:
-    """A copy that shares the variables, with the stability guard for a batch of such rows."""
+    """Returns a copy of the optimiser, on the same variables, that applies the stability guard."""
     replicas = tf.distribute.get_replica_context()
     mean_squared_norm = replicas.all_reduce("MEAN", tf.reduce_mean(squared_norms))
 
@@ -73,7 +73,7 @@ def guarded(optimizer: keras.Optimizer, squared_norms: tf.Tensor) -> keras.Optim
 def guard_record(
     schedule: Schedule, last_step: int, mean_squared_norms: ArrayLike
 ) -> dict[str, float]:
-    """What a record says of the guarded steps up to `last_step`, from their batches' norms."""
+    """Returns the stability guard's metrics for the steps up to `last_step`."""
     steps = np.arange(last_step - np.size(mean_squared_norms), last_step).clip(0)
     return stability.record(mean_squared_norms, schedule.rate(steps))
 

@@ -13,5 +13,5 @@ class WorkersOnlyStrategy(tf.distribute.ParameterServerStrategy):
 
 
 def iterator_spec(iterators: tf.distribute.coordinator.PerWorkerValues) -> tf.TypeSpec:
-    """The type under which a scheduled function receives its worker's iterator."""
+    """Returns the type under which a scheduled function receives its worker's iterator."""
     return iterators._values[0]._type_spec

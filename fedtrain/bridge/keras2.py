@@ -1,4 +1,4 @@
-"""What is particular to Keras 2. The docstrings here hold for `keras3` too."""
+"""The functions that differ between versions of Keras, for Keras 2. `keras3` has the same ones."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Layer: TypeAlias = tf.keras.layers.Layer
 
 
 def weights(layer: Layer) -> list[Weight]:
-    """All weights of a layer and of those within it, in the order in which they are stored."""
+    """Returns the weights of a layer and its sublayers, in the order in which they are stored."""
     return layer.weights
 
 
@@ -42,10 +42,9 @@ def repair(layers: Sequence[Layer]) -> None:
 
 @contextlib.contextmanager
 def holding(held: Sequence[Weight], values: Weights) -> Iterator[Callable[[], Weights]]:
-    """In this block the model computes with `values`.
+    """Makes the model compute with `values` in this block.
 
-    It yields a function that gives the weights as they are by then, in the form by which a tape can
-    differentiate.
+    Yields a function that returns the current weights, in a form that a GradientTape can watch.
     """
     for weight, value in zip(held, values, strict=True):
         weight.assign(value, read_value=False)
@@ -57,7 +56,7 @@ _converted = functools.cache(tf.autograph.to_graph)
 
 @contextlib.contextmanager
 def calling(layers: Sequence[Layer], draws: Draws) -> Iterator[None]:
-    """In this block the layers draw from `draws`, and are traced as Keras' own `fit` would."""
+    """Makes the layers draw from `draws` in this block, and be traced as in Keras' own `fit`."""
     with contextlib.ExitStack() as stack:
         # Keras 2 lets a layer's `call` branch on a tensor, but only where AutoGraph is on.
         stack.enter_context(ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
@@ -73,7 +72,7 @@ def calling(layers: Sequence[Layer], draws: Draws) -> Iterator[None]:
 
 @contextlib.contextmanager
 def within_loops() -> Iterator[None]:
-    """In this block a model may be traced into the body of nested loops."""
+    """Lets a model be traced into the body of nested loops in this block."""
     # LSTM and GRU wrap a pair of functions, of which Grappler picks one for the device. Inside
     # nested loops it then fails with "has inputs from different frames". So they get the plain one.
     lstm, gru = (inspect.getmodule(kind) for kind in (tf.keras.layers.LSTM, tf.keras.layers.GRU))
@@ -85,14 +84,14 @@ def within_loops() -> Iterator[None]:
 
 
 def without_cudnn(layers: Sequence[Layer]) -> contextlib.AbstractContextManager[None]:
-    """In this block recurrent layers are traced without the operations that need a GPU."""
+    """Has recurrent layers traced without GPU-only operations in this block."""
     return within_loops()
 
 
 def on_servers(
     build: Callable[[], tf.keras.Model], strategy: tf.distribute.Strategy
 ) -> tf.keras.Model:
-    """The model that `build` makes, with the strategy's shards as its `weights`."""
+    """Builds a model on the parameter servers. Its `weights` are the strategy's shards."""
     with strategy.scope():
         return build()
 

@@ -1,4 +1,4 @@
-"""What is particular to Keras 3. `keras2` has the same functions, with their descriptions."""
+"""The functions that differ between versions of Keras, for Keras 3. `keras2` documents them."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def weights(layer: Layer) -> list[Weight]:
 
 
 def _parts(layer: Layer) -> list[Layer | list[Layer]]:
-    """The layers within a layer. Those that one attribute holds together come as a list."""
+    """Returns a layer's sublayers. Those that one attribute holds together come as a list."""
     if isinstance(layer, tf.keras.Sequential | tf.keras.Function):
         return list(layer._layers)
     attributes = [

@@ -10,7 +10,7 @@ from fedtrain.bridge import tf
 
 @contextlib.contextmanager
 def standard() -> Iterator[None]:
-    """In this block Keras has its default settings. Models are built and called only within it."""
+    """Gives Keras its default settings in this block. Build and call models only within it."""
     backend, precision = tf.keras.backend, tf.keras.mixed_precision
     settings = [
         (backend.image_data_format, backend.set_image_data_format, "channels_last"),

@@ -1,4 +1,4 @@
-"""What can be found out about a Keras model's layers and weights, under either Keras."""
+"""Inspects and calls a Keras model's layers and weights, under either version of Keras."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _LIBRARIES = ("keras.", "tf_keras.", "tensorflow.")
 
 
 def all_layers(model: Layer) -> list[Layer]:
-    """The model and every layer within it, each before its own layers and in the model's order."""
+    """Returns the model and all its layers, each before its sublayers and in the model's order."""
     found = {id(model): model}
     # Keras 3's own walk lists the layers of a nested model backwards.
     for child in model._flatten_layers(include_self=False, recursive=False):
@@ -34,13 +34,13 @@ def all_layers(model: Layer) -> list[Layer]:
 
 
 def users_classes(model: tf.keras.Model) -> set[type]:
-    """The classes of a model's layers that are not Keras' own."""
+    """Returns the classes of a model's layers that are not Keras' own."""
     kinds = map(type, all_layers(model))
     return {kind for kind in kinds if not kind.__module__.startswith(_LIBRARIES)}
 
 
 def variables(layer: Layer) -> list[tf.Variable]:
-    """The TensorFlow variables of a layer or a model, in the order in which they are stored."""
+    """Returns the TensorFlow variables of a layer or model, in the order of a checkpoint."""
     return list(map(keras.variable_of, keras.weights(layer)))
 
 
@@ -89,12 +89,12 @@ def call_for_export(model: tf.keras.Model, x: tf.Tensor, draws: Draws) -> tf.Ten
 
 
 def penalties(model: tf.keras.Model) -> list[tf.Tensor]:
-    """What the regularisers and `add_loss` add to the loss of the model's last call."""
+    """Returns what the regularisers and `add_loss` add to the loss of the model's last call."""
     return [tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in model.losses]
 
 
 def changed_in_a_pass(model: tf.keras.Model, x: tf.Tensor) -> list[tf.Variable]:
-    """The variables whose values a training pass on `x` changes."""
+    """Returns the variables whose values a training pass on `x` changes."""
     before = get_weights(model)
     with keeping_weights(model):
         call(model, x, True, FixedDraws())
@@ -103,7 +103,7 @@ def changed_in_a_pass(model: tf.keras.Model, x: tf.Tensor) -> list[tf.Variable]:
 
 
 def owner(model: tf.keras.Model, variable: tf.Variable) -> Layer:
-    """The innermost layer that has a variable as a weight or an attribute, or else the model."""
+    """Returns the innermost layer with this variable as a weight or attribute, or the model."""
     found = [
         layer
         for layer in all_layers(model)
@@ -128,8 +128,8 @@ def with_lookup_tables(model: tf.keras.Model) -> list[Layer]:
     return [layer for layer in all_layers(model) if any(map(is_table, vars(layer).values()))]
 
 
-def seen_as_a_whole(model: tf.keras.Model) -> list[tf.Variable]:
-    """The variables that cannot be cut into shards.
+def unshardable_variables(model: tf.keras.Model) -> list[tf.Variable]:
+    """Returns the variables that cannot be cut into shards.
 
     They have a constraint, or a regulariser that is not a sum over the values, or belong to a layer
     whose inner functions fail on shards.
@@ -147,7 +147,7 @@ def seen_as_a_whole(model: tf.keras.Model) -> list[tf.Variable]:
 
 
 def tolerates_padding(model: tf.keras.Model) -> bool:
-    """Whether rows added to a batch, and masked in the loss, leave the gradient unchanged."""
+    """Returns whether padding rows, masked in the loss, leave the gradient unchanged."""
 
     def is_row_wise(layer: Layer) -> bool:
         activation = getattr(layer, "activation", tf.keras.activations.relu)

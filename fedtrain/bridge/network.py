@@ -41,7 +41,7 @@ class TrainingPass(NamedTuple):
 
 
 class Network:
-    """The model's floating-point weights are one tuple, the trainable ones first.
+    """Calls a Keras model on a tuple of its floating-point weights, the trainable ones first.
 
     The methods that take `weights` are to be traced within `pure`.
     """
@@ -77,9 +77,7 @@ class Network:
             yield current
 
     def outputs(self, weights: Weights, x: tf.Tensor) -> tf.Tensor:
-        """Calls the model as in prediction: without dropout, and with BatchNorm's moving
-        averages.
-        """
+        """Returns the outputs for prediction: no dropout, and BatchNorm's moving averages."""
         with self._holding(weights):
             return layers.call(self.model, x, False, FixedDraws())
 
@@ -91,15 +89,14 @@ class Network:
         loss: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]],
         penalty: Callable[[tf.Tensor, Weights], tf.Tensor] | None = None,
     ) -> TrainingPass:
-        """The gradient of the loss, of the model's regularisers and of `penalty`.
+        """Computes the gradient of the loss, of the model's regularisers and of `penalty`.
 
         Args:
-          weights: all of them.
-          x: a batch.
-          draws: supplies the random layers.
-          loss: from the outputs to each example's loss, and the objective's gradient by the
-            outputs.
-          penalty: from the outputs and the trainable weights to a scalar.
+          weights: all the model's weights.
+          x: a batch of inputs.
+          draws: the source of the random layers' numbers.
+          loss: maps the outputs to each example's loss, and the gradient with respect to them.
+          penalty: maps the outputs and the trainable weights to a scalar.
         """
         with self._holding(weights) as current, tf.GradientTape() as tape:
             tape.watch(current()[: self.num_trainable])
@@ -125,7 +122,7 @@ class Network:
             outputs = layers.call(self.model, x, True, draws)
         self.set_weights(before)
 
-        # No gradient flows through an assignment, so this leads it on to the given weights.
+        # No gradient flows through an assignment, so this routes it to the given weights.
         @tf.custom_gradient
         def of_weights(*_: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], Weights]]:
             return tf.stop_gradient(outputs), lambda upstream: dense_gradients(
@@ -135,7 +132,7 @@ class Network:
         return of_weights(*weights[: self.num_trainable])
 
     def changing_statistics(self, x: tf.Tensor) -> set[int]:
-        """The indices of the weights that a training pass on `x` assigns to, unlike frozen ones."""
+        """Returns the indices of the weights that a training pass on `x` itself changes."""
         if len(self.variables) == self.num_trainable:
             return set()
         changing = set(map(id, layers.changed_in_a_pass(self.model, x)))

@@ -10,7 +10,7 @@ from fedtrain.bridge import tf
 
 @contextlib.contextmanager
 def replacing(owner: object, name: str, value: object) -> Iterator[None]:
-    """Goes past `__setattr__`, through which Keras would track the value or refuse it."""
+    """Sets an attribute in this block. It bypasses `__setattr__`, where Keras would track it."""
     attributes = vars(owner)
     before = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value

@@ -28,7 +28,7 @@ class Draws(abc.ABC):
 
     @abc.abstractmethod
     def _key_and_counter(self) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
-        """Where Philox starts for the next draw, as one and two numbers of 64 bits."""
+        """Returns Philox's key and counter for the next draw, as one and two 64-bit numbers."""
 
     def _bits(self, shape: Shape) -> tf.Tensor:
         key, counter = self._key_and_counter()
@@ -103,7 +103,7 @@ class KeyedDraws(Draws):
         return key, [next(self._draws) * 2**40, client * 2**32 + step]
 
     def _iterations(self) -> list[tf.Tensor]:
-        """The counters of the model's own loops around this draw, such as one over time steps.
+        """Returns the counters of the model's own loops around this draw, such as one over time.
 
         The body of a loop is traced once, so without them each iteration would get the same
         numbers.

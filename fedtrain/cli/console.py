@@ -1,4 +1,4 @@
-"""Results on stdout, notices on stderr."""
+"""Prints results to stdout and log messages to stderr."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MOST_CLASSES_SHOWN, _MOST_ROWS_SHOWN = 12, 20
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:
-    """Aligned plain text, which reads the same in a terminal and a log."""
+    """Formats rows as aligned plain text, which reads the same in a terminal and a log."""
     cells = [[printable(figure(value)) for value in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     padded = (
@@ -30,7 +30,7 @@ def table(rows: Iterable[Sequence[object]]) -> str:
 
 
 def show(text: str, end: str = "\n") -> None:
-    """Writes to stdout. A result that cannot be written whole is a failure, not a short result."""
+    """Prints to stdout, and raises a RunError if the text cannot be written in full."""
     if sys.stdout is None:
         raise RunError("Cannot write the result: standard output is closed.")
     try:

@@ -1,4 +1,4 @@
-"""Parses a command line with absl, on flags of our own so that a host program's stay free."""
+"""Parses a command line with absl, without touching the global flags of a host program."""
 
 from __future__ import annotations
 

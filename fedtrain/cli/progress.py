@@ -1,4 +1,4 @@
-"""What a run shows on stderr: the data as understood, then a bar or, in a log, plain lines."""
+"""Shows a run on stderr: a description of the data, then a progress bar or plain log lines."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
 """The validated settings of one run.
 
-Each option is declared once, by topic, with its default and help text. A default of None is settled
-later, from the backend or the data, and the help text says how. Such an option's annotation is the
-type that it has once it is settled.
+Each option is declared once, by topic, with its default and help text. A default of None is
+resolved later, from the backend or the data, and the help text says how. Such an option's
+annotation is its type once it is resolved.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class Config(
 
     @classmethod
     def from_options(cls, **options: object) -> Config:
-        """Takes the flags' names, with Python values or the flags' text; None means unset.
+        """Makes a Config from options by name, as Python values or flag text. None means unset.
 
         Raises:
           UserError: an option is unknown, has a bad value or would be ignored.
@@ -65,7 +65,7 @@ class Config(
 
     @classmethod
     def from_applicable(cls, **options: object) -> Config:
-        """Like `from_options`, but leaves out the options that would be ignored."""
+        """Makes a Config as `from_options` does, but drops the options that would be ignored."""
         given = _with_default_split(_checked(options))
         return cls(**{name: value for name, value in given.items() if applies(name, given)})
 
@@ -109,15 +109,15 @@ class Config(
         return "round" if self.federated else "step"
 
     def applicable(self) -> dict[str, Any]:
-        """The options that have a value and an effect on this run."""
+        """Returns the options that have a value and an effect on this run."""
         values = {name: getattr(self, name) for name in OPTIONS if not _failed_scope(name, self)}
         return {name: value for name, value in values.items() if value is not None}
 
     def select(self, settings: type[_Settings]) -> _Settings:
-        """Fills a part's own dataclass with the options that its fields name.
+        """Fills a dataclass of settings with the options that its fields name.
 
-        That way a part receives the settings that it uses, and no others. A field may also be
-        another such dataclass. One that is no option keeps its default.
+        That way each part of the program receives only the settings that it uses. A field may also
+        be another such dataclass. A field that is not an option keeps its default.
         """
         values = {
             name: self.select(kind) if dataclasses.is_dataclass(kind) else getattr(self, name)
@@ -127,7 +127,7 @@ class Config(
         return settings(**values)
 
     def with_defaults(self, **defaults: object) -> Config:
-        """Fills those of `defaults` that are unset and have an effect."""
+        """Returns a copy with `defaults` for those options that are unset and have an effect."""
         unset = [name for name in defaults if getattr(self, name) is None]
         filled: dict[str, Any] = {
             name: defaults[name] for name in unset if not _failed_scope(name, self)
@@ -135,7 +135,7 @@ class Config(
         return dataclasses.replace(self, **filled)
 
     def resolved(self) -> Config:
-        """Settles the defaults that depend on other options but not on the data."""
+        """Resolves the defaults that depend on other options but not on the data."""
         optimizer = self.optimizer or ("sgd" if self.federated else "adagrad")
         interval = 10 if self.federated else 500
         config = self._with_sequence_defaults() if self.model in SEQUENCE_MODELS else self
@@ -155,7 +155,7 @@ class Config(
         )
 
     def _with_sequence_defaults(self) -> Config:
-        """Recurrent and attention layers hardly learn at the rates that suit a linear model."""
+        """Gives sequence models their own defaults: they hardly learn at a linear model's rates."""
         optimizer = self.optimizer or ("sgd" if self.federated else "adam")
         rates = {"sgd": 0.05 if self.window else 1.0, "momentum": 0.1, "adam": 0.003}
         recurrent = (256,) if self.continues_text else (64,)
@@ -180,7 +180,7 @@ DEFAULTS: dict[str, Any] = {field.name: field.default for field in _FIELDS}
 
 
 def applies(name: str, options: dict[str, Any]) -> bool:
-    """Whether an option has an effect on a run with these options, the rest at their defaults."""
+    """Returns whether an option has an effect on a run with these options and default others."""
     return not _failed_scope(name, types.SimpleNamespace(**{**DEFAULTS, **options}))
 
 

@@ -1,4 +1,4 @@
-"""The options about tasks and splits that contradict each other, whatever the data is."""
+"""Finds options that are invalid or contradict each other, whatever the data is."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def problems(config: Config) -> Iterator[str]:
-    """A message for each contradiction."""
+    """Yields an error message for each problem with the options."""
     model, aggregator = config.model, config.aggregator
     if not (callable(model) or model in MODELS or ":" in str(model)):
         yield (

@@ -243,8 +243,8 @@ class SequenceSettings:
 
     time_column: tuple[str, ...] = option(
         (), names,
-        "The column with each row's time, as a date or a number, or several that spell it, such as "
-        "year,month,day,hour.",
+        "The column with each row's time, as a date or a number, or several with its parts, "
+        "such as year,month,day,hour.",
         scopes=(Scope("runs with --window or --split=time",
                       lambda c: bool(c.window) or c.split == "time"),),
     )  # fmt: skip

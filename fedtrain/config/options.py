@@ -64,10 +64,10 @@ def number(value: Any) -> float:
 
 
 def boolean(value: object) -> bool:
-    spelling = str(value).lower()
-    if spelling not in ("true", "false", "1", "0"):
+    written = str(value).lower()
+    if written not in ("true", "false", "1", "0"):
         raise ValueError("true or false")
-    return spelling in ("true", "1")
+    return written in ("true", "1")
 
 
 def text(value: object) -> str:
@@ -75,20 +75,20 @@ def text(value: object) -> str:
 
 
 def separator(value: object) -> str:
-    spelling = text(value)
-    spelling = {"\t": "tab", "\\t": "tab", " ": "spaces", "space": "spaces"}.get(spelling, spelling)
-    if not re.fullmatch('tab|spaces|[^"\r\n\0\ud800-\udfff]', spelling):
+    written = text(value)
+    written = {"\t": "tab", "\\t": "tab", " ": "spaces", "space": "spaces"}.get(written, written)
+    if not re.fullmatch('tab|spaces|[^"\r\n\0\ud800-\udfff]', written):
         raise ValueError("one character, tab or spaces")
-    return spelling
+    return written
 
 
 def text_or_object(value: object) -> object:
-    """A name or path, or from Python the thing itself: a DataFrame, arrays, a function."""
+    """Converts a path to text, and passes on anything else, such as a DataFrame or a function."""
     return text(value) if isinstance(value, os.PathLike) else value
 
 
 def names(value: Any) -> tuple[str, ...]:
-    """A comma-separated list, in which an item that holds a comma stands in double quotes."""
+    """Parses a comma-separated list, in which an item that holds a comma is in double quotes."""
     if isinstance(value, Mapping):
         value = [f"{key}:{item}" for key, item in value.items()]
     elif isinstance(value, str):
@@ -101,20 +101,20 @@ def names(value: Any) -> tuple[str, ...]:
 
 
 def name_or_names(value: object) -> str:
-    """Text stays as it is, because only the data can tell whether its commas part several names."""
+    """Joins a list of names. Text is not split, as a comma may be part of a column's name."""
     return flag_text(value) if isinstance(value, tuple | list) else text(value)
 
 
 def threshold_rule(value: object) -> str:
-    spelling = text(value)
-    metric, _, level = spelling.rpartition(":")
+    written = text(value)
+    metric, _, level = written.rpartition(":")
     try:
         is_level = 0 < float(level) < 1 or (bool(metric) and float(level) == 1)
     except ValueError:
         is_level = False
-    if spelling != "f1" and not (is_level and metric in ("", "recall", "precision")):
+    if written != "f1" and not (is_level and metric in ("", "recall", "precision")):
         raise ValueError("a number between 0 and 1, f1, recall:LEVEL or precision:LEVEL")
-    return spelling
+    return written
 
 
 def integers(value: object) -> tuple[int, ...]:
@@ -125,7 +125,7 @@ def integers(value: object) -> tuple[int, ...]:
 
 
 def pairs(value: object) -> tuple[str, ...]:
-    """Items of the form KEY:VALUE, or from Python a mapping."""
+    """Parses items of the form KEY:VALUE, or a mapping."""
     items = names(value)
     if not all(":" in item for item in items):
         raise ValueError("KEY:VALUE pairs separated by commas")
@@ -139,7 +139,7 @@ def as_mapping(items: tuple[str, ...]) -> dict[str, str]:
 
 
 def flag_text(value: object) -> str:
-    """Spells a value so that its option reads it back."""
+    """Formats a value as the text that its option would parse."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, tuple | list):
@@ -150,27 +150,27 @@ def flag_text(value: object) -> str:
 
 
 def flagfile_line(name: str, value: object) -> str:
-    """absl cuts a flagfile into lines and strips them. A value that this would change is JSON."""
-    spelled = flag_text(value)
-    if spelled.isprintable() and spelled == spelled.strip():
-        return f"--{name}={spelled}"
-    return f"--{name}:json={json.dumps(spelled)}"
+    """Formats a flagfile's line. It uses JSON for a value that absl would split or strip."""
+    written = flag_text(value)
+    if written.isprintable() and written == written.strip():
+        return f"--{name}={written}"
+    return f"--{name}:json={json.dumps(written)}"
 
 
 def plain_argument(argument: str) -> str:
     """Turns the --NAME:json="VALUE" of `flagfile_line` back into --NAME=VALUE."""
-    flag, _, spelled = argument.partition("=")
+    flag, _, written = argument.partition("=")
     if not (flag.startswith("--") and flag.endswith(":json")):
         return argument
     try:
-        return f"{flag.removesuffix(':json')}=" + json.loads(spelled)
+        return f"{flag.removesuffix(':json')}=" + json.loads(written)
     except (ValueError, TypeError, RecursionError):
-        raise UserError(f"{flag} must be text in JSON's double quotes, not {spelled!r}.") from None
+        raise UserError(f"{flag} must be text in JSON's double quotes, not {written!r}.") from None
 
 
 @dataclasses.dataclass(frozen=True)
 class Option:
-    """All that is known of one option, for the flags, the help, validation and resuming.
+    """Describes one option, for the flags, the help, validation and resuming.
 
     Attributes:
       may_change: whether a resumed run may give another value.

@@ -22,7 +22,7 @@ def when(name: str, *values: str) -> Scope:
 
 
 def continues_text(config: object) -> bool:
-    """Whether --task makes each text its own label. The options are checked before tasks load."""
+    """Returns whether the task is next-token prediction, without having to import the tasks."""
     return getattr(config, "task") == "next_token"  # noqa: B009
 
 

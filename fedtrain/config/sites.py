@@ -1,4 +1,4 @@
-"""Options of `invite`, `serve` and `join`. They are no part of a run's Config."""
+"""Options of `invite`, `serve` and `join`. They are not part of a run's Config."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ JOIN_OPTIONS = (
 
 # These options of a run may name code. A site gives its own copy, and only digests travel.
 SITES_OWN_CODE = ("model", "algorithm", "loss", "metrics")
-# These options of a run are each site's own affair.
+# Each site sets these options of a run for itself.
 SITES_OWN_OPTIONS = (
     "data", "test_data", "validation_data", "ignore_columns", *READING_OPTIONS, *SITES_OWN_CODE,
     "text_encoder", "text_revision", "text_pooling", "subject_column",
@@ -49,7 +49,7 @@ class SiteSettings:
     min_sites: int | None = option(
         None, integer,
         "For serve and join, the fewest sites in a total. Only with fewer than all can a run start "
-        "or go on without a site, or sample them. Default: all.",
+        "or continue without a site, or sample them. Default: all.",
         within=POSITIVE,
     )  # fmt: skip
     round_timeout: float = option(

@@ -1,4 +1,4 @@
-"""What --baselines has found: whether joining was worth it for each client."""
+"""Summarises --baselines: whether each client does better federated than alone."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def summarised(findings: Findings) -> Metrics | None:
-    """The rows of clients.csv, and how many clients fare better or worse than alone."""
+    """Returns the rows of clients.csv, and how many clients fare better or worse than alone."""
     clients, metric = findings.clients.table, findings.task.headline
     if clients is None or not {f"local_{metric}", f"pooled_{metric}"} & set(clients):
         return None
@@ -29,7 +29,7 @@ def summarised(findings: Findings) -> Metrics | None:
 
 
 def table(summary: Metrics, most: int) -> list[list[object]]:
-    """A header, and a row for each of the `most` clients with the most test examples."""
+    """Returns a header, and a row for each of the `most` clients with the most test examples."""
     columns, rows = client_columns(summary), summary["baselines"]["clients"]
     rows = sorted(rows, key=lambda row: -row["test_examples"])[:most] if len(rows) > most else rows
     body = [[str(r["client"]), r["test_examples"], *(r[name] for name in columns)] for r in rows]

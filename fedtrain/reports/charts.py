@@ -1,4 +1,4 @@
-"""The pictures of a report: how training went, and how the clients differ."""
+"""Draws the charts of a report that show how training went and how the clients differ."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def of_run(summary: dict[str, Any], history: list[Record], findings: Findings) -
 
 
 def of_training(history: list[Record], data: Dataset, unit: str) -> list[Chart]:
-    """Those charts of `of_run` that need no test."""
+    """Returns those charts of `of_run` that need no test results."""
     canvas = Canvas()
     _curves(canvas, history, data.schema.task, unit)
     _label_mix(canvas, data)

@@ -1,4 +1,4 @@
-"""Finished runs side by side. Those that differ only in seed or fold make one row."""
+"""Compares finished runs in a table. Those that differ only in seed or fold make one row."""
 
 from __future__ import annotations
 
@@ -109,9 +109,11 @@ def compare(
     run_dirs: Iterable[str | os.PathLike[str]] | str | os.PathLike[str],
     select_by: str | None = None,
 ) -> Comparison:
-    """Takes run directories, or folders that hold them.
+    """Compares finished runs, and ranks them by their validation metrics.
 
-    They are ranked by the validation metric `select_by`, or else by the one that they all name.
+    Args:
+      run_dirs: run directories, or folders that hold them.
+      select_by: the metric to rank by. The default is the --select_by that all the runs share.
     """
     paths = [run_dirs] if isinstance(run_dirs, str | os.PathLike) else run_dirs
     runs = {run.path.resolve(): run for path in paths for run in _finished_runs(path)}
@@ -159,10 +161,9 @@ def _finished_runs(path: str | os.PathLike[str]) -> list[RunDirectory]:
 def _settings(
     run: RunDirectory, result: Result, objects: dict[tuple[str, str], str]
 ) -> dict[str, str]:
-    """The options in effect, as text.
+    """Returns a run's effective options as text.
 
-    A Python object is told from others by a digest of its content. `objects` has their names so
-    far.
+    Python objects are told apart by their digests. `objects` has the names given to them so far.
     """
     manifest = run.stored_identity()
     options = manifests.settings(result.summary["options"], manifest["format_version"])
@@ -214,7 +215,7 @@ def _flags(comparison: Comparison) -> pd.DataFrame:
 
 
 def labels(comparison: Comparison) -> list[str]:
-    """A name for each row."""
+    """Returns a label for each row, made of the flags that differ."""
     return [
         " ".join(f"{name}={value}" for name, value in row.items() if value) or "default"
         for _, row in _flags(comparison).iterrows()
@@ -222,7 +223,7 @@ def labels(comparison: Comparison) -> list[str]:
 
 
 def as_text(comparison: Comparison) -> list[list[str]]:
-    """The header and the rows, with the main figures as mean ± standard deviation."""
+    """Returns the header and the rows, with the main metrics as mean ± standard deviation."""
 
     def cell(row: dict[str, Any], name: str) -> str:
         value, spread = row[name], row.get(f"{name}_std")

@@ -93,7 +93,7 @@ def has_helper() -> bool:
 
 
 def begin(charts: Sequence[Chart]) -> None:
-    """Lets the helper start on charts that `as_pngs` is going to be asked for."""
+    """Lets the helper start drawing charts that will later be passed to `as_pngs`."""
     if process := _helper.get(None):
         with contextlib.suppress(OSError):
             _send(process, charts, is_last=False)
@@ -145,7 +145,7 @@ def serve(drawers: int) -> None:
     gc.freeze()
     forking = multiprocessing.get_context("fork")
     with concurrent.futures.ProcessPoolExecutor(drawers, forking) as pool:
-        # A chart that has been begun is known again by its bytes.
+        # A chart that was started earlier is recognised by its pickled bytes.
         started = functools.cache(lambda chart: pool.submit(_as_png, pickle.loads(chart)))
         is_last = False
         while not is_last:

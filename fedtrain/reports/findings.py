@@ -1,4 +1,4 @@
-"""What a finished run has found, as its summary and its report take it."""
+"""Holds the results of a finished run, from which its summary and report are made."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Findings:
 
 
 def describe(schema: Schema, study: Study) -> dict[str, object]:
-    """Returns what was understood of the data, as plain values."""
+    """Returns a description of the data's rows, columns, task and clients, as plain values."""
     task, sizes = schema.task, study.client_sizes
     return {
         "rows": dict(study.rows),

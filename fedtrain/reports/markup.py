@@ -1,4 +1,4 @@
-"""A table as LaTeX or Markdown, in which users' text stays text."""
+"""Formats a table as LaTeX or Markdown, and escapes the user's text in it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _IN_LATEX = {
 
 
 def as_latex(rows: Rows) -> str:
-    """A tabular that needs no package. The first row is the header."""
+    """Returns a tabular that needs no package. The first row is the header."""
 
     def line(row: list[str]) -> str:
         cells = ("".join(_IN_LATEX.get(c, c) for c in " ".join(cell.split())) for cell in row)

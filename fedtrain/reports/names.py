@@ -1,4 +1,4 @@
-"""How the parts of a summary are named for people."""
+"""Turns the keys of a summary into readable names."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ MODELS = {
 
 
 def in_words(key: str) -> str:
-    """A key of the summary as a heading: last_value_rmse becomes "last value RMSE"."""
+    """Returns a summary's key in words: last_value_rmse becomes "last value RMSE"."""
     for prefix in ("validation", "test", *MODELS):
         if key not in _WORDS and key.startswith(f"{prefix}_"):
             return f"{MODELS.get(prefix, prefix)} {in_words(key.removeprefix(f'{prefix}_'))}"
@@ -48,19 +48,19 @@ def heading(key: str) -> str:
 
 
 def by_model(per_client: Metrics) -> dict[str, Metrics]:
-    """A summary's spreads over the clients, by the model that they describe."""
+    """Returns the statistics of the clients' scores, by the model that they describe."""
     main = "personal" if "exported" in per_client else "global"
     spreads = {name: figures for name, figures in per_client.items() if name != "metric"}
     return {main if name == "global" else name: figures for name, figures in spreads.items()}
 
 
 def model_names(summary: Metrics) -> dict[str, str]:
-    """The words for each model of a run. Under a central backend, nothing is federated."""
+    """Returns the display name of each model. Under a central backend, none is "federated"."""
     return MODELS if summary["engine"] else MODELS | {"global": "model"}
 
 
 def client_columns(summary: Metrics) -> dict[str, str]:
-    """The heading of each column of clients.csv that holds a model's score."""
+    """Returns the heading of each column of clients.csv that holds a model's score."""
     metric, models = summary["per_client"]["metric"], by_model(summary["per_client"])
     return {
         metric if model in ("global", "personal") else f"{model}_{metric}": words

@@ -1,4 +1,4 @@
-"""What a user must know of a finished run beside its figures, for the terminal and the report."""
+"""Makes the warnings and hints about a finished run, for the terminal and the report."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def _of_the_loss_curve(
     losses = [figures.get(CUSTOM_LOSS, figures["loss"]) for figures in found]
     if summary["stopped_early"] or len(losses) < 2 or None in losses:
         return
-    # The losses scatter, so the last one is held against the best before the last third.
+    # The losses are noisy, so the last one is compared with the best before the last third.
     before, last, best = min(losses[: -max(1, len(losses) // 3)]), losses[-1], min(losses)
     if last < before - _FAST_FALL * abs(before):
         text = (

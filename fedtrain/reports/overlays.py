@@ -1,4 +1,4 @@
-"""The curves of several runs in one picture."""
+"""Draws the curves of several runs in one figure."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _LINE_STYLES = ("-", "--", ":", "-.")  # Each style is used with all ten colours
 
 
 def of_groups(names: list[str], groups: list[list[Result]]) -> Figure:
-    """A line per group, and a row of charts each for rounds and for steps."""
+    """Draws a line for each group of runs. Rounds and steps get separate rows of charts."""
     units = ["round" if runs[0].summary["engine"] else "step" for runs in groups]
     rows = list(dict.fromkeys(units))
     columns = [c for c in _CURVES if any(curve(runs[0].history, *c)[0] for runs in groups)]
@@ -48,7 +48,7 @@ def of_groups(names: list[str], groups: list[list[Result]]) -> Figure:
 
 
 def _draw(axes: Axes, runs: list[Result], group: str, name: str, **style: Any) -> None:
-    """The mean, in a band of one standard deviation that stays within what the runs gave."""
+    """Draws the mean, in a band of one standard deviation that is clipped to the runs' range."""
     points = (curve(run.history, group, name) for run in runs)
     values = pd.concat([pd.Series(y, x, float) for x, y in points], axis=1).sort_index()
     mean, spread = values.mean(axis=1), values.std(axis=1).fillna(0)

@@ -1,4 +1,4 @@
-"""The pictures of the test: its curves, residuals or forecasts, and the columns that matter."""
+"""Draws the charts of the test: curves, residuals or forecasts, and permutation importance."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def _thinned(levels: Levels) -> np.ndarray:
 
 
 def _calibration(canvas: Canvas, task: Task, bins: np.ndarray) -> None:
-    """The labels of a multi-label task share one curve. A dot's area is its bin's share of rows."""
+    """Draws one calibration curve for all labels. A dot's area is its bin's share of the rows."""
     rows, expected, hits = bins.sum(axis=0)[bins.sum(axis=0)[:, 0] > 0].T
     of = "" if task.decided_classes else " of the likeliest class"
     axes = canvas.new("Calibration", f"probability{of}", "share that came true")

@@ -1,4 +1,4 @@
-"""report.html: one page that needs no network and runs no script."""
+"""Writes report.html, a single page that needs no network and runs no script."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MOST_BASELINES = 100
 
 
 def begin_report(history: list[Record], data: Dataset, step_name: str) -> None:
-    """Call it as training ends, so that some charts are drawn during the export and the test."""
+    """Starts drawing the training charts, so that this overlaps with the export and the test."""
     if drawing.has_helper():
         drawing.begin(charts.of_training(history, data, step_name))
 
@@ -56,7 +56,7 @@ def write_report(
 
 
 def _worst_clients(findings: Findings, summary: dict[str, Any]) -> list[list[object]]:
-    """A header and up to ten rows, unless the table of the baselines shows every client."""
+    """Returns a header and the ten worst clients, unless the baselines' table shows them all."""
     task, clients = findings.task, findings.clients.table
     if clients is None or (summary["baselines"] and len(clients) <= _MOST_BASELINES):
         return []

@@ -1,4 +1,4 @@
-"""The content of summary.json."""
+"""Builds the content of summary.json."""
 
 from __future__ import annotations
 
@@ -75,6 +75,6 @@ def _of_sites(study: Study, findings: Findings, history: list[Record]) -> dict[s
 
 
 def _guarded_mean(history: list[Record], name: str) -> float | None:
-    """The mean of a training figure over the records of the steps that the guard watched."""
+    """Returns the mean of a training metric over the steps under the stability guard."""
     values = [record["train"][name] for record in history if "guard_factor" in record["train"]]
     return statistics.fmean(values) if values else None

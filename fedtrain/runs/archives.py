@@ -1,4 +1,4 @@
-"""Groups of arrays in an .npz file: plain data, each array with a checksum, that holds no code."""
+"""Reads and writes groups of arrays as .npz files, which have checksums and hold no code."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def write_arrays(
     version: int = storage.RESULT_FORMAT,
     streamed: Mapping[str, Callable[[IO[bytes]], None]] | None = None,
 ) -> None:
-    """`streamed` has, by name, functions that write an .npy file too large to hold in memory."""
+    """Writes an archive atomically. `streamed` has a writer for each array too large for memory."""
     arrays = {
         f"{name}/{index}": array
         for name, group in groups.items()
@@ -53,7 +53,7 @@ def write_arrays(
 
 
 def read_arrays(path: Path, newest: int = storage.RESULT_FORMAT) -> Groups:
-    """Checks the whole file, but leaves out what was streamed."""
+    """Verifies an archive's checksums, and returns all its arrays but the streamed ones."""
     groups: Groups = {}
     with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
         if archive.zip.testzip():  # NumPy stops at an array's end, where no checksum is compared.

@@ -17,7 +17,7 @@ class RunInfo:
     """A run that is about to train.
 
     Attributes:
-      config: the configuration, with every default settled.
+      config: the configuration, with every default resolved.
       step: the round or step that it resumes from; 0 for a new run.
       data: `data` in summary.json.
     """
@@ -29,7 +29,7 @@ class RunInfo:
 
 
 class Callback:
-    """Override what you need. Every method runs in the process that called `fit`."""
+    """Receives a run's events, in the process that called `fit`. Override what you need."""
 
     def on_start(self, run: RunInfo) -> None:
         """Called before the first round or step of each attempt."""

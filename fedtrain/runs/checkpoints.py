@@ -19,11 +19,11 @@ from fedtrain.runs.client_states import ClientStates
 log = logging.getLogger(__name__)
 
 KEPT = 3
-_PLACES = "state_files"  # This group has the list that `state_files.save` gives.
+_PLACES = "state_files"  # This group says for each client which file holds its state.
 
 
 class Snapshot(NamedTuple):
-    """What a checkpoint is written from."""
+    """The arrays and clients' states from which a checkpoint is written."""
 
     groups: GivenGroups
     client_states: ClientStates | None = None
@@ -56,7 +56,7 @@ class Checkpoint(NamedTuple):
 
 
 def read_or_set_aside(path: Path) -> Groups | None:
-    """A damaged file is renamed, with a warning. One that is only out of reach stays."""
+    """Reads a checkpoint, or renames a damaged one and returns None. An I/O error is raised."""
     try:
         return read_arrays(path, storage.TRAINING_FORMAT)
     except UserError:
@@ -87,7 +87,7 @@ def check_shapes(
 
 
 def numbered(folder: Path, stem: str) -> list[int]:
-    """The numbers of the files STEM-NUMBER.npz, in ascending order."""
+    """Returns the numbers of the files STEM-NUMBER.npz, in ascending order."""
     found = (re.fullmatch(rf"{stem}-(\d+)\.npz", path.name) for path in folder.iterdir())
     return sorted(int(match[1]) for match in found if match)
 
@@ -110,7 +110,7 @@ class Checkpoints:
         self._remove_unused_states()
 
     def latest(self) -> Checkpoint:
-        """The newest checkpoint that is whole, or else an empty one of step 0."""
+        """Returns the newest intact checkpoint, or else an empty one of step 0."""
         for partial in self.folder.glob(".*.partial"):
             partial.unlink()
         for step in reversed(self.steps()):
@@ -127,7 +127,7 @@ class Checkpoints:
         return numbered(self.folder, "step")
 
     def _has_states(self, step: int, groups: Groups) -> bool:
-        """A checkpoint that has lost a state file, and also its copy, is set aside."""
+        """Checks a checkpoint's state files, and sets it aside if one is lost with its copy."""
         for number in state_files.steps_in(groups[_PLACES][0]) if _PLACES in groups else ():
             path = state_files.path_of(self.folder, number)
             if path.exists() and read_or_set_aside(path) is not None:

@@ -1,4 +1,4 @@
-"""What the clients keep between their rounds: in memory while that is small, and then on disk."""
+"""Stores the clients' states between rounds: in memory while they are small, and then on disk."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class ClientStates:
     """
 
     def __init__(self, initial: Arrays, population: int, folder: Path | None = None) -> None:
-        """`initial` may be empty. A file in `folder`, which has no name, takes what spills."""
+        """Starts every client at `initial`. Large states spill to a nameless file in `folder`."""
         self._initial = initial
         parts = [(f"part_{i}", part.dtype, part.shape) for i, part in enumerate(initial)]
         self._dtype = np.dtype([("client", np.int32), *parts])
@@ -51,14 +51,14 @@ class ClientStates:
         return np.flatnonzero(self._records >= 0)
 
     def successor(self) -> ClientStates:
-        """The next version. From now on the version before this one must not be read."""
+        """Returns the next version. The version before this one must no longer be read."""
         successor = copy.copy(self)
         successor._records, successor.saved_in = self._records.copy(), self.saved_in.copy()
         successor._free, successor._replaced = self._free + self._replaced, []
         return successor
 
     def read(self, clients: Sequence[int] | np.ndarray) -> Arrays:
-        """Each part of the state, with the clients stacked on a first axis."""
+        """Returns each part of the state, with the clients stacked on a first axis."""
         return self._parts(self._read_records(clients)) if self._initial else ()
 
     def write(self, clients: Sequence[int] | np.ndarray, parts: Arrays) -> None:
@@ -83,7 +83,7 @@ class ClientStates:
             stream.write(self._read_records(piece).view(np.uint8).data)
 
     def load(self, stream: IO[bytes], is_wanted: np.ndarray | None = None) -> None:
-        """Reads what `save` wrote, or of that the clients that `is_wanted` marks."""
+        """Reads what `save` wrote. With `is_wanted`, it reads only the clients marked there."""
         np.lib.format.read_magic(stream)
         (count,), _, dtype = np.lib.format.read_array_header_2_0(stream, 2**24)  # type: ignore[call-arg]
         if dtype != self._dtype:

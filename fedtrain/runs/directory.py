@@ -1,4 +1,4 @@
-"""One run's folder: who may write to it, and whether a command may resume it."""
+"""Names the files of a run directory, locks it, and checks that a command may resume it."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class RunDirectory:
         return cls(path)
 
     def check_same_run(self, current: dict[str, Any]) -> None:
-        """Passes for a new or empty folder, and for one that the same settings and data made."""
+        """Refuses a folder unless it is new, empty, or made by the same settings and data."""
         if self.manifest.exists():
             if changes := identity.differences(self.stored_identity(), current):
                 raise UserError(
@@ -86,7 +86,7 @@ class RunDirectory:
         return storage.read_json(self.summary, remedy=storage.WRITE_AGAIN)
 
     def finished_summary(self, step: int) -> dict[str, Any] | None:
-        """The summary, if the run has reached `step` or stopped early."""
+        """Returns the summary, if the run has reached `step` or stopped early."""
         if not self.summary.exists():
             return None
         summary = self.read_summary()
@@ -94,7 +94,7 @@ class RunDirectory:
 
     @contextlib.contextmanager
     def claimed(self, current: dict[str, Any]) -> Iterator[None]:
-        """Holds the folder's lock, which the system releases however the process ends."""
+        """Locks the folder and writes run.json. The system frees the lock if the process dies."""
         lock = filelock.FileLock(self.path / _LOCK, blocking=False)
         with _writing_to(self.path):
             self.path.mkdir(parents=True, exist_ok=True)

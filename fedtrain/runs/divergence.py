@@ -1,4 +1,4 @@
-"""Names a learning rate that would not diverge, for a run whose own did."""
+"""Advises a stable learning rate for a run that has diverged."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _BLOWN_UP = 1000  # A training loss that has grown by this factor has diverged, 
 
 
 def advice(config: Config, squared_norm: float) -> str:
-    """Says what to change. `squared_norm` bounds the weighted mean squared norm of a batch."""
+    """Returns what to change. `squared_norm` bounds the weighted mean squared norm of a batch."""
     if config.faulty_clients:
         return "--faulty_clients can do that at any learning rate; use a robust --aggregator."
     if (config.server_learning_rate or 0) > 1:
@@ -38,7 +38,7 @@ def advice(config: Config, squared_norm: float) -> str:
 
 
 def advice_for_rows(config: Config, data: Dataset) -> str:
-    """The advice for the worst batch, which is the one with the largest training rows."""
+    """Returns the advice for the worst batch, which is the one with the largest training rows."""
     rows = data.train
     norms = stability.squared_norms_of_rows(data.schema, data.x, rows).astype(float)
     if data.schema.mean_weight:
@@ -48,7 +48,7 @@ def advice_for_rows(config: Config, data: Dataset) -> str:
 
 
 def warn_if_any_diverged(history: list[Record], get_advice: Advice) -> None:
-    """A run may end with finite weights although clients were left out, or its loss blew up."""
+    """Warns if clients diverged or the loss blew up, although the weights stayed finite."""
     left_out = sum(record["train"].get("diverged", 0) for record in history)
     losses = [record["train"]["loss"] for record in history if record["train"]["loss"]]
     if left_out:

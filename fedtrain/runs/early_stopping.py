@@ -1,4 +1,4 @@
-"""When to stop, and the best weights so far. Both go by --select_by, or the validation loss."""
+"""Decides when to stop early, and keeps the best model, by --select_by or the validation loss."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ from fedtrain.tasks.metrics import Metrics
 
 @dataclasses.dataclass(frozen=True)
 class Stopping:
-    """`early_stopping` is the patience, or 0 for none."""
+    """The rule for early stopping. `early_stopping` is the patience, or 0 to never stop."""
 
     early_stopping: int
     select_by: str | None
 
     def badness(self, validation: Metrics) -> float:
+        """Returns the selected metric, with its sign chosen so that lower is better."""
         return metrics.badness(validation, self.select_by)
 
     def patience_ran_out(self, history: list[Record]) -> bool:
@@ -31,7 +32,7 @@ class Stopping:
         return bool(found) and len(found) - 1 - found.index(min(found)) >= self.early_stopping
 
     def best_validation(self, history: list[Record]) -> tuple[float, int]:
-        """The least badness and its step. The first is infinite if there is no validation."""
+        """Returns the lowest badness and its step, or infinity and 0 without a validation."""
         validated = (record for record in history if "validation" in record)
         found = [(self.badness(record["validation"]), record["step"]) for record in validated]
         return min(found, default=(math.inf, 0))

@@ -1,4 +1,4 @@
-"""What makes two commands the same run, and the flagfile that repeats one."""
+"""Decides whether two commands are the same run, and writes the flagfile that repeats one."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def is_code(name: str, value: object) -> bool:
 
 
 def identity(config: Config, data_fingerprint: str) -> dict[str, Any]:
-    """Data and code count by their content, so they may move."""
+    """Returns what a resumed run must share. Data and code count by content, so they may move."""
     fixed: dict[str, Any] = {}
     for name, value in config.applicable().items():
         if is_code(name, value):
@@ -36,10 +36,10 @@ def identity(config: Config, data_fingerprint: str) -> dict[str, Any]:
 
 
 def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
-    """Names each change.
+    """Describes each difference between two identities.
 
     A change may also bring other options into effect, or out of it. Where those have their defaults
-    they are named only if nothing else is.
+    they are listed only if nothing else is.
     """
     changes: list[str] = []
     consequences: list[str] = []
@@ -64,7 +64,7 @@ def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
 
 
 def portable_options(config: Config) -> dict[str, Any]:
-    """The options as plain values that work from any folder; None for an object in memory."""
+    """Returns the options as plain values that work from any folder. An object becomes None."""
     options = {}
     for name, value in config.applicable().items():
         if is_code(name, value):

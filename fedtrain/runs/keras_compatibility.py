@@ -1,4 +1,4 @@
-"""Whether stored weights mean the same to a user's model on the other stack.
+"""Checks that a user's model computes the same from stored weights under Keras 2 and Keras 3.
 
 Weights are stored by position. Keras 2 and Keras 3 may give one function's model other weights, or
 another order of them, or may compute a layer in another way. So a run records what its model gives
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class ReferenceOutputs(TypedDict):
-    """What is recorded of a model.
+    """A record of a model's behaviour, against which the other Keras is checked.
 
     Attributes:
       keras: the Keras that built it.
@@ -30,12 +30,12 @@ class ReferenceOutputs(TypedDict):
 
 
 def agree(first: list[float], second: list[float]) -> bool:
-    """Whether the outputs of two probes differ by no more than rounding."""
+    """Returns whether two lists of reference outputs differ by no more than rounding."""
     return len(first) == len(second) and np.allclose(second, first, 0, 1e-3 * np.abs(first).max())
 
 
 def check(stored: ReferenceOutputs, current: ReferenceOutputs, source: object) -> None:
-    """Refuses a model that is another on this stack."""
+    """Refuses a model whose outputs under this Keras differ from the stored ones."""
     was, now = stored["outputs"], current["outputs"]
     if stored["keras"] == current["keras"] or now is None:
         return

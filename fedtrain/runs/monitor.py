@@ -22,9 +22,10 @@ class Intervals:
 
 
 class Monitor:
-    """A loop trains up to a pause, calls `record`, and goes on until it `is_finished`.
+    """Tells a training loop when to pause and to stop, and records and saves its progress.
 
-    It ends with `save`, so that the last step that was recorded has a checkpoint.
+    A loop trains up to `next_pause`, calls `record`, and repeats until `is_finished`. It ends with
+    `save`, so that the last recorded step has a checkpoint.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class Monitor:
         )
 
     def validation_is_due(self, step: int) -> bool:
-        """Whether the step that is about to be recorded needs a validation."""
+        """Returns whether the step that is about to be recorded needs a validation."""
         return step == self._intervals.target_step or self._passes(self._intervals.eval_every, step)
 
     def record(
@@ -61,7 +62,7 @@ class Monitor:
         model: Snapshot | None = None,
         start_validation: Callable[[], None] | None = None,
     ) -> None:
-        """Writes a record down, and saves if that is due.
+        """Writes a record, and saves a checkpoint if one is due.
 
         Args:
           record: `step`, `seconds`, `train`, and `validation` if the loop has done that itself.
@@ -93,5 +94,5 @@ class Monitor:
             self._unsaved = None
 
     def _passes(self, every: int, step: int) -> bool:
-        """Whether a multiple of `every` lies after the last record, up to `step`."""
+        """Returns whether a multiple of `every` lies after the last record, up to `step`."""
         return bool(every) and step // every > self.step // every

@@ -12,7 +12,7 @@ from fedtrain.system.secret_draws import KEY_BYTES, SecretDraws
 
 
 def load_or_store(run: RunDirectory, draws: SecretDraws) -> None:
-    """Gives `draws` the key of an unfinished run, or else stores the key that it has."""
+    """Loads an unfinished run's key into `draws`, or else stores the key that `draws` has."""
     if not draws.is_secret:
         return
     if not run.noise_key.exists():
@@ -24,6 +24,6 @@ def load_or_store(run: RunDirectory, draws: SecretDraws) -> None:
 
 
 def delete(run: RunDirectory) -> None:
-    """Call this when training has ended. A run that is continued then draws a new key."""
+    """Deletes the key once training has ended. A run that is extended then draws a new one."""
     for path in (run.noise_key, storage.partial_name(run.noise_key)):
         path.unlink(missing_ok=True)

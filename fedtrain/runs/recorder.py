@@ -1,4 +1,4 @@
-"""Takes every backend's records to metrics.jsonl, TensorBoard and the callbacks."""
+"""Sends every backend's records to metrics.jsonl, TensorBoard and the callbacks."""
 
 from __future__ import annotations
 
@@ -42,13 +42,13 @@ def _line(record: Record) -> str:
 
 
 class Reporter(Protocol):
-    """What a training loop talks to: the Recorder, or in a cluster's task a line to it."""
+    """Receives a loop's records. It is the Recorder, or a cluster task's connection to that."""
 
     @property
     def stop_requested(self) -> bool: ...
 
     def record(self, record: Record, validation_follows: bool = False) -> None:
-        """Takes `step`, `seconds`, `train` and optionally `validation`."""
+        """Adds a record with `step`, `seconds`, `train` and optionally `validation`."""
 
     def add_validation(self, step: int, metrics: Metrics) -> None:
         """Completes a record, for a backend that validates after it has saved."""
@@ -68,8 +68,8 @@ class Recorder:
         stopping: Stopping,
         keeps_matrix: bool = True,
     ) -> None:
-        """`keeps_matrix` is --record_confusion_matrix."""
-        self._keeps_matrix, self._has_told_of_matrix = keeps_matrix, False
+        """Opens the records. `keeps_matrix` is --record_confusion_matrix."""
+        self._keeps_matrix, self._warned_of_matrix = keeps_matrix, False
         self.history = [record for record in read_history(run.metrics) if record["step"] <= step]
         self.stop_requested = stopping.patience_ran_out(self.history)
         self._path = run.metrics
@@ -121,8 +121,8 @@ class Recorder:
         if not self._keeps_matrix:
             return {name: v for name, v in validation.items() if name != "confusion_matrix"}
         cells = len(validation.get("confusion_matrix", ())) ** 2
-        if cells > _MOST_QUIET_CELLS and not self._has_told_of_matrix:
-            self._has_told_of_matrix = True
+        if cells > _MOST_QUIET_CELLS and not self._warned_of_matrix:
+            self._warned_of_matrix = True
             log.warning(
                 "Each validation record holds a confusion matrix of %.1f MB; "
                 "--record_confusion_matrix=false keeps it in the summary alone.",

@@ -33,7 +33,7 @@ class Result:
         return step_outputs.read(self.run_dir)
 
     def to_dict(self) -> dict[str, Any]:
-        """The summary with `run_dir` and `history`, as plain values that json.dumps takes."""
+        """Returns the summary with `run_dir` and `history`, as values that json.dumps takes."""
         return copy.deepcopy(
             {**self.summary, "run_dir": str(self.run_dir), "history": self.history}
         )

@@ -1,4 +1,4 @@
-"""Finds the step from which a run goes on, and says what its folder has lost."""
+"""Rolls a run directory back to a checkpoint, and warns of files that it has lost."""
 
 from __future__ import annotations
 
@@ -18,9 +18,12 @@ log = logging.getLogger(__name__)
 def roll_back(
     run: RunDirectory, start: int, step_name: str, stopping: Stopping, may_repeat: bool
 ) -> None:
-    """Prepares to go on from the checkpoint of step `start`, or from nothing if that is 0.
+    """Prepares a run directory to resume from a checkpoint.
 
-    `may_repeat` is false where steps that are trained again would spend privacy uncounted.
+    Args:
+      start: the checkpoint's step, or 0 to start afresh.
+      step_name: "round" or "step", for the messages.
+      may_repeat: false if training a round again would spend privacy that epsilon does not count.
     """
     history = read_history(run.metrics)
     reached = max((record["step"] for record in history), default=0)
@@ -51,7 +54,7 @@ def roll_back(
 
 
 def history_of_finished(run: RunDirectory, step: int, step_name: str) -> list[Record]:
-    """The records of a run that has finished at `step`."""
+    """Returns the records of a run that has finished at `step`."""
     history = read_history(run.metrics)
     _warn_of_lost_records(run, history, step, step_name)
     return history
@@ -60,7 +63,7 @@ def history_of_finished(run: RunDirectory, step: int, step_name: str) -> list[Re
 def _warn_of_lost_records(
     run: RunDirectory, history: list[Record], step: int, step_name: str
 ) -> None:
-    """A checkpoint is written after its record, so the records must reach `step`."""
+    """Warns if the records do not reach `step`. They are written before its checkpoint."""
     last = history[-1]["step"] if history else 0
     if last < step:
         lost = f"after {step_name} {last}, up to {step}"

@@ -1,4 +1,4 @@
-"""CSV output in which users' text cannot become a spreadsheet formula."""
+"""Writes CSV files in which a user's text cannot become a spreadsheet formula."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _escaped(cell: object) -> object:
 
 
 def csv_pieces(parts: Iterable[pd.DataFrame]) -> Iterator[str]:
-    """The text of a table that comes some rows at a time."""
+    """Yields the CSV text of a table that arrives in parts."""
     for number, frame in enumerate(parts):
         if not number:
             yield frame[:0].rename(columns=_escaped).to_csv(index=False, lineterminator="\n")
@@ -37,7 +37,7 @@ def csv_pieces(parts: Iterable[pd.DataFrame]) -> Iterator[str]:
 
 
 def _cells(column: pd.Series) -> pa.Array:
-    """Arrow spells numbers ten times as fast as pandas. A text is spelt once, and then repeated."""
+    """Formats a column. Arrow is ten times as fast as pandas, and each text is formatted once."""
     if isinstance(column.dtype, np.dtype) and column.dtype.kind == "f":
         values = column.to_numpy()
         texts = pc.cast(pa.array(values, from_pandas=True), pa.string())

@@ -1,4 +1,4 @@
-"""Large states of clients, in files beside the checkpoints, so that each saves only what changed.
+"""Saves large client states beside the checkpoints, so that each saves only what has changed.
 
 states-STEP.npz has the states that changed up to that step. A checkpoint lists, for each client,
 the step of the file that holds its state. A file that a later checkpoint comes to need as well gets
@@ -37,7 +37,7 @@ def copy_of(path: Path) -> Path:
 
 
 def duplicate(source: Path, target: Path) -> bool:
-    """Copies a file of states if it is whole, and returns whether it was."""
+    """Copies a file of states if it is intact, and returns whether it was."""
     try:
         read_arrays(source, storage.TRAINING_FORMAT)
     except DAMAGE:
@@ -52,7 +52,7 @@ def steps_in(places: np.ndarray) -> list[int]:
 
 
 def save(folder: Path, step: int, states: ClientStates) -> np.ndarray:
-    """Writes the file of `step`, and returns the list that its checkpoint needs."""
+    """Writes the changed states. Returns for each client the step of the file with its state."""
     places = states.saved_in.copy()
     for earlier in steps_in(places):
         path, is_there = path_of(folder, earlier), places == earlier

@@ -1,4 +1,4 @@
-"""What a user's step function returned: step_outputs/step-N.npz holds the steps up to N."""
+"""Stores what a user's step function returns. step_outputs/step-N.npz has the steps up to N."""
 
 from __future__ import annotations
 

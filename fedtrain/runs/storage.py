@@ -1,4 +1,4 @@
-"""Writes that are complete or absent, and the version of what is stored."""
+"""Writes files atomically, and checks the format versions of stored files."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ WRITE_AGAIN = "repeat the training command, which writes it again from the check
 
 
 class Damaged(UserError):
-    """A stored file is there, but cannot be what was written.
+    """A stored file exists, but its content is corrupt.
 
     Attributes:
       finding: the message without its remedy.
@@ -48,7 +48,7 @@ def partial_name(path: Path) -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = True, secret: bool = False) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only if the block ends well.
+    """Yields a file that replaces `path` only if the block succeeds.
 
     Only its owner can read a `secret` one, from the moment that it exists.
     """
@@ -69,7 +69,7 @@ def replacing(path: Path, durable: bool = True, secret: bool = False) -> Iterato
 
 @contextlib.contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """A folder that takes the place of `path` only if the block ends well.
+    """Yields a folder that replaces `path` only if the block succeeds.
 
     In between, `path` is briefly absent, but it is never half there.
     """

@@ -1,4 +1,4 @@
-"""The runs of a sweep's grid, and the names of their folders."""
+"""Expands a sweep's grid into runs, and names their folders."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from fedtrain.errors import UserError
 def configs_by_folder(
     grid: Mapping[str, Iterable[object]], options: dict[str, Any]
 ) -> dict[str, Config]:
-    """Points that differ only in options that do not apply to them are one run."""
+    """Returns each run's Config by its folder. Points that differ in no effective option merge."""
     axes = {}
     if options.get("folds") is not None and "fold" not in {*options, *grid}:
         folds = typing.cast(int, OPTIONS["folds"].checked("folds", options["folds"]))
@@ -39,7 +39,7 @@ def configs_by_folder(
             config = dataclasses.replace(config, engine="compiled")
         used |= (in_effect := {name for name in given if applies(name, given)})
         parts = [
-            f"{name}={_spelling(getattr(config, name), index)}"
+            f"{name}={_format_value(getattr(config, name), index)}"
             for name, (index, _) in zip(axes, point, strict=True)
             if name in in_effect
         ]
@@ -50,7 +50,7 @@ def configs_by_folder(
     return configs
 
 
-def _spelling(value: object, index: int) -> str:
+def _format_value(value: object, index: int) -> str:
     is_plain = all(
         isinstance(item, str | int | float | None)
         for item in (value if isinstance(value, tuple) else [value])

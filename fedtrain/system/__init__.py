@@ -1,1 +1,1 @@
-"""What the operating system and the user's own files give: signals, processes, seeds and code."""
+"""Helpers for the operating system and for users' code: signals, processes, seeds and loading."""

@@ -1,9 +1,9 @@
-"""A digest of users' code that changes when the code would behave differently.
+"""Computes a digest of a user's code that changes when the code would behave differently.
 
-A file counts by its content. An object counts by its source and by the values that it reads: the
-arguments of a partial, its closure, its defaults, its attributes and the globals that it names.
-Only what it reads counts, so `args.rounds` may change if the function reads `args.activation`. What
-it changes itself, such as a list that it appends to, does not count. Installed libraries count by
+A file is hashed by its content. An object is hashed by its source and by the values that it reads:
+the arguments of a partial, its closure, its defaults, its attributes and the globals that it names.
+So `args.rounds` may change if the function reads only `args.activation`. Values that the code
+changes itself, such as a list that it appends to, are left out. Installed libraries are hashed by
 name alone.
 """
 

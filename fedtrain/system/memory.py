@@ -14,13 +14,17 @@ from fedtrain.errors import RunError, UserError, first_line
 # TensorFlow raises the same error for a full disk, so only its text tells the two apart.
 _OUT_OF_MEMORY = re.compile("OOM when allocating.*|Out of memory.*")
 
-_RARELY = (50_000, 10, 10)
+_GC_THRESHOLDS = (50_000, 10, 10)
 _MESSAGE = "The run ran out of memory"
 
 
 def check_fits(least_bytes: float, subject: str, remedy: str) -> None:
-    """Refuses a request. `least_bytes` must be a lower bound, so that nothing is refused that could
-    have run.
+    """Raises a UserError if a request needs more memory than the machine has.
+
+    Args:
+      least_bytes: a lower bound, so that nothing is refused that could have run.
+      subject: what needs the memory, as the start of a sentence.
+      remedy: what the user can change.
     """
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if least_bytes > total:
@@ -31,35 +35,35 @@ def check_fits(least_bytes: float, subject: str, remedy: str) -> None:
 
 
 def check_weights_fit(count: int, remedy: str) -> None:
-    """Refuses too many weights. Training holds at least the variables, their gradients and the copy
-    that is saved.
-    """
+    """Refuses a model if its weights, their gradients and a saved copy cannot fit in memory."""
     check_fits(3 * 4 * count, f"A model of {count:,} weights or more", remedy)
 
 
 def give_back() -> None:
-    """glibc keeps what has been freed, which after a large table's slices can be a gigabyte."""
+    """Returns freed memory to the system. glibc would keep up to a gigabyte of it."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def collect_garbage_rarely() -> None:
-    """For a process of our own. Importing TensorFlow and tracing a graph make objects by the
-    million, and at Python's usual pace the collector would look through them again and again.
+    """Makes the garbage collector run less often. Call it only in a process that fedtrain owns.
+
+    Importing TensorFlow and tracing a graph make millions of objects, which the collector would
+    otherwise scan again and again.
     """
-    gc.set_threshold(*_RARELY)
+    gc.set_threshold(*_GC_THRESHOLDS)
 
 
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
-    """For an import that makes very many objects, all of which live on."""
+    """Pauses the garbage collector, for an import that makes very many long-lived objects."""
     was_on = gc.isenabled()
     gc.collect(1)  # What is garbage by now must not be frozen below.
     gc.disable()
     try:
         yield
     finally:
-        if gc.get_threshold() == _RARELY:  # In a process of our own they are never looked at again.
+        if gc.get_threshold() == _GC_THRESHOLDS:  # This process is ours, so they may be frozen.
             gc.freeze()
         if was_on:
             gc.enable()

@@ -38,7 +38,7 @@ def explaining_errors(function: Callable[..., object], flag: str) -> Iterator[No
 
 
 def wrong_result(function: Callable[..., object], flag: str, problem: str) -> UserError:
-    """`problem` continues the sentence that starts with the function's name."""
+    """Returns the error for a bad result. `problem` follows the function's name in the message."""
     line = _only_return_line(function)
     where = f" See the return in line {line}." if line else ""
     return UserError(f"{flag}: {place(function)} {problem}.{where}")
@@ -51,6 +51,7 @@ def _code(function: Callable[..., object]) -> types.CodeType | None:
 
 
 def place(function: Callable[..., object], line: int | None = None) -> str:
+    """Returns a function's name, file and line, for a message."""
     code = _code(function)
     if code is None:
         return getattr(function, "__qualname__", type(function).__name__)

@@ -1,4 +1,4 @@
-"""Lets a migration put its own version of a function in the place of today's, for one block.
+"""Lets a migration replace a function with its own version for the length of a block.
 
 That way a reader need not know how an earlier release read the files of a stored run.
 """
@@ -14,7 +14,7 @@ from typing import ParamSpec, TypeVar, cast
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
-# By a function's name, this has its override. That takes today's function, and then its arguments.
+# Maps the name of a function to its override, which takes the function and then its arguments.
 Overrides = Mapping[str, Callable[..., object]]
 
 _active: contextvars.ContextVar[Overrides] = contextvars.ContextVar("overrides", default={})  # noqa: B039
@@ -37,7 +37,7 @@ def active() -> frozenset[str]:
 
 @contextlib.contextmanager
 def applied(overrides: Overrides) -> Iterator[None]:
-    """The overrides hold in this thread only."""
+    """Applies the overrides within the block, in this thread only."""
     token = _active.set({**_active.get(), **overrides})
     try:
         yield

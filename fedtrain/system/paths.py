@@ -14,7 +14,7 @@ def looks_like_a_glob(path: Path) -> bool:
 
 
 def for_tensorflow(folder: Path) -> str:
-    """The folder's absolute path, or else a link to it that lasts as long as this process.
+    """Returns the folder's absolute path, or a temporary link to it if that looks like a glob.
 
     TensorFlow finds a checkpoint's files by a glob, and so finds none in `study [2024]/`. Escaping
     does not help, because it also opens other files under the same name.

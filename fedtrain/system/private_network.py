@@ -1,4 +1,4 @@
-"""A network that only a run's own processes can reach.
+"""Runs servers in a network that only the run's own processes can reach.
 
 TFF's worker and TensorFlow's servers listen on every interface, whatever address they are given,
 and run any graph that they are sent. So they are started in a Linux network namespace, which has
@@ -23,7 +23,7 @@ _HELPER = (sys.executable, "-I", "-S", namespace_helper.__file__)
 
 
 class Servers(NamedTuple):
-    """The words in which a refusal speaks of something that needs ports.
+    """Describes something that needs ports, for the message that refuses it.
 
     Attributes:
       name: what needs them.
@@ -79,7 +79,7 @@ class PrivateNetwork:
 
 
 def is_available() -> bool:
-    """Whether this system lets us make a private network."""
+    """Returns whether this system lets us make a private network."""
     try:
         PrivateNetwork().close()
     except OSError:
@@ -106,6 +106,6 @@ def for_servers(servers: Servers, open_ports: bool) -> Iterator[PrivateNetwork |
 
 
 def check(servers: Servers, open_ports: bool) -> None:
-    """Refuses now what `for_servers` would refuse later."""
+    """Raises now the error that `for_servers` would raise later."""
     with for_servers(servers, open_ports):
         pass

@@ -43,7 +43,7 @@ class Child:
         return self._process.poll()
 
     def exit_report(self) -> str:
-        """How it ended, with the end of its log."""
+        """Returns a message that says how the process ended, with the last lines of its log."""
         status = self.status or 0
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         tail = self.log.read_text(errors="replace").strip().splitlines()[-8:]

@@ -1,4 +1,4 @@
-"""Finds users' functions by FILE.py:FUNCTION or MODULE:FUNCTION, and names them that way."""
+"""Loads a user's function from FILE.py:FUNCTION or MODULE:FUNCTION, and finds such references."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _files_being_run: list[Path] = []
 
 
 def refuse_while_loading() -> None:
-    """A script that is run to fetch its function must not start its training over again."""
+    """Refuses to start training from a user's file that is only being loaded for its function."""
     if _files_being_run:
         raise UserError('it trains when imported; put that under `if __name__ == "__main__":`.')
 
@@ -57,7 +57,7 @@ def load(reference: str | Function, flag: str, kind: str = "FUNCTION") -> Functi
 
 
 def file_of(reference: str, flag: str) -> Path | None:
-    """The file that a reference names, or None if it names a module."""
+    """Returns the file that a reference names, or None if it names a module."""
     place = reference.rpartition(":")[0]
     if not place.endswith(".py"):
         return None
@@ -68,13 +68,13 @@ def file_of(reference: str, flag: str) -> Path | None:
 
 
 def is_of_an_unguarded_script(reference: str, flag: str) -> bool:
-    """Whether another process that loads this reference would run the user's whole script again."""
+    """Returns whether loading this reference elsewhere would run the user's whole script again."""
     path = file_of(reference, flag)
     return bool(path and scripts.uses_when_run(path, reference.rpartition(":")[2]))
 
 
 def is_in_memory(reference: str, flag: str) -> bool:
-    """Whether it names a function of the script that this process is running."""
+    """Returns whether it names a function of the script that this process is running."""
     path = file_of(reference, flag)
     return bool(path and _running_script(path, reference.rpartition(":")[2]))
 
@@ -102,7 +102,7 @@ def _run_file(path: Path) -> types.ModuleType:
 
 
 def name_of(function: str | Function) -> str | None:
-    """A reference that works from any folder, or None for a closure or a notebook's function."""
+    """Returns a reference that works from any folder, or None, as for a closure."""
     if isinstance(function, str):
         place, _, name = function.rpartition(":")
         return f"{Path(place).expanduser().resolve()}:{name}" if place.endswith(".py") else function

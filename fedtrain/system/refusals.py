@@ -1,7 +1,7 @@
-"""Refusals that are made when a run begins, and not again when it goes on.
+"""Raises errors that apply to a new run, and are skipped when a run resumes.
 
-A run can go on only with the data and code that it began with, so it would be stuck if a check that
-it has passed, or that did not yet exist, refused it later.
+A run can resume only with the data and code that it began with. So it would be stuck if a check
+that it once passed, or that did not yet exist, refused it later.
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ from fedtrain.system import overrides
 _Result = TypeVar("_Result")
 _MOST_KEPT = 4  # So many results of each step stay in memory.
 
-# By step and key, each result has its inputs beside it, so that no other object can get their ids.
+# Results by step and key. Their inputs are kept too, so that no other object can get their ids.
 _kept: contextvars.ContextVar[dict[str, dict[Hashable, tuple[object, object]]]]
 _kept = contextvars.ContextVar("kept")
 
@@ -27,7 +27,10 @@ def sharing() -> Iterator[None]:
 
 
 def once(step: str, inputs: tuple[object, ...], compute: Callable[[], _Result]) -> _Result:
-    """Within `sharing`, a step is not repeated for the same `inputs`: all that it depends on.
+    """Returns `compute()`. Within `sharing`, the result is cached by the step and its `inputs`.
+
+    `inputs` must hold all that the step depends on. One that cannot be hashed is compared by
+    identity.
 
     An input that cannot be hashed is the same only if it is the very same object.
     """

@@ -14,7 +14,7 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def uses_when_run(path: Path, name: str) -> bool:
-    """Whether a call outside the main guard reaches `name`, perhaps through other functions."""
+    """Returns whether a call outside the main guard reaches `name`, directly or indirectly."""
     try:
         statements = ast.parse(path.read_bytes()).body
     except (OSError, SyntaxError, ValueError):  # Running the file will say what is wrong with it.
@@ -25,8 +25,8 @@ def uses_when_run(path: Path, name: str) -> bool:
     sources: dict[str, ast.AST] = {n: s.value for s in assignments for n in _names(s.targets)}
     sources |= definitions
     reached = _names(s for s in unguarded if any(isinstance(n, ast.Call) for n in ast.walk(s)))
-    while news := _names(sources[each] for each in reached if each in sources) - reached:
-        reached |= news
+    while added := _names(sources[each] for each in reached if each in sources) - reached:
+        reached |= added
     return name in reached and _is_read(name, statements)
 
 
@@ -39,7 +39,7 @@ def _names(trees: Iterable[ast.AST]) -> set[str]:
 
 
 def _is_read(name: str, statements: list[ast.stmt]) -> bool:
-    """The statement `small = partial(build, 8)` only defines `small`."""
+    """Returns whether the file reads `name`. `small = partial(build, 8)` only defines `small`."""
     nodes = (node for statement in statements for node in ast.walk(statement))
     return any(
         isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load)

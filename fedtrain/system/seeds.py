@@ -15,7 +15,7 @@ def generator(seed: int, purpose: int, position: int = 0) -> np.random.Generator
 
 
 class ClientStreams:
-    """The stream of each (round, client). Moving a counter is cheaper than a new generator."""
+    """Gives each (round, client) a random stream. Moving a counter beats making a generator."""
 
     def __init__(self, seed: int) -> None:
         self._bits = np.random.Philox(key=[seed, CLIENT])
@@ -23,7 +23,7 @@ class ClientStreams:
         self._generator = np.random.Generator(self._bits)
 
     def at(self, round_number: int, client: int) -> np.random.Generator:
-        """The generator is valid until the next call."""
+        """Returns the generator of a round and a client. It is valid until the next call."""
         self._start["state"]["counter"][2:] = round_number, client
         self._bits.state = self._start
         return self._generator

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into an exception, except in the middle of writing a step down."""
+"""Turns Ctrl-C and SIGTERM into an exception, which is delayed while a step is being saved."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class StopSignals:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """The first signal waits until the block ends. A second one does not."""
+        """Delays the first signal until the block ends. A second signal interrupts at once."""
         self._holding = True
         try:
             yield

@@ -1,4 +1,4 @@
-"""What a function's source says about the outside values that it reads and changes."""
+"""Finds in a function's source which outside values it reads and changes."""
 
 from __future__ import annotations
 

@@ -141,5 +141,5 @@ def test_only_variables_with_a_constraint_or_a_joint_regulariser_stay_whole():
         ]
     )
     model.build((None, 3))
-    whole = layers.seen_as_a_whole(model)
+    whole = layers.unshardable_variables(model)
     assert [layers.owner(model, variable).name for variable in whole] == ["bounded", "joint"]

@@ -1,4 +1,4 @@
-"""What a task needs in order to train, and how it gets it through the run directory."""
+"""Passes a job's settings and data to the tasks of a cluster, through the run directory."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """Some rows of an array that may not fit in memory. A task gets them as an array."""
+    """A selection of rows from an array that may not fit in memory. A task reads it as an array."""
 
     array: np.ndarray
     rows: np.ndarray
@@ -42,7 +42,7 @@ class Job:
 
     Attributes:
       entry: the MODULE:FUNCTION that each task calls with the job and its connection.
-      start: the step of the checkpoint to go on from, or 0.
+      start: the step of the checkpoint to resume from, or 0.
     """
 
     entry: str
@@ -54,7 +54,7 @@ class Job:
     texts: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def files_in(self, folder: Path) -> list[Path]:
-        """The files that `write` makes. They hold the rows."""
+        """Returns the files that `write` makes. They hold the user's rows."""
         return [folder / "job.json", *(folder / f"{n}.bin" for n in range(len(self.arrays)))]
 
     def write(self, folder: Path) -> None:
@@ -74,7 +74,7 @@ class Job:
 
     @classmethod
     def read(cls, folder: Path, run: RunDirectory) -> Job:
-        """The arrays are memory-mapped, so the tasks on one machine share one copy."""
+        """Reads a job. Its arrays are memory-mapped, so the tasks on one machine share them."""
         content = json.loads((folder / "job.json").read_bytes())
         arrays = {
             name: np.memmap(folder / f"{index}.bin", dtype, "r", shape=tuple(shape))
@@ -90,13 +90,13 @@ class Job:
 
 
 def file_of(array: np.ndarray) -> str:
-    """The file behind one of a read job's arrays."""
+    """Returns the file behind an array from `Job.read`."""
     assert isinstance(array, np.memmap)
     return str(array.filename)
 
 
 def mapped_in_graph(array: np.ndarray) -> tf.Tensor:
-    """One of a read job's arrays, mapped by the task that runs this graph.
+    """Returns an array from `Job.read` as a tensor that the task running the graph maps itself.
 
     So the workers of a machine share one copy, and each loads only the rows that it touches.
     """
@@ -108,7 +108,7 @@ def mapped_in_graph(array: np.ndarray) -> tf.Tensor:
 
 
 def refuse_closures(config: Config) -> None:
-    """Other processes take users' code by reference."""
+    """Refuses user code that another process could not load by its file and name."""
     options = identity.portable_options(config)
     for name in identity.CODE_OPTIONS:
         if name in options and options[name] is None:

@@ -1,4 +1,4 @@
-"""A role other than the chief under TF_CONFIG: run one task for as long as the chief is there."""
+"""Runs a role other than the chief under TF_CONFIG: one task, for as long as the chief lives."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class MemberTrainer(Trainer):
         self._child: Child | None = None
 
     def fit(self) -> NoReturn:
-        """Exits the process with status 0 when the chief has finished: only it has a result."""
+        """Runs the task until the chief has finished, and then exits with status 0."""
         task = self._cluster.task
         port = "" if task == EVALUATOR else " Its port is open on every interface, unauthenticated."
         log.info("%s waits for the chief in %s.%s", task, self._run_dir.path, port)
@@ -51,7 +51,7 @@ class MemberTrainer(Trainer):
             phase = state.get("phase")
             if phase == "finished" and (is_live or state["target"] >= config.target_step):
                 return
-            with contextlib.suppress(storage.Damaged):  # The chief is about to mend it.
+            with contextlib.suppress(storage.Damaged):  # The chief is about to rewrite it.
                 if not self._child and run.finished_summary(config.target_step):
                     return
             if is_live and phase == "failed":

@@ -103,9 +103,7 @@ class Connection:
             file.write(json.dumps(event) + "\n")
 
     def wait_for_servers(self) -> None:
-        """Waits until every server is up. The supervisor's deadline passes first, and names the
-        task.
-        """
+        """Waits until every server is up. The supervisor times out first, and names the task."""
         for task in self.cluster.servers:
             self.wait(lambda task=task: self.files.read_status(task, "up"), str(task))  # type: ignore[misc]
 

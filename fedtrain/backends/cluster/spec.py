@@ -1,4 +1,4 @@
-"""Which tasks there are, and which of them this process starts."""
+"""Describes a cluster's tasks, from TF_CONFIG or the flags, and which this process starts."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def check_local_ports(config: Config) -> None:
 
 
 def parse_tf_config() -> Cluster | None:
-    """The cluster in TF_CONFIG with this process's role, or None if it names no cluster."""
+    """Returns the cluster in TF_CONFIG with this process's role, or None if there is none."""
     try:
         content = json.loads(os.environ.get("TF_CONFIG") or "{}")
         if "sparseCluster" in content:
@@ -121,7 +121,7 @@ def parse_tf_config() -> Cluster | None:
 
 
 def _with_a_chief(jobs: dict[str, list[str]], task: Task) -> Cluster:
-    """Older schedulers call the chief `master`. Where there is neither, it is the first worker."""
+    """Takes as chief the `chief`, an older scheduler's `master`, or else the first worker."""
     chiefs = jobs.pop("chief", []) + jobs.pop("master", [])
     if not chiefs and "worker" in jobs:
         chiefs = [jobs["worker"].pop(0)]
@@ -134,9 +134,7 @@ def _with_a_chief(jobs: dict[str, list[str]], task: Task) -> Cluster:
 
 
 def from_environment(config: Config) -> Cluster | None:
-    """Returns the cluster in TF_CONFIG, if there is one, and refuses flags that do not go
-    with it.
-    """
+    """Returns the cluster in TF_CONFIG or None, and refuses flags that do not fit it."""
     cluster = parse_tf_config()
     if cluster is None:
         count = (config.num_workers or 0) + (config.num_ps or 0)

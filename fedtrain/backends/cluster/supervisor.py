@@ -27,7 +27,10 @@ _RESUME = "Repeat the command to resume from the last checkpoint."
 
 
 def run_tasks(job: Job, recorder: Recorder, signals: StopSignals, evaluator: bool = False) -> None:
-    """Returns when the chief has saved its last checkpoint. No child is left, however it ends."""
+    """Runs a job until the chief has saved its last checkpoint. No child process outlives it.
+
+    The cluster is the one in TF_CONFIG, or else a local one, with an evaluator if `evaluator`.
+    """
     cluster = spec.parse_tf_config() or spec.on_this_machine(job.config, evaluator)
     files = SharedFiles(job.run, uuid.uuid4().hex[:12])
     shutil.rmtree(job.run.cluster, ignore_errors=True)
@@ -152,7 +155,7 @@ class _Supervisor:
             log.warning("%s", arguments[0])
 
     def _failure_of(self, task: Task) -> str | None:
-        """Why a task counts as lost, if it does."""
+        """Returns why a task counts as lost, or None if it does not."""
         files, child = self._files, self._children.get(task)
         if child and child.status:
             return child.exit_report()
@@ -174,9 +177,10 @@ class _Supervisor:
         return None
 
     def _check_progress(self) -> None:
-        """TensorFlow waits for ever for a worker whose machine vanished with its sockets open.
+        """Ends the run if the chief is silent, or if training has stalled after losing a worker.
 
-        A chief that waits for its workers writes down the step that it has reached.
+        TensorFlow waits for ever for a worker whose machine vanished with its sockets open. So a
+        chief that waits for its workers writes down the step that it has reached.
         """
         if silence := self._silence(CHIEF):
             raise RunError(f"{silence}\n{_RESUME}")
@@ -190,7 +194,7 @@ class _Supervisor:
             )
 
     def _check_others(self) -> None:
-        """Training goes on without the evaluator, and without some workers once it is under way."""
+        """Ends the run if a task is lost, unless it is the evaluator or a worker it can spare."""
         failures = {task: failure for task in self._others if (failure := self._failure_of(task))}
         survivors = [t for t in self._others if t.type == "worker" and t not in failures]
         # Under Estimator the chief trains too, but a cluster of one is not what was asked for.

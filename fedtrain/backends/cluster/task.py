@@ -43,7 +43,7 @@ def start(
 
 
 def serve(connection: Connection) -> None:
-    """A worker or parameter server that runs whatever its coordinator sends."""
+    """Runs a worker or parameter server, which executes whatever its coordinator sends."""
     from fedtrain.bridge import tf
 
     task, cluster = connection.cluster.task, tf.train.ClusterSpec(connection.cluster.addresses)

@@ -16,7 +16,7 @@ from fedtrain.errors import UserError, listing, suggestion
 from fedtrain.system import memory, references
 
 fc = tf.feature_column
-_CROSSING_BUCKETS = 10  # A crossed number is cut into this many when --num_buckets is 0.
+_DEFAULT_BUCKETS = 10  # A number in a feature cross gets this many when --num_buckets is 0.
 
 
 def features_of(schema: Schema, raw: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
@@ -160,7 +160,7 @@ def _crossed(cross: str, settings: ColumnSettings, schema: Schema) -> FeatureCol
         if name not in known:
             hint = suggestion(name, known) or f" There are {listing(c.name for c in usable)}."
             raise UserError(f"--crosses names {name!r}, which is no number or category.{hint}")
-        column, buckets = known[name], settings.num_buckets or _CROSSING_BUCKETS
+        column, buckets = known[name], settings.num_buckets or _DEFAULT_BUCKETS
         keys.append(
             _bucketized(column, schema, max(buckets, 2)) if column.is_scalar else column.key
         )

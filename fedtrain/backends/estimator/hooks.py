@@ -1,4 +1,4 @@
-"""What happens around Estimator's own loop: starting, recording, saving and validating."""
+"""Hooks into Estimator's own loop, to load, record, save and validate."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class BeforeSession(tf.estimator.SessionRunHook):
 
 
 class ChiefHook(SaverHook):
-    """Loads the start, and at each pause records and saves.
+    """Loads the first weights, and records and saves at each of the monitor's pauses.
 
     Estimator evaluates whenever its saver hook saves, so this takes that hook's place. Its own
     checkpoints are scratch, for the evaluator; the run's are in the format that all backends share.

@@ -28,9 +28,10 @@ class Inputs:
         return {key: self._texts[key][v] if key in self._texts else v for key, v in values.items()}
 
     def training(self, stream: int, replicas: int) -> tf.data.Dataset:
-        """Gives batches without end. Each task has its own `stream` of them.
+        """Returns an endless dataset of training batches.
 
-        The chief's is 0. It depends only on the seed and the step, so it resumes exactly.
+        Each task has its own `stream` of them, and the chief's is 0. A stream depends only on the
+        seed and the step, so it resumes exactly.
         """
         config, train = self._job.config, self._job.arrays["train"]
         size = -(-(config.batch_size or len(train)) // replicas)
@@ -46,7 +47,7 @@ class Inputs:
         return self._dataset(batches, size)
 
     def validation(self) -> tf.data.Dataset:
-        """Estimator's own loss fails on a class that training never saw, so such rows stay out."""
+        """Returns the validation rows, less those of unseen classes, on which Estimator fails."""
         rows = self._job.arrays["validation"]
         rows = rows[self._job.schema.task.is_known(self._job.arrays["y"][rows])]
         size = self._job.schema.batch_rows

@@ -44,7 +44,7 @@ class PredictionGraph:
         )
 
     def servable(self) -> Servable:
-        """Goes through a v1 SavedModel, the one way to lift out a graph's tables and variables."""
+        """Returns the model to export. Only a v1 SavedModel can carry a graph's tables over."""
         saving = v1.saved_model
         with tempfile.TemporaryDirectory() as folder:
             with self._session.graph.as_default():

@@ -29,7 +29,7 @@ class GraphVariables:
         return session.run(self._reads)
 
     def write(self, session: tf.compat.v1.Session, values: Values) -> None:
-        """Variables that `values` lacks stay as they are."""
+        """Assigns `values` by name. Variables that it lacks stay as they are."""
         names = [name for name in self._writes if name in values]
         feeds = {self._writes[name][0]: values[name] for name in names}
         session.run([self._writes[name][1] for name in names], feeds)

@@ -102,7 +102,7 @@ class FederatedBackend(Backend):
 
 
 def _portable(config: Config) -> Config:
-    """Other processes can make an instance of an algorithm again only from flags."""
+    """Replaces an algorithm's instance by flags, from which another process can rebuild it."""
     flags = catalog.as_flags(config.algorithm) if isinstance(config.algorithm, Algorithm) else None
     if flags is None or config.algorithm_args:
         return config

@@ -1,4 +1,4 @@
-"""--baselines: is joining worth it? Each client trains alone, or one client has all the rows.
+"""Trains the models of --baselines: each client alone, or one client with all the rows.
 
 A baseline has the run's model, first weights, encoding and optimiser. It trains in every round,
 however seldom the run samples a client, and it stops early and chooses a threshold by the run's
@@ -37,7 +37,7 @@ class BaselineSettings:
 
 
 def scores(learner: Learner, data: Dataset, settings: BaselineSettings) -> dict[str, pd.Series]:
-    """For each baseline, the headline metric on each client's test rows."""
+    """Returns for each baseline the headline metric on each client's test rows."""
     found = {}
     for name in settings.baselines:
         baseline = learner.for_baseline(name == "pooled")
@@ -60,7 +60,7 @@ class _Baseline:
         return self._scores(0, self._data.validation, np.arange(len(self._data.test)))
 
     def each_client(self) -> pd.Series:
-        """A client without training rows gets no score."""
+        """Trains and scores each client alone. One without training rows gets no score."""
         data = self._data
         tested = personal.by_client(data.client_numbers(data.test_owners, len(data.test)))
         tested.pop(-1, None)
@@ -87,7 +87,7 @@ class _Baseline:
         return found if weights else found * np.nan
 
     def _trained(self, client: int, validation: np.ndarray) -> Arrays | None:
-        """The weights to test, or None if every round has diverged."""
+        """Returns the weights to test, or None if every round has diverged."""
         learner, settings, data = self._learner, self._settings, self._data
         initial = learner.server.initial_state.weights
         weights = best = None

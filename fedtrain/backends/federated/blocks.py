@@ -14,15 +14,13 @@ from fedtrain.data.tables.encoding import expand
 
 
 class BlockTraining:
-    """Trains a block without any fast path: a loop over the clients around a loop over each one's
-    steps.
-    """
+    """Trains a block without fast paths, in a loop over the clients and one over their steps."""
 
     fast_paths: frozenset[str] = frozenset()  # The subclasses in fast/ name theirs.
     reads_in_place = False  # If true, a block holds the whole data set, and no copy of its rows.
 
     def __init__(self, client: LocalTraining, batch_size: int | None, each_update: bool) -> None:
-        """`each_update` asks for the clients' own updates beside their sum."""
+        """With `each_update`, a result has the clients' own updates beside their sum."""
         self.client = client
         self.setup = setup = client.setup
         self._batch_size = batch_size
@@ -44,7 +42,7 @@ class BlockTraining:
         self.train  # noqa: B018
 
     def on_arrays(self, runner: InlineRunner) -> Callable[[Broadcast, Block], BlockResult]:
-        """Like `train`, but for NumPy arrays. It runs on the thread that calls it."""
+        """Returns `train` as a function of NumPy arrays, which runs on the calling thread."""
         return runner.compile(self.train, self.broadcast_spec, self.block_spec)
 
     def _train(self, broadcast: Broadcast, block: Block) -> BlockResult:
@@ -59,7 +57,7 @@ class BlockTraining:
         block: Block,
         trained: Callable[[Assignment, tf.Tensor], LocalModel],
     ) -> BlockResult:
-        """`trained` gives the model of the block's client at an index, after all its steps."""
+        """Sums the clients' reports. `trained` gives a client's model after all its steps."""
 
         def one_client(
             index: tf.Tensor, so_far: tuple[Totals, list[tf.TensorArray]]

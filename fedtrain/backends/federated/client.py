@@ -21,7 +21,7 @@ from fedtrain.tasks.losses import Loss
 
 @dataclasses.dataclass(frozen=True)
 class StepSettings:
-    """The options of a client's steps. One that `fast/native.py` does not list turns that off."""
+    """The options of a client's steps. A field unknown to `fast/native.py` disables that path."""
 
     seed: int
     optimizer: str
@@ -98,6 +98,8 @@ class LocalModel(NamedTuple):
 
 
 class LocalTraining:
+    """Takes a client's optimiser steps, and makes its report."""
+
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self._optimizer = CLIENT_OPTIMIZERS[setup.settings.optimizer]
@@ -249,7 +251,7 @@ def _times(factor: tf.Tensor, tensors: Weights) -> Weights:
 
 
 def _is_usable(report: base.Report) -> tf.Tensor:
-    """Whether the report is finite throughout, and its weight is not negative."""
+    """Returns whether the report is finite throughout, and its weight is not negative."""
     weight = () if report.weight is None else (report.weight,)
     tensors = (*report.update, *report.state, *report.extra, *weight)
     finite = [tf.reduce_all(tf.math.is_finite(t)) for t in tensors if t.dtype.is_floating]

@@ -1,4 +1,4 @@
-"""Which pieces go together, and which engine can run them. Both follow from their properties."""
+"""Checks which federated options can be combined, and chooses the engine that runs them."""
 
 from __future__ import annotations
 
@@ -35,10 +35,11 @@ class Combination:
 
 
 def check(combination: Combination, setup: Setup) -> None:
+    """Refuses a combination of options that cannot run."""
     algorithm = combination.choice.flag
     if combination.private and not combination.update_clip_norm:
         raise UserError("Differential privacy needs --update_clip_norm, which sizes the noise.")
-    for other, reason in _past_the_noise(combination, setup) if combination.private else ():
+    for other, reason in _privacy_leaks(combination, setup) if combination.private else ():
         raise UserError(f"Cannot combine differential privacy with {other}: {reason}.")
     if _sends_a_second_model(setup) and combination.tff_aggregator is not None:
         raise UserError(_bypass(algorithm, "--tff_aggregator"))
@@ -51,7 +52,7 @@ def check(combination: Combination, setup: Setup) -> None:
 
 
 def problems(combination: Combination, setup: Setup) -> Iterator[str]:
-    """The combinations that can run, but under which a guarantee does not hold."""
+    """Yields a message for each combination that can run, but would break a guarantee."""
     if combination.private and combination.class_weights == ("balanced",):
         yield (
             "Cannot combine differential privacy with --class_weights=balanced: the weights come "
@@ -76,13 +77,13 @@ def problems(combination: Combination, setup: Setup) -> Iterator[str]:
 
 
 def _updates(combination: Combination) -> int:
-    """How many updates reach the server in a round."""
+    """Returns how many updates reach the server in a round."""
     count, drops = combination.clients_per_round, combination.straggler_policy == "drop"
     return count - drops * round(combination.stragglers * count)
 
 
-def _past_the_noise(combination: Combination, setup: Setup) -> Iterator[tuple[str, str]]:
-    """Each piece through which a client could affect the model without noise, with the reason."""
+def _privacy_leaks(combination: Combination, setup: Setup) -> Iterator[tuple[str, str]]:
+    """Yields each option through which a client could affect the model without noise, and why."""
     algorithm, properties, used = combination.choice.flag, setup.properties, setup.properties.used
     local, by_size = bool(setup.variables.local), combination.weighting == "examples"
     has_tff_aggregator = combination.tff_aggregator is not None
@@ -104,7 +105,7 @@ def _past_the_noise(combination: Combination, setup: Setup) -> Iterator[tuple[st
 
 
 def _sends_a_second_model(setup: Setup) -> bool:
-    """Whether the extra is more than scalars, and is as large as the model's largest variable."""
+    """Returns whether the extra's tensors are together as large as the largest shared variable."""
     extra, weights = setup.properties.extra, setup.variables.shared.of(setup.network.variables)
     size = sum(spec.shape.num_elements() for spec in extra if spec.shape.rank)
     return size >= max(variable.shape.num_elements() for variable in weights)
@@ -118,7 +119,7 @@ def _bypass(algorithm: str, aggregator: str) -> str:
 
 
 def choose_engine(combination: Combination, setup: Setup, on_cluster: bool) -> str:
-    """Settles `auto`, or refuses an engine that cannot run the request."""
+    """Resolves --engine=auto, or refuses an engine that cannot run these options."""
     if combination.engine == "sites":
         raise UserError("--engine=sites is that of the command serve; use that, or remove it.")
     needs = {}

@@ -1,4 +1,4 @@
-"""Figures about a simulated round that training itself does not need."""
+"""Computes a simulated round's traffic, validation and tracked metrics."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Diagnostics:
             self._gradient = graphs.trace(self._summed_gradient, block.x, block.y)
 
     def figures_of(self, plan: Round) -> Record:
-        """The bytes are those that real clients would exchange, without any protocol's."""
+        """Returns the guard's metrics, and the bytes of payload that real clients would send."""
         up = None if self._bytes_up is None else self._bytes_up * len(plan.work)
         traffic = {"bytes_down": self._bytes_down * plan.sampled, "bytes_up": up}
         return {"train": {**self._learner.guard_record(plan.work, plan.learning_rate), **traffic}}
@@ -65,7 +65,7 @@ class Diagnostics:
         return bytes_of(sent) + bytes_of(properties.shared), up if is_known else None
 
     def _sent_variables(self) -> tuple[tf.Variable, ...]:
-        """A frozen layer never changes, so it need not travel in either direction."""
+        """Returns the variables that travel. A frozen layer never changes, so it is left out."""
         learner, setup = self._learner, self._learner.setup
         x = expand(setup.schema, tf.constant(learner.examples(learner.clients.rows[:8])[0]))
         changing = setup.network.changing_statistics(x) & {*setup.variables.statistics.indices}
@@ -74,7 +74,7 @@ class Diagnostics:
         )
 
     def _tracked(self, weights: Arrays, states: ClientStates) -> dict[str, float | None]:
-        """The FedProx paper's two curves, over all clients.
+        """Returns the FedProx paper's two metrics, over all clients.
 
         With p_k a client's share of the examples, the loss is f = sum of p_k F_k, and the
         dissimilarity is the sum of p_k |grad F_k - grad f|^2.

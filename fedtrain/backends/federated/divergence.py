@@ -19,7 +19,7 @@ class Divergence:
         self._in_a_row: list[int] = []  # These clients have diverged since one last reported.
 
     def check(self, plan: Round, diverged: int, weights: Arrays) -> None:
-        """Takes a round, the number of its clients that diverged, and its new global weights."""
+        """Raises an error if the new global `weights`, or too many clients, have diverged."""
         if not all(np.isfinite(weight).all() for weight in weights):
             raise RunError(
                 f"The server's weights diverged in round {plan.number}. Lower "

@@ -1,4 +1,4 @@
-"""One round as an engine sees it: blocks of work go out, and their results come back."""
+"""Packs a round's work into blocks for an engine, and takes their results back."""
 
 from __future__ import annotations
 
@@ -69,14 +69,12 @@ class Exchange:
         return block._replace(x=x, y=y)
 
     def block_of_row_numbers(self, work: Sequence[plans.Work]) -> Block:
-        """Packs `work` for a worker that holds the whole data set and supplies it as `x`
-        and `y`.
-        """
+        """Packs `work` without examples, for a worker that holds the whole data set."""
         batches = [each.batches.rows.take(each.batches.positions) for each in work]
         return self._without_examples(work, batches)
 
     def _without_examples(self, work: Sequence[plans.Work], batches: list[np.ndarray]) -> Block:
-        """`batches` has those of each client. The block's `all_rows` are rows of the data set."""
+        """Packs `work` with each client's `batches`. `all_rows` then indexes the data set."""
         learner, planner = self._learner, self._learner.planner
         width = planner.batch_size or max([1, *(each.shape[1] for each in batches)])
         if not planner.batch_size:
@@ -115,15 +113,12 @@ class Exchange:
         return result.totals
 
     def noise(self) -> Arrays:
-        """This round's noise for each part of the summed update, or none without privacy."""
+        """Returns this round's noise for each part of the summed update, or () without privacy."""
         privacy, update = self._learner.privacy, self._learner.blocks.totals_spec.update
         return privacy.noise(update, self.plan.number) if privacy else ()
 
     def aggregated(self, totals: Totals) -> Totals:
-        """Takes the sum of all blocks, and returns what the server is to step with.
-
-        That has the noise of a private run added, or an aggregator's update in place of the mean.
-        """
+        """Returns the totals for the server, with privacy noise or an aggregator applied."""
         if noise := self.noise():
             return totals._replace(update=tuple(map(np.add, totals.update, noise)))
         aggregator = self._learner.aggregator

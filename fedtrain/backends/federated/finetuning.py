@@ -13,7 +13,7 @@ from fedtrain.data.dataset import Dataset
 
 
 def outputs(learner: Learner, data: Dataset, models: personal.Models) -> np.ndarray:
-    """The outputs for the test rows. A row whose client has no such model gets NaN."""
+    """Returns the fine-tuned models' outputs for the test rows, or NaN where there is none."""
     clients, local = data.client_numbers(data.test_owners, len(data.test)), learner.for_finetuning()
     results = np.full((len(data.test), *data.schema.task.output_shape), np.nan, np.float32)
     with contextlib.closing(CompiledEngine(local)) as engine:

@@ -1,4 +1,4 @@
-"""Puts together the parts of a federated run that no engine changes."""
+"""Assembles the parts of a federated run that all engines share."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _FINETUNING = (
     "seed", "model", "hidden_units", "dropout", "loss", "optimizer", "learning_rate", "batch_size",
     "shuffle", "clip_norm", "stability_guard", "weight_decay", "fast_paths",
 )  # fmt: skip
-_TRIAL_ROWS = 8  # A trial takes so many where batches have no fixed size.
+_TRIAL_ROWS = 8  # A fast path is tried on this many rows if batches have no fixed size.
 # A baseline also takes these, so that it may train for as long as the run.
 _LENGTH = ("rounds", "local_epochs", "local_steps", "schedule", "final_rate_share", "horizon")
 
@@ -87,7 +87,9 @@ class ClientSizes(NamedTuple):
 
 
 class Learner:
-    """Making one builds the model and checks the algorithm. The client's step is traced later.
+    """Holds a federated run's model, algorithm, planner, client step and server step.
+
+    The constructor builds the model and checks the algorithm. The client's step is traced later.
 
     Attributes:
       data: the rows. Like `clients`, it is there only if the learner was given them.
@@ -101,7 +103,7 @@ class Learner:
         on_cluster: bool = False,
         first_weights: Arrays | None = None,
     ) -> None:
-        """`first_weights` take the place of those that the model is built with."""
+        """If `first_weights` are given, they replace those that the model is built with."""
         self._config, self._on_cluster = config, on_cluster
         self.schema = schema
         self.clients_per_round, self._class_weights = config.clients_per_round, data.class_weights
@@ -157,11 +159,11 @@ class Learner:
         )
 
     def examples(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A copy of some examples in stored form, and of their targets."""
+        """Returns a copy of some examples in stored form, and of their targets."""
         return self.schema.take(self.data.x, rows), self.data.targets.take(rows, axis=0)
 
     def guard_record(self, work: Sequence[Work], rate: float) -> dict[str, float]:
-        """What a record says of the stability guard, whose factors follow from the plan alone."""
+        """Returns the stability guard's metrics for a round, which follow from its plan alone."""
         if not (self._config.stability_guard and work):
             return {}
         norms = [each.batches.means_of(self._squared_norms) for each in work]
@@ -227,7 +229,7 @@ class Learner:
     def client_states(
         self, folder: Path | None = None, weights: Sequence[np.ndarray] | None = None
     ) -> ClientStates:
-        """A store in which every client is at its first state. It spills into `folder`.
+        """Returns a store with every client at its initial state. It spills into `folder`.
 
         The local layers start from `weights`, or else from the model's.
         """
@@ -245,7 +247,7 @@ class Learner:
         return dataclasses.replace(servable, local_layers=names)
 
     def for_finetuning(self) -> Learner:
-        """A learner for the same clients and model, whose round is a client's fine-tuning."""
+        """Returns a learner on the same clients and model, whose round is one fine-tuning."""
         config = self._config
         options = {name: v for name, v in config.applicable().items() if name in _FINETUNING}
         alone = Config.from_options(
@@ -254,7 +256,7 @@ class Learner:
         return Learner(alone.resolved(), self.schema, self.data)
 
     def for_baseline(self, pooled: bool) -> Learner:
-        """A learner under which each client trains alone, or one has all the rows."""
+        """Returns a learner under which each client trains alone, or one has all the rows."""
         config, data = self._config, self.data
         options = {n: v for n, v in config.applicable().items() if n in (*_FINETUNING, *_LENGTH)}
         if pooled:
@@ -269,7 +271,7 @@ class Learner:
         return personal.Models(self.setup, self.forward, weights, states, self.planner.weights)
 
     def training_loss(self, weights: Arrays, states: ClientStates) -> float | None:
-        """The mean loss over all clients' rows."""
+        """Returns the mean loss over all clients' rows."""
         data, clients = self.data, self.clients
         owners = np.repeat(np.arange(len(clients)), clients.sizes)
         outputs = self.personal_models(weights, states).outputs(data.x, clients.rows, owners)

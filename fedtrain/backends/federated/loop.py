@@ -38,7 +38,7 @@ class LoopSettings:
 
 
 class Observer(Protocol):
-    """Gives the parts of a round's record that depend on where the clients are."""
+    """Supplies the parts of a round's record that differ between a simulation and real sites."""
 
     def figures_of(self, plan: Round) -> Record:
         """Returns further entries for the round that has just run. Its `train` is merged in."""
@@ -75,7 +75,7 @@ class RoundLoop:
             self._state = stored.restore(checkpoint, self._state, self._states, learner)
 
     def run(self, uninterrupted: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
-        """`uninterrupted` makes the context in which a round is written down."""
+        """Trains to the end. Each round is recorded and saved within `uninterrupted()`."""
         monitor, has_local_layers = self._monitor, bool(self._learner.local_layers)
         privacy = self._learner.privacy
         with closing(self._states):
@@ -90,7 +90,7 @@ class RoundLoop:
                         monitor.record(record, stored.snapshot(state, states), model)
             except (Interrupted, RunError, UserError) as error:
                 monitor.save()  # No state is changed in place, so the last round's is whole.
-                if isinstance(error, UserError):  # A user's function has failed under way.
+                if isinstance(error, UserError):  # A user's function has failed in a round.
                     raise RunError(str(error)) from error
                 raise
             monitor.save()

@@ -25,7 +25,7 @@ Layers = list[tf.keras.layers.Layer]
 def find_layers(
     names: Sequence[str], network: Network, settings: models.ModelSettings, schema: Schema
 ) -> Layers:
-    """A layer's own name wins over the words `head` and `batchnorm`."""
+    """Returns the layers that --local_layers names. A real name wins over `head` or `batchnorm`."""
     model, found = network.model, []
     weighted = [layer for layer in layers.all_layers(model)[1:] if layer.weights]
     for name in names:
@@ -50,7 +50,7 @@ def find_layers(
 
 
 def indices(local: Layers, network: Network) -> set[int]:
-    """Where the layers' variables are among the network's."""
+    """Returns the indices of the layers' variables among the network's."""
     wanted = {id(variable) for layer in local for variable in layers.variables(layer)}
     return {index for index, variable in enumerate(network.variables) if id(variable) in wanted}
 
@@ -90,7 +90,7 @@ class Models:
         return self._local.replaced(self.averaged, [part[0] for part in parts])
 
     def outputs(self, x: np.ndarray, rows: np.ndarray, clients: np.ndarray) -> np.ndarray:
-        """Each row's output under the model of its client."""
+        """Returns each row's output under the model of its client."""
         clients = np.where(np.isin(clients, list(self._owners)), clients, -1)
         if not self._owners:
             self._setup.network.set_weights(self.averaged)
@@ -103,7 +103,7 @@ class Models:
 
 
 def by_client(clients: np.ndarray) -> dict[int, np.ndarray]:
-    """The positions at which each number occurs."""
+    """Returns the positions at which each number occurs."""
     order = np.argsort(clients, kind="stable")
     numbers, starts = np.unique(clients[order], return_index=True)
     return dict(zip(numbers.tolist(), np.split(order, starts[1:]), strict=False))

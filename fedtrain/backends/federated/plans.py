@@ -65,6 +65,8 @@ class Round:
 
 
 class Planner:
+    """Draws each round's clients, stragglers and batches."""
+
     def __init__(
         self,
         settings: PlanSettings,
@@ -72,7 +74,7 @@ class Planner:
         secret_draws: SecretDraws,
         sample: Sampler | None = None,
     ) -> None:
-        """A coordinator has only the sizes of its `clients`. Each site draws its own batches."""
+        """`clients` is just an array of sizes at a coordinator, whose sites draw the batches."""
         self._settings = settings
         self._clients = clients
         self._secret_draws = secret_draws
@@ -101,12 +103,12 @@ class Planner:
         return Round(number, float(settings.schedule.rate(number - 1)), work, len(cohort), late)
 
     def alone(self, number: int, client: int) -> Round:
-        """A round in which only this client trains."""
+        """Returns a round in which only this client trains."""
         rate = float(self._settings.schedule.rate(number - 1))
         return Round(number, rate, [self.work(number, client, False)], 1, 0)
 
     def cohort(self, number: int) -> tuple[list[int], int]:
-        """A round's clients, and how many of the first ones straggle."""
+        """Returns a round's clients, and how many of the first ones straggle."""
         settings, population = self._settings, len(self._clients)
         if settings.private:
             return self._private_cohort(number)
@@ -119,7 +121,7 @@ class Planner:
         return rng.choice(population, count, replace=False).tolist(), late
 
     def _private_cohort(self, number: int) -> tuple[list[int], int]:
-        """Each client joins, and straggles, independently of the others."""
+        """Draws a Poisson sample: each client joins, and straggles, independently of the others."""
         settings, population, draws = self._settings, len(self._clients), self._secret_draws
         chances = draws.uniform("sample", number, population)
         cohort = np.flatnonzero(chances < settings.clients_per_round / population)
@@ -127,7 +129,7 @@ class Planner:
         return [*cohort[straggles].tolist(), *cohort[~straggles].tolist()], int(straggles.sum())
 
     def check_size(self, flag: str, local_epochs: int | None = None) -> None:
-        """Refuses a round whose plan could not be held. `local_epochs` overrides the run's own."""
+        """Refuses a round too large to plan. `local_epochs` overrides the run's own."""
         size = int(self.sizes.max())
         batch_size = self.batch_size or size
         steps = local_epochs * -(-size // batch_size) if local_epochs else self._steps(size)
@@ -140,7 +142,7 @@ class Planner:
         memory.check_fits(12 * steps * batch_size, f"The plan of {steps:,} steps", f"lower {flag}")
 
     def _steps(self, size: int) -> int:
-        """How many steps a client of this size takes, unless it straggles."""
+        """Returns how many steps a client of this size takes, unless it straggles."""
         per_epoch = -(-size // (self.batch_size or size))
         return self._settings.local_steps or self._settings.local_epochs * per_epoch
 

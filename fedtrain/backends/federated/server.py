@@ -46,6 +46,8 @@ class ServerState(NamedTuple):
 
 
 class Server:
+    """Averages the clients' updates, and applies the server's optimiser."""
+
     def __init__(
         self,
         settings: ServerSettings,
@@ -54,7 +56,7 @@ class Server:
         total_weight: float,
         privacy: Privacy | None,
     ) -> None:
-        """`total_weight` is that of all clients, by --weighting."""
+        """Traces the update. `total_weight` is the sum of all clients' weights, by --weighting."""
         self._settings = settings
         self._setup = setup
         self._total_weight = total_weight
@@ -82,7 +84,7 @@ class Server:
     def update(
         self, state: ServerState, totals: Totals
     ) -> tuple[ServerState, dict[str, tf.Tensor]]:
-        """The state after a round, and the round's figures. It may be called in any graph."""
+        """Returns the state after a round, and its metrics. It may be called in any graph."""
         arguments = (state._replace(aggregator=()), totals)
         new_state, metrics = call_on(self._traced_update, arguments, [], [])
         return new_state._replace(aggregator=state.aggregator), metrics
@@ -103,7 +105,7 @@ class Server:
         return new_state, metrics
 
     def _advanced(self, state: ServerState, totals: Totals) -> ServerState:
-        """FedAvg (McMahan et al., 2017) moves by the weighted mean of the clients' updates."""
+        """Moves the weights by the weighted mean of the updates (McMahan et al., 2017)."""
         settings, variables, weights = self._settings, self._setup.variables, state.weights
         count, loss = len(variables.shared), totals.loss / totals.examples
         if self._privacy:  # Nothing but what was noised may change, so the statistics stay.

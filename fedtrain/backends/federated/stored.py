@@ -1,4 +1,4 @@
-"""A federated run's state in a checkpoint."""
+"""Saves a federated run's state in a checkpoint, and restores it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from fedtrain.runs.client_states import ClientStates
 
 
 def snapshot(state: ServerState, states: ClientStates) -> Snapshot:
-    """All that a resumed run needs."""
+    """Returns all that a resumed run needs."""
     groups = {name: tf.nest.flatten(part) for name, part in state._asdict().items()}
     return Snapshot(groups, states if states.bytes_per_client else None)
 

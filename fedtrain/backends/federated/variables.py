@@ -24,7 +24,7 @@ class Subset:
         return tuple(weights[index] for index in self.indices)
 
     def replaced(self, weights: Sequence[_Item], values: Sequence[_Item]) -> tuple[_Item, ...]:
-        """`weights`, with `values` in the places of this part."""
+        """Returns `weights`, with `values` at this subset's indices."""
         by_index = dict(zip(self.indices, values, strict=True))
         return tuple(by_index.get(index, weight) for index, weight in enumerate(weights))
 

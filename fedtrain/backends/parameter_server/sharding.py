@@ -28,7 +28,7 @@ class MatrixPartitioner:
 
 
 class ShardedModel:
-    """Reads and writes whole arrays, so a checkpoint fits any number of servers."""
+    """Holds a sharded model. It reads and writes whole arrays, which fit any number of servers."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class ShardedModel:
         """Builds the model on the servers. `whole` is the same model, made outside the strategy."""
         # Keras would apply a constraint or a regulariser to each shard alone. A partitioner is told
         # only of shapes, so every variable of such a shape stays in one piece.
-        partitioner.unsplit_shapes = {tuple(v.shape) for v in layers.seen_as_a_whole(whole)}
+        partitioner.unsplit_shapes = {tuple(v.shape) for v in layers.unshardable_variables(whole)}
         try:
             self.model = keras.on_servers(new_model, strategy)
         except UserError as error:  # For example, its function sets weights of the whole shape.

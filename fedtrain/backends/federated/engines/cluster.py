@@ -37,7 +37,7 @@ def run_task(job: Job, connection: Connection) -> None:
 
 
 class _ClusterEngine(CompiledEngine):
-    """Training a block is a pure function, so a lost worker's block is simply run again."""
+    """Trains blocks on workers. A block is a pure function, so a lost one is simply run again."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class _ClusterEngine(CompiledEngine):
         return self._learner.blocks.train(broadcast, block)
 
     def _train_clients(self, broadcast: Broadcast, exchange: Exchange) -> Totals:
-        """Each worker gets one block at a time, which bounds the states that are under way."""
+        """Gives each worker one block at a time, which bounds the states in transit."""
         lanes = plans.balance(exchange.plan.work, self._workers)
         parts = (exchange.in_parts(lane, self._sends_examples) for lane in lanes)
         waves = ([work for work in wave if work is not None] for wave in zip_longest(*parts))

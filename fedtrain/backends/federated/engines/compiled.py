@@ -1,4 +1,4 @@
-"""The `compiled` engine: blocks of clients on this process's cores."""
+"""The `compiled` engine, which trains blocks of clients on threads, called lanes."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from fedtrain.system import kernels
 
 
 def runner_for(blocks: BlockTraining, lanes: int) -> InlineRunner:
-    """A runner for `lanes` threads that train blocks at once."""
+    """Returns a runner for `lanes` threads that train blocks at once."""
     cores, shares_a_pool = kernels.cores(), xla.USES_THE_POOL and "xla" in blocks.fast_paths
     threads = cores if shares_a_pool else max(1, cores // lanes)
     return InlineRunner(threads, optimize=_is_heavy(blocks))
 
 
 def _is_heavy(blocks: BlockTraining) -> bool:
-    """Whether the steps run one operation at a time. Only then has Grappler anything to gain."""
+    """Returns whether the steps run one operation at a time, where Grappler can help."""
     return not blocks.fast_paths & {"xla", "native"}
 
 

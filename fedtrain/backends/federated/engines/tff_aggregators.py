@@ -29,7 +29,7 @@ class Aggregated(NamedTuple):
 
 
 class PlainSum:
-    """`each` has every TFF client's `Totals`, and `blocks` has its `Block`."""
+    """Sums the updates. `each` has every TFF client's `Totals`, and `blocks` its `Block`."""
 
     def initialize(self) -> tff.Value:
         return tff.federated_value((), tff.SERVER)
@@ -39,7 +39,7 @@ class PlainSum:
 
 
 class Compression(PlainSum):
-    """A large tensor travels as its two extremes and a byte for each value.
+    """Sends a large tensor as its minimum, its maximum and a byte for each value.
 
     Values are rounded up or down at random, so that the mean is unbiased. TFF's own encoder does
     the same, but takes no seed.
@@ -127,7 +127,7 @@ class OwnFactory(PlainSum):
 
 
 def _clipped_counts(measurements: tff.Value) -> Iterator[tff.Value]:
-    """What TFF's secure sums measure of the values that did not fit their range."""
+    """Yields the counts of values that TFF's secure sums have clipped to their range."""
     kind = measurements.type_signature.member
     fields = tff.structure.to_elements(kind) if isinstance(kind, tff.StructType) else []
     for index, (name, _) in enumerate(fields):
@@ -162,6 +162,6 @@ def _mapped(function: Callable[..., object], *values: tff.Value) -> tff.Value:
 
 
 def _with_update(each: tff.Value, update: tff.Value) -> tff.Value:
-    """The plain sum of all the totals but the update, with `update` in its place."""
+    """Sums all fields of the totals but the update, and puts `update` in its place."""
     others = tff.federated_sum(_mapped(lambda totals: totals._replace(update=()), each))
     return _mapped(lambda totals, parts: totals._replace(update=tuple(parts)), others, update)

@@ -125,13 +125,13 @@ class TffEngine:
         )
 
     def client_data(self, round_number: int) -> list[Block]:
-        """The second argument of `process.next` for a round, counted from 1."""
+        """Returns the second argument of `process.next` for a round, counted from 1."""
         plan = self._learner.planner.plan(round_number)
         with contextlib.closing(self._learner.client_states()) as states:
             return self._blocks(Exchange(self._learner, plan, states), self._lanes(plan))
 
     def evaluate(self, state: ServerState) -> Metrics:
-        """The metrics of `state` on the validation split."""
+        """Returns the metrics of `state` on the validation split."""
         return self._learner.validate(state.weights)
 
     def initial_state(self) -> ServerState:
@@ -163,7 +163,7 @@ class TffEngine:
         return [first._replace(noise=noise), *(block._replace(noise=zeros) for block in others)]
 
     def _lanes(self, plan: plans.Round) -> list[list[plans.Work]]:
-        """The work of each TFF client."""
+        """Returns the work of each TFF client."""
         if self._computations.settings.tff_aggregator is not None:  # It must see each update.
             return [[work] for work in plan.work] or [[]]
         # One TFF client trains many of ours. Their number is padded to a constant, since TFF keeps

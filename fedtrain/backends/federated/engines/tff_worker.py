@@ -113,7 +113,7 @@ class _Stub(tff.framework.RemoteExecutorGrpcStub):
 
 @contextlib.contextmanager
 def tff_runtime(onednn: bool, timeout: float, open_ports: bool = False) -> Iterator[None]:
-    """In this block TFF computations run on a worker that ends with the block or the process."""
+    """Runs this block's TFF computations on a worker that ends with the block or the process."""
     binary = Path(tff.__file__).parent / "data" / "worker_binary"
     [port] = free_ports(1)
     command = [
@@ -167,7 +167,7 @@ def _wait_until_ready(channel: grpc.Channel, worker: Child) -> None:
 
 
 def _compile(computation: tff.Computation) -> tff.Computation:
-    """The runtime has no cryptography, so secure sums become sums with the same range checks."""
+    """Compiles for the worker. It has no cryptography, so secure sums become range-checked sums."""
     if "secure" in computation.to_building_block().compact_representation():
         computation = tff.backends.test.replace_secure_intrinsics_with_bodies(computation)
     return tff.backends.native.desugar_and_transform_to_native(computation)

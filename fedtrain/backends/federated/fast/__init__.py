@@ -42,9 +42,11 @@ def block_training(
 ) -> BlockTraining:
     """Returns the fastest way to train a block that the model and the algorithm allow.
 
-    `runs_on` is threads, cluster or tff. The last two can only be sent a graph, and inside TFF's
-    runtime XLA gains nothing. A user's model comes with a `trial_batch`, on which other
-    arithmetic in a graph must first prove itself.
+    Args:
+      each_update: whether an aggregator needs each client's own update.
+      runs_on: "threads", "cluster" or "tff". The last two can only be sent a graph, and inside
+        TFF's runtime XLA gains nothing.
+      trial_batch: for a user's model, rows on which a fast path must first match plain Keras.
     """
     batch_size = planner.batch_size
     rows_per_step = batch_size or int(planner.sizes.max())

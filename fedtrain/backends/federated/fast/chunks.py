@@ -29,7 +29,7 @@ class _Chunked(BlockTraining):
         self._chunk_steps = max(1, min(fitting, most_steps, _MOST_STEPS_PER_CHUNK))
 
     def _chunk_indices(self, first: tf.Tensor, end: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The steps of the chunk that starts at `first`, and how many of them are real."""
+        """Returns the steps of the chunk that starts at `first`, and how many are not padding."""
         count = tf.minimum(self._chunk_steps, end - first)
         length = self._chunk_steps if self._steps.has_fixed_shapes else count
         return first + tf.minimum(tf.range(length), count - 1), count

@@ -428,7 +428,7 @@ def _bias(flat: np.ndarray, layers: Layers, k: int) -> np.ndarray:
 def _find_deltas(
     data: Rows, layers: Layers, rule: Rule, workspace: Workspace, batch: np.ndarray, flips: bool
 ) -> float:
-    """The forward and the backward pass over the rows of `batch`. Returns their summed loss."""
+    """Runs the forward and backward pass over the rows of `batch`. Returns their summed loss."""
     depth, size, values, deltas = len(layers.units), len(batch), workspace.values, workspace.deltas
     for r in range(size):
         _read_example(data, batch[r], values[0, r, : layers.widths[0]])

@@ -65,7 +65,7 @@ class WeightLayout:
         return dense_sgd.Workspace(values, deltas, scores, weights, change, total, *results)
 
     def _views(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Each weight's index, and its part of `rows` in the model's own shape."""
+        """Yields each weight's index, and its part of `rows` in the model's own shape."""
         layers = self.layers
         places = zip(layers.starts.tolist(), layers.bias_starts.tolist(), layers.widths.tolist())
         for layer, (start, end, width) in zip(self._chain, places):

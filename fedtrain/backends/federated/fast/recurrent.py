@@ -35,7 +35,7 @@ class RecurrentSteps(ChunkSteps):
 
 
 def covered_layers(model: tf.keras.Model) -> list[layers.Layer]:
-    """The LSTM and GRU layers that have Keras' default arithmetic."""
+    """Returns the LSTM and GRU layers that have Keras' default arithmetic."""
     activations = tf.keras.activations
     return [
         layer
@@ -103,7 +103,7 @@ def _lstm(projected: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[
 
 
 def _lstm_gates(sums: tf.Tensor) -> _Tensors:
-    """The input gate, the forget gate, the candidate and the output gate."""
+    """Returns the input gate, the forget gate, the candidate and the output gate."""
     i, f, g, o = tf.split(sums, 4, axis=-1)
     return tf.sigmoid(i), tf.sigmoid(f), tf.tanh(g), tf.sigmoid(o)
 
@@ -148,7 +148,7 @@ def _gru(
 
 
 def _gru_gates(projected: tf.Tensor, recurrent: tf.Tensor) -> _Tensors:
-    """The update gate, the reset gate and the candidate."""
+    """Returns the update gate, the reset gate and the candidate."""
     (xz, xr, xn), (hz, hr, hn) = tf.split(projected, 3, axis=-1), tf.split(recurrent, 3, axis=-1)
     reset = tf.sigmoid(xr + hr)
     return tf.sigmoid(xz + hz), reset, tf.tanh(xn + reset * hn)

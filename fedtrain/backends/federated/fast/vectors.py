@@ -41,7 +41,7 @@ _gives_nothing = cast(Callable[[object], Callable[..., None]], extending.intrins
 
 @_gives_vector
 def load(_: Context, array: types.Array, index: types.UniTuple) -> tuple[Signature, _Writer]:
-    """The eight numbers from `array[index]` on, which must all lie within the array."""
+    """Loads the eight numbers from `array[index]` on, which must all lie within the array."""
 
     def write(context: BaseContext, code: ir.IRBuilder, _: Signature, values: _Values) -> ir.Value:
         return code.load(_address(context, code, array, values), align=4, typ=_REGISTER)
@@ -81,7 +81,7 @@ def plus_product(_: Context, total: Vector, a: Vector, b: Vector) -> tuple[Signa
 
 @_gives_two_numbers
 def sums(_: Context, a: Vector, b: Vector) -> tuple[Signature, _Writer]:
-    """The sum of each vector's numbers. Two at once take no longer than one."""
+    """Returns the sum of each vector's numbers. Two at once take no longer than one."""
     pair = types.UniTuple(types.float32, 2)
 
     def write(context: BaseContext, code: ir.IRBuilder, _: Signature, values: _Values) -> ir.Value:
@@ -115,5 +115,5 @@ def _address(
 
 
 def _picked(code: ir.IRBuilder, x: ir.Value, y: ir.Value, places: list[int]) -> ir.Value:
-    """A vector of the numbers at `places`, which count through `x` and then through `y`."""
+    """Returns a vector of the numbers at `places`, which count through `x` and then `y`."""
     return code.shuffle_vector(x, y, ir.Constant(ir.VectorType(_INDEX, len(places)), places))
