@@ -43,7 +43,7 @@ def duplicate(source: Path, target: Path) -> bool:
     except DAMAGE:
         return False
     with source.open("rb") as original, storage.replacing(target) as file:
-        shutil.copyfileobj(original, file)
+        shutil.copyfileobj(original, file)  # type: ignore[misc]
     return True
 
 
