@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
 import functools
 
 from fedtrain.backends.federated import plans
@@ -15,6 +14,7 @@ from fedtrain.backends.federated.messages import Broadcast, Totals, add_totals
 from fedtrain.backends.federated.server import ServerState
 from fedtrain.bridge import Arrays, xla
 from fedtrain.bridge.graphs import InlineRunner
+from fedtrain.runs.client_states import ClientStates
 from fedtrain.system import kernels
 
 
@@ -38,6 +38,7 @@ class CompiledEngine:
         # thread for each, the system shares the cores out evenly.
         self._lanes = cohort if cohort < 3 * cores and _is_heavy(blocks) else min(cores, cohort)
         self._pool = concurrent.futures.ThreadPoolExecutor(self._lanes)
+        self._no_states = ClientStates((), 0)  # A client that trains alone keeps no state.
         runner = runner_for(blocks, self._lanes)
         self._train_block = blocks.on_arrays(runner)
         server = learner.server
@@ -55,8 +56,7 @@ class CompiledEngine:
         """Returns a client's weights after a round on its own, or None if it has diverged."""
         learner = self._learner
         plan = learner.planner.alone(number, client)
-        with contextlib.closing(learner.client_states()) as states:
-            block = Exchange(learner, plan, states).block(plan.work)
+        block = Exchange(learner, plan, self._no_states).block(plan.work)
         broadcast = learner.server.broadcast(self.initial_state()._replace(weights=weights))
         totals = self._train_block(broadcast, block).totals
         if not totals.weight:
@@ -65,6 +65,7 @@ class CompiledEngine:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+        self._no_states.close()
 
     def _train_clients(self, broadcast: Broadcast, exchange: Exchange) -> Totals:
         def train_lane(lane: list[plans.Work]) -> Totals:
