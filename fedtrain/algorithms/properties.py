@@ -1,4 +1,4 @@
-"""What an algorithm sends, keeps and reads, found by tracing each of its methods once.
+"""Finds what an algorithm sends, keeps and reads, by tracing each of its methods once.
 
 These properties decide what it may be combined with, where it can run, and which fast paths apply.
 The tracing also brings a mistake in a method to light before any training.
@@ -45,12 +45,8 @@ class Properties:
     is_affine: bool
 
     @property
-    def changes_steps(self) -> bool:
-        return bool(self.overridden & {"penalty", "gradients"})
-
-    @property
     def changes_clients(self) -> bool:
-        return self.changes_steps or "report" in self.overridden
+        return bool(self.overridden & {"penalty", "gradients", "report"})
 
     @property
     def calls_python(self) -> bool:
@@ -62,8 +58,12 @@ def specs_of(arrays: Sequence[tf.Tensor] | Arrays) -> Specs:
     return tuple(tf.TensorSpec(array.shape, array.dtype) for array in arrays)
 
 
+def bytes_of(specs: Sequence[tf.TensorSpec | tf.Variable]) -> int:
+    return sum(spec.shape.num_elements() * spec.dtype.size for spec in specs)
+
+
 def find_properties(algorithm: CheckedAlgorithm, weights: Specs, batch: Specs) -> Properties:
-    """`batch` describes a batch's inputs, labels and outputs."""
+    """Traces an algorithm. `batch` has the specs of a batch's inputs, labels and outputs."""
     shared, state = specs_of(algorithm.initial_shared), specs_of(algorithm.initial_state)
     tracer, is_affine = _Tracer(algorithm), True
 

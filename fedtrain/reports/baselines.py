@@ -1,4 +1,4 @@
-"""What --baselines has found: whether joining was worth it for each client."""
+"""Summarises --baselines: whether each client does better federated than alone."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def summarised(findings: Findings) -> Metrics | None:
-    """The rows of clients.csv, and how many clients fare better or worse than alone."""
+    """Returns the rows of clients.csv, and how many clients fare better or worse than alone."""
     clients, metric = findings.clients.table, findings.task.headline
     if clients is None or not {f"local_{metric}", f"pooled_{metric}"} & set(clients):
         return None
@@ -22,15 +22,14 @@ def summarised(findings: Findings) -> Metrics | None:
     ]
     if f"local_{metric}" not in clients:
         return {"clients": rows}
-    gains = (clients[metric] - clients[f"local_{metric}"]) * (
-        1 if findings.task.higher_is_better else -1
-    )
+    sign = 1 if findings.task.higher_is_better else -1
+    gains = sign * (clients[metric] - clients[f"local_{metric}"])
     counts = {"better": gains > 0, "same": gains == 0, "worse": gains < 0}
     return {"clients": rows, "than_alone": {name: int(c.sum()) for name, c in counts.items()}}
 
 
 def table(summary: Metrics, most: int) -> list[list[object]]:
-    """A header, and a row for each of the `most` clients with the most test examples."""
+    """Returns a header, and a row for each of the `most` clients with the most test examples."""
     columns, rows = client_columns(summary), summary["baselines"]["clients"]
     rows = sorted(rows, key=lambda row: -row["test_examples"])[:most] if len(rows) > most else rows
     body = [[str(r["client"]), r["test_examples"], *(r[name] for name in columns)] for r in rows]
@@ -43,10 +42,8 @@ def verdict(summary: Metrics, most: int) -> str:
         sentences.append(f"These are the {most} with the most test examples; clients.csv has all.")
     if counts := found.get("than_alone"):
         sentences.append(
-            "Joining is better than training alone for {better} client(s), the same for {same}, "
-            "and "
-            "worse for {worse}. With few test examples, a difference may be chance.".format(
-                **counts
-            )
+            f"Joining is better than training alone for {counts['better']} client(s), the same for "
+            f"{counts['same']}, and worse for {counts['worse']}. With few test examples, a "
+            "difference may be chance."
         )
     return " ".join(sentences)

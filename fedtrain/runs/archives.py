@@ -1,4 +1,4 @@
-"""Groups of arrays in an .npz file: plain data, each array with a checksum, that holds no code."""
+"""Reads and writes groups of arrays as .npz files, which have checksums and hold no code."""
 
 from __future__ import annotations
 
@@ -22,13 +22,22 @@ DAMAGE = (OSError, ValueError, KeyError, EOFError, RuntimeError, SyntaxError, zi
           tokenize.TokenError, zlib.error, lzma.LZMAError)  # fmt: skip
 
 
+def as_groups(named: Mapping[str, ArrayLike]) -> GivenGroups:
+    """Turns arrays by name into the two groups `names` and `values`."""
+    return {"names": list(named), "values": list(named.values())}
+
+
+def from_groups(groups: Groups) -> dict[str, np.ndarray]:
+    return dict(zip(map(str, groups.get("names", ())), groups.get("values", ()), strict=True))
+
+
 def write_arrays(
     path: Path,
     groups: GivenGroups,
     version: int = storage.RESULT_FORMAT,
     streamed: Mapping[str, Callable[[IO[bytes]], None]] | None = None,
 ) -> None:
-    """`streamed` has, by name, functions that write an .npy file too large to hold in memory."""
+    """Writes an archive atomically. `streamed` has a writer for each array too large for memory."""
     arrays = {
         f"{name}/{index}": array
         for name, group in groups.items()
@@ -44,7 +53,7 @@ def write_arrays(
 
 
 def read_arrays(path: Path, newest: int = storage.RESULT_FORMAT) -> Groups:
-    """Checks the whole file, but leaves out what was streamed."""
+    """Verifies an archive's checksums, and returns all its arrays but the streamed ones."""
     groups: Groups = {}
     with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
         if archive.zip.testzip():  # NumPy stops at an array's end, where no checksum is compared.

@@ -9,6 +9,7 @@ import shutil
 import time
 import uuid
 
+from fedtrain.backends.cluster import spec
 from fedtrain.backends.cluster import task as tasks
 from fedtrain.backends.cluster.job import Job
 from fedtrain.backends.cluster.shared_files import POLL_SECONDS, ChangeTimer, SharedFiles
@@ -25,18 +26,24 @@ _SECONDS_TO_SAVE = 10  # The chief gets this long after Ctrl-C or SIGTERM.
 _RESUME = "Repeat the command to resume from the last checkpoint."
 
 
-def run_tasks(job: Job, cluster: Cluster, recorder: Recorder, signals: StopSignals) -> None:
-    """Returns when the chief has saved its last checkpoint. No child is left, however it ends."""
+def run_tasks(job: Job, recorder: Recorder, signals: StopSignals, evaluator: bool = False) -> None:
+    """Runs a job until the chief has saved its last checkpoint. No child process outlives it.
+
+    The cluster is the one in TF_CONFIG, or else a local one, with an evaluator if `evaluator`.
+    """
+    cluster = spec.parse_tf_config() or spec.on_this_machine(job.config, evaluator)
     files = SharedFiles(job.run, uuid.uuid4().hex[:12])
     shutil.rmtree(job.run.cluster, ignore_errors=True)
     files.folder.mkdir(parents=True)
-    phase, children = "failed", {}
+    phase, children, network = "failed", {}, None
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(deleting_at_exit(job.files_in(files.folder)))
             job.write(files.folder)
             stack.enter_context(signals.held())
-            network = stack.enter_context(_network_for(cluster, job))
+            if cluster.is_local:  # Its tasks report through files, so nothing need reach them.
+                hidden = private_network.for_servers(LOCAL_TASKS, job.config.open_ports)
+                network = stack.enter_context(hidden)
             _announce(cluster, job, is_private=network is not None)
             for task in cluster.started_here:
                 children[task] = tasks.start(files, cluster, task, network)
@@ -48,15 +55,6 @@ def run_tasks(job: Job, cluster: Cluster, recorder: Recorder, signals: StopSigna
         shutil.rmtree(files.folder, ignore_errors=True)
         with contextlib.suppress(OSError):  # A full disk must not hide the real error.
             files.write_state(phase=phase, target=job.config.target_step)
-
-
-def _network_for(
-    cluster: Cluster, job: Job
-) -> contextlib.AbstractContextManager[private_network.PrivateNetwork | None]:
-    """A local cluster's tasks report through files, so nothing outside needs to reach them."""
-    if not cluster.is_local:
-        return contextlib.nullcontext()
-    return private_network.for_servers(LOCAL_TASKS, job.config.open_ports)
 
 
 def _announce(cluster: Cluster, job: Job, is_private: bool) -> None:
@@ -133,15 +131,14 @@ class _Supervisor:
             self._published = (repr(state), clock.now())
 
     def _take_events(self, task: Task) -> list[list]:
+        taken = self._taken.get(str(task), 0)
         try:
             with self._files.path(task, "events").open("rb") as file:
-                file.seek(self._taken.get(str(task), 0))
+                file.seek(taken)
                 lines = file.read().split(b"\n")[:-1]
         except FileNotFoundError:
             return []
-        self._taken[str(task)] = self._taken.get(str(task), 0) + sum(
-            len(line) + 1 for line in lines
-        )
+        self._taken[str(task)] = taken + sum(len(line) + 1 for line in lines)
         return [json.loads(line) for line in lines]
 
     def _apply(self, kind: str, arguments: list) -> None:
@@ -158,7 +155,7 @@ class _Supervisor:
             log.warning("%s", arguments[0])
 
     def _failure_of(self, task: Task) -> str | None:
-        """Why a task counts as lost, if it does."""
+        """Returns why a task counts as lost, or None if it does not."""
         files, child = self._files, self._children.get(task)
         if child and child.status:
             return child.exit_report()
@@ -180,32 +177,28 @@ class _Supervisor:
         return None
 
     def _check_progress(self) -> None:
-        """TensorFlow waits for ever for a worker whose machine vanished with its sockets open.
+        """Ends the run if the chief is silent, or if training has stalled after losing a worker.
 
-        A chief that waits for its workers writes down the step that it has reached.
+        TensorFlow waits for ever for a worker whose machine vanished with its sockets open. So a
+        chief that waits for its workers writes down the step that it has reached.
         """
         if silence := self._silence(CHIEF):
             raise RunError(f"{silence}\n{_RESUME}")
         step = self._files.read_status(CHIEF, "training")
         lost = [str(task) for task in self._lost if task.type == "worker"]
-        if (
-            self._progress.seconds_unchanged((step, lost)) > self._timeout
-            and lost
-            and step.isdigit()
-        ):
+        has_stalled = self._progress.seconds_unchanged((step, lost)) > self._timeout
+        if has_stalled and lost and step.isdigit():
             raise RunError(
                 f"Training has stood still for {self._timeout:g} s (--cluster_timeout) since "
                 f"{', '.join(lost)} was lost.\n{_RESUME}"
             )
 
     def _check_others(self) -> None:
-        """Training goes on without the evaluator, and without some workers once it is under way."""
+        """Ends the run if a task is lost, unless it is the evaluator or a worker it can spare."""
         failures = {task: failure for task in self._others if (failure := self._failure_of(task))}
-        workers = [task for task in self._others if task.type == "worker"]
+        survivors = [t for t in self._others if t.type == "worker" and t not in failures]
         # Under Estimator the chief trains too, but a cluster of one is not what was asked for.
-        may_lose_workers = self._files.read_status(CHIEF, "training") and set(workers) - set(
-            failures
-        )
+        may_lose_workers = self._files.read_status(CHIEF, "training") and survivors
         for task, failure in failures.items():
             if task.type == "ps" or (task.type == "worker" and not may_lose_workers):
                 raise self._failure or RunError(f"{failure}\n{_RESUME}")

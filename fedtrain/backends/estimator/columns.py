@@ -16,7 +16,7 @@ from fedtrain.errors import UserError, listing, suggestion
 from fedtrain.system import memory, references
 
 fc = tf.feature_column
-_CROSSING_BUCKETS = 10  # A crossed number is cut into this many when --num_buckets is 0.
+_DEFAULT_BUCKETS = 10  # A number in a feature cross gets this many when --num_buckets is 0.
 
 
 def features_of(schema: Schema, raw: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
@@ -120,9 +120,8 @@ def make_columns(settings: ColumnSettings, schema: Schema) -> Columns:
             sparse += [_categorical(column)] * (settings.model == "wide_deep")
         else:
             dense.append(fc.indicator_column(_categorical(column)))
-    return Columns(
-        dense, sparse + [_crossed(cross, settings, schema) for cross in settings.crosses]
-    )
+    sparse += [_crossed(cross, settings, schema) for cross in settings.crosses]
+    return Columns(dense, sparse)
 
 
 def _check_size(settings: ColumnSettings, schema: Schema) -> None:
@@ -141,10 +140,8 @@ def _categorical(column: Column) -> FeatureColumn:
 
 
 def _bucketized(column: Column, schema: Schema, buckets: int) -> FeatureColumn:
-    levels, quantiles = (
-        np.linspace(0, 1, len(column.quantiles)),
-        np.array(column.quantiles) - column.origin,
-    )
+    levels = np.linspace(0, 1, len(column.quantiles))
+    quantiles = np.array(column.quantiles) - column.origin
     cuts = np.interp(np.arange(1, buckets) / buckets, levels, quantiles).astype(np.float32)
     # A bucket holds its lower bound, so a cut at the minimum, as in a column of mostly zeros, would
     # part nothing.
@@ -163,7 +160,7 @@ def _crossed(cross: str, settings: ColumnSettings, schema: Schema) -> FeatureCol
         if name not in known:
             hint = suggestion(name, known) or f" There are {listing(c.name for c in usable)}."
             raise UserError(f"--crosses names {name!r}, which is no number or category.{hint}")
-        column, buckets = known[name], settings.num_buckets or _CROSSING_BUCKETS
+        column, buckets = known[name], settings.num_buckets or _DEFAULT_BUCKETS
         keys.append(
             _bucketized(column, schema, max(buckets, 2)) if column.is_scalar else column.key
         )

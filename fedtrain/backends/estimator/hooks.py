@@ -1,4 +1,4 @@
-"""What happens around Estimator's own loop: starting, recording, saving and validating."""
+"""Hooks into Estimator's own loop, to load, record, save and validate."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from fedtrain.backends.cluster.job import Job
 from fedtrain.backends.estimator.inputs import Inputs
 from fedtrain.backends.estimator.model import BATCH_NORMS, BATCH_SUMS
 from fedtrain.backends.estimator.serving import PredictionGraph
-from fedtrain.backends.estimator.variables import GraphVariables, Values, as_groups
+from fedtrain.backends.estimator.variables import GraphVariables, Values
 from fedtrain.bridge import tf
 from fedtrain.bridge.estimator import SaverHook
+from fedtrain.runs.archives import as_groups
 from fedtrain.runs.checkpoints import Snapshot
 from fedtrain.runs.monitor import Monitor
 from fedtrain.serving.batches import in_batches
@@ -34,7 +35,7 @@ class BeforeSession(tf.estimator.SessionRunHook):
 
 
 class ChiefHook(SaverHook):
-    """Loads the start, and at each pause records and saves.
+    """Loads the first weights, and records and saves at each of the monitor's pauses.
 
     Estimator evaluates whenever its saver hook saves, so this takes that hook's place. Its own
     checkpoints are scratch, for the evaluator; the run's are in the format that all backends share.
@@ -63,13 +64,8 @@ class ChiefHook(SaverHook):
     def begin(self) -> None:
         super().begin()
         self._variables = GraphVariables()
-        self._fetches = tf.estimator.SessionRunArgs(
-            (
-                self.global_step,
-                tf.add_n(v1.get_collection(BATCH_SUMS)),
-                v1.get_collection(BATCH_NORMS),
-            )
-        )
+        sums, norms = tf.add_n(v1.get_collection(BATCH_SUMS)), v1.get_collection(BATCH_NORMS)
+        self._fetches = tf.estimator.SessionRunArgs((self.global_step, sums, norms))
 
     def after_create_session(
         self, session: tf.compat.v1.Session, coord: tf.train.Coordinator
@@ -118,13 +114,9 @@ class ChiefHook(SaverHook):
         if self._norms:
             train |= central.guard_record(self._job.config.select(Schedule), step, self._norms)
         is_validated = monitor.validation_is_due(step) and len(self._job.arrays["validation"])
-        monitor.record(
-            {"step": step, "seconds": seconds, "train": train},
-            Snapshot(as_groups(values)),
-            start_validation=(lambda: self.save_for_evaluator(session, step))
-            if is_validated
-            else None,
-        )
+        validate = (lambda: self.save_for_evaluator(session, step)) if is_validated else None
+        record = {"step": step, "seconds": seconds, "train": train}
+        monitor.record(record, Snapshot(as_groups(values)), start_validation=validate)
         self._pause = monitor.next_pause
         self._sums, self._norms, self._clock = np.zeros(2), [], time.perf_counter()
 

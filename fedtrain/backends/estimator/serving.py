@@ -7,11 +7,11 @@ import tempfile
 import numpy as np
 
 from fedtrain.backends.estimator.model import COLUMNS_SCOPE, KERAS_SCOPE, ModelFn
-from fedtrain.backends.estimator.variables import GraphVariables, Values, as_groups
+from fedtrain.backends.estimator.variables import GraphVariables, Values
 from fedtrain.bridge import tf
 from fedtrain.data.schema import Schema
 from fedtrain.data.tables.encoding import raw_specs
-from fedtrain.runs.archives import GivenGroups
+from fedtrain.runs.archives import GivenGroups, as_groups
 from fedtrain.serving.export import Servable
 
 v1 = tf.compat.v1
@@ -44,7 +44,7 @@ class PredictionGraph:
         )
 
     def servable(self) -> Servable:
-        """Goes through a v1 SavedModel, the one way to lift out a graph's tables and variables."""
+        """Returns the model to export. Only a v1 SavedModel can carry a graph's tables over."""
         saving = v1.saved_model
         with tempfile.TemporaryDirectory() as folder:
             with self._session.graph.as_default():

@@ -7,18 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedtrain.bridge import tf
-from fedtrain.runs.archives import GivenGroups, Groups
 
 v1 = tf.compat.v1
 Values = Mapping[str, np.ndarray]
-
-
-def as_groups(values: Values) -> GivenGroups:
-    return {"names": list(values), "values": list(values.values())}
-
-
-def from_groups(groups: Groups) -> dict[str, np.ndarray]:
-    return dict(zip(map(str, groups.get("names", ())), groups.get("values", ()), strict=True))
 
 
 class GraphVariables:
@@ -38,7 +29,7 @@ class GraphVariables:
         return session.run(self._reads)
 
     def write(self, session: tf.compat.v1.Session, values: Values) -> None:
-        """Variables that `values` lacks stay as they are."""
+        """Assigns `values` by name. Variables that it lacks stay as they are."""
         names = [name for name in self._writes if name in values]
         feeds = {self._writes[name][0]: values[name] for name in names}
         session.run([self._writes[name][1] for name in names], feeds)

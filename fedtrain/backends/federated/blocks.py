@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from fedtrain.algorithms.properties import specs_of
+from fedtrain.algorithms.properties import bytes_of, specs_of
 from fedtrain.backends.federated.client import Assignment, Batch, LocalModel, LocalTraining
 from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast, Outcome, Totals
 from fedtrain.bridge import Weights, tf
@@ -14,15 +14,13 @@ from fedtrain.data.tables.encoding import expand
 
 
 class BlockTraining:
-    """Trains a block without any fast path: a loop over the clients around a loop over each one's
-    steps.
-    """
+    """Trains a block without fast paths, in a loop over the clients and one over their steps."""
 
     fast_paths: frozenset[str] = frozenset()  # The subclasses in fast/ name theirs.
     reads_in_place = False  # If true, a block holds the whole data set, and no copy of its rows.
 
     def __init__(self, client: LocalTraining, batch_size: int | None, each_update: bool) -> None:
-        """`each_update` asks for the clients' own updates beside their sum."""
+        """With `each_update`, a result has the clients' own updates beside their sum."""
         self.client = client
         self.setup = setup = client.setup
         self._batch_size = batch_size
@@ -44,7 +42,7 @@ class BlockTraining:
         self.train  # noqa: B018
 
     def on_arrays(self, runner: InlineRunner) -> Callable[[Broadcast, Block], BlockResult]:
-        """Like `train`, but for NumPy arrays. It runs on the thread that calls it."""
+        """Returns `train` as a function of NumPy arrays, which runs on the calling thread."""
         return runner.compile(self.train, self.broadcast_spec, self.block_spec)
 
     def _train(self, broadcast: Broadcast, block: Block) -> BlockResult:
@@ -59,7 +57,7 @@ class BlockTraining:
         block: Block,
         trained: Callable[[Assignment, tf.Tensor], LocalModel],
     ) -> BlockResult:
-        """`trained` gives the model of the block's client at an index, after all its steps."""
+        """Sums the clients' reports. `trained` gives a client's model after all its steps."""
 
         def one_client(
             index: tf.Tensor, so_far: tuple[Totals, list[tf.TensorArray]]
@@ -75,7 +73,7 @@ class BlockTraining:
             tf.TensorArray(spec.dtype, count, element_shape=spec.shape)
             for spec in tf.nest.flatten(outcome)
         ]
-        totals, stacks = loop(0, count, one_client, (self._no_totals(broadcast), stacks))
+        totals, stacks = loop(0, count, one_client, (self._no_totals(), stacks))
         return BlockResult(totals, tf.nest.pack_sequence_as(outcome, [a.stack() for a in stacks]))
 
     def _local_steps(self, assignment: Assignment, block: Block, first: tf.Tensor) -> LocalModel:
@@ -94,10 +92,8 @@ class BlockTraining:
         return x, tf.gather(block.y, positions)
 
     def _assignment(self, broadcast: Broadcast, block: Block, index: tf.Tensor) -> Assignment:
-        kept, state_size = (
-            tuple(part[index] for part in block.kept),
-            len(self.setup.properties.state),
-        )
+        kept = tuple(part[index] for part in block.kept)
+        state_size = len(self.setup.properties.state)
         assignment = Assignment(
             broadcast,
             block.round,
@@ -130,11 +126,8 @@ class BlockTraining:
         total = loop(0, assignment.size, add, tf.constant(0.0), at_once)
         return total / tf.cast(assignment.size, tf.float32)
 
-    def _no_totals(self, broadcast: Broadcast) -> Totals:
-        variables, weights = self.setup.variables, broadcast.weights
-        sent = (*variables.shared.of(weights), *variables.statistics.of(weights))
-        extra = tuple(tf.zeros(spec.shape) for spec in self.setup.properties.extra)
-        return Totals(tuple(map(tf.zeros_like, sent)), extra, *[tf.constant(0.0)] * 5)
+    def _no_totals(self) -> Totals:
+        return tf.nest.map_structure(lambda spec: tf.zeros(spec.shape), self.totals_spec)
 
     @property
     def broadcast_spec(self) -> Broadcast:
@@ -155,8 +148,7 @@ class BlockTraining:
     @functools.cached_property
     def bytes_per_client(self) -> int:
         """What a block holds for each of its clients, apart from the examples."""
-        specs = tf.nest.flatten(self.outcome_spec)
-        return sum(spec.shape.num_elements() * spec.dtype.size for spec in specs)
+        return bytes_of(tf.nest.flatten(self.outcome_spec))
 
     @property
     def block_spec(self) -> Block:

@@ -1,4 +1,4 @@
-"""One round as an engine sees it: blocks of work go out, and their results come back."""
+"""Packs a round's work into blocks for an engine, and takes their results back."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from fedtrain.bridge import Arrays
 from fedtrain.runs.client_states import ClientStates
 
 _NO_ROWS = np.zeros(0, np.int32)
+_MOST_BYTES_PER_BLOCK = 2**24
 
 
 class Exchange:
@@ -33,11 +34,21 @@ class Exchange:
     def in_parts(
         self, work: Sequence[plans.Work], with_examples: bool = True
     ) -> list[list[plans.Work]]:
-        """Cuts work into blocks of a bounded size."""
+        """Cuts work into blocks whose examples and clients' states take bounded memory."""
         learner, blocks = self._learner, self._learner.blocks
         row_bytes = math.prod(learner.schema.stored_shape) * learner.data.x.itemsize
-        copies_rows = with_examples and not blocks.reads_in_place
-        return plans.in_parts(work, row_bytes if copies_rows else 8, blocks.bytes_per_client)
+        if blocks.reads_in_place or not with_examples:
+            row_bytes = 8
+        parts: list[list[plans.Work]] = [[]]
+        total = 0
+        for each in work:
+            size = len(each.batches.rows) * row_bytes + blocks.bytes_per_client
+            if parts[-1] and total + size > _MOST_BYTES_PER_BLOCK:
+                parts.append([])
+                total = 0
+            parts[-1].append(each)
+            total += size
+        return parts
 
     def block(self, work: Sequence[plans.Work]) -> Block:
         """Packs `work`, which may be empty, with the examples that it needs."""
@@ -58,14 +69,12 @@ class Exchange:
         return block._replace(x=x, y=y)
 
     def block_of_row_numbers(self, work: Sequence[plans.Work]) -> Block:
-        """Packs `work` for a worker that holds the whole data set and supplies it as `x`
-        and `y`.
-        """
+        """Packs `work` without examples, for a worker that holds the whole data set."""
         batches = [each.batches.rows.take(each.batches.positions) for each in work]
         return self._without_examples(work, batches)
 
     def _without_examples(self, work: Sequence[plans.Work], batches: list[np.ndarray]) -> Block:
-        """`batches` has those of each client. The block's `all_rows` are rows of the data set."""
+        """Packs `work` with each client's `batches`. `all_rows` then indexes the data set."""
         learner, planner = self._learner, self._learner.planner
         width = planner.batch_size or max([1, *(each.shape[1] for each in batches)])
         if not planner.batch_size:
@@ -104,15 +113,12 @@ class Exchange:
         return result.totals
 
     def noise(self) -> Arrays:
-        """This round's noise for each part of the summed update, or none without privacy."""
+        """Returns this round's noise for each part of the summed update, or () without privacy."""
         privacy, update = self._learner.privacy, self._learner.blocks.totals_spec.update
         return privacy.noise(update, self.plan.number) if privacy else ()
 
     def aggregated(self, totals: Totals) -> Totals:
-        """Takes the sum of all blocks, and returns what the server is to step with.
-
-        That has the noise of a private run added, or an aggregator's update in place of the mean.
-        """
+        """Returns the totals for the server, with privacy noise or an aggregator applied."""
         if noise := self.noise():
             return totals._replace(update=tuple(map(np.add, totals.update, noise)))
         aggregator = self._learner.aggregator

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import logging
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Protocol
 
 from fedtrain.backends.federated import stored
@@ -38,7 +38,7 @@ class LoopSettings:
 
 
 class Observer(Protocol):
-    """Gives the parts of a round's record that depend on where the clients are."""
+    """Supplies the parts of a round's record that differ between a simulation and real sites."""
 
     def figures_of(self, plan: Round) -> Record:
         """Returns further entries for the round that has just run. Its `train` is merged in."""
@@ -74,16 +74,11 @@ class RoundLoop:
         if start:
             self._state = stored.restore(checkpoint, self._state, self._states, learner)
 
-    def run(
-        self,
-        uninterrupted: Callable[
-            [], contextlib.AbstractContextManager[None]
-        ] = contextlib.nullcontext,
-    ) -> None:
-        """`uninterrupted` makes the context in which a round is written down."""
+    def run(self, uninterrupted: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
+        """Trains to the end. Each round is recorded and saved within `uninterrupted()`."""
         monitor, has_local_layers = self._monitor, bool(self._learner.local_layers)
         privacy = self._learner.privacy
-        with contextlib.closing(self._states):
+        with closing(self._states):
             try:
                 while not monitor.is_finished and not (privacy and privacy.is_exhausted):
                     state, states, record = self._next_round(monitor.step + 1)
@@ -95,7 +90,7 @@ class RoundLoop:
                         monitor.record(record, stored.snapshot(state, states), model)
             except (Interrupted, RunError, UserError) as error:
                 monitor.save()  # No state is changed in place, so the last round's is whole.
-                if isinstance(error, UserError):  # A user's function has failed under way.
+                if isinstance(error, UserError):  # A user's function has failed in a round.
                     raise RunError(str(error)) from error
                 raise
             monitor.save()

@@ -65,6 +65,8 @@ class Round:
 
 
 class Planner:
+    """Draws each round's clients, stragglers and batches."""
+
     def __init__(
         self,
         settings: PlanSettings,
@@ -72,7 +74,7 @@ class Planner:
         secret_draws: SecretDraws,
         sample: Sampler | None = None,
     ) -> None:
-        """A coordinator has only the sizes of its `clients`. Each site draws its own batches."""
+        """`clients` is just an array of sizes at a coordinator, whose sites draw the batches."""
         self._settings = settings
         self._clients = clients
         self._secret_draws = secret_draws
@@ -101,12 +103,12 @@ class Planner:
         return Round(number, float(settings.schedule.rate(number - 1)), work, len(cohort), late)
 
     def alone(self, number: int, client: int) -> Round:
-        """A round in which only this client trains."""
+        """Returns a round in which only this client trains."""
         rate = float(self._settings.schedule.rate(number - 1))
         return Round(number, rate, [self.work(number, client, False)], 1, 0)
 
     def cohort(self, number: int) -> tuple[list[int], int]:
-        """A round's clients, and how many of the first ones straggle."""
+        """Returns a round's clients, and how many of the first ones straggle."""
         settings, population = self._settings, len(self._clients)
         if settings.private:
             return self._private_cohort(number)
@@ -119,20 +121,15 @@ class Planner:
         return rng.choice(population, count, replace=False).tolist(), late
 
     def _private_cohort(self, number: int) -> tuple[list[int], int]:
-        """Each client joins, and straggles, independently of the others."""
+        """Draws a Poisson sample: each client joins, and straggles, independently of the others."""
         settings, population, draws = self._settings, len(self._clients), self._secret_draws
         chances = draws.uniform("sample", number, population)
         cohort = np.flatnonzero(chances < settings.clients_per_round / population)
         straggles = draws.uniform("stragglers", number, population)[cohort] < settings.stragglers
         return [*cohort[straggles].tolist(), *cohort[~straggles].tolist()], int(straggles.sum())
 
-    def full_work(self, clients: Sequence[int]) -> Round:
-        """Full work for each of `clients`, as a round 0 that training does not have."""
-        work = [self.work(0, client, False) for client in clients]
-        return Round(0, self._settings.schedule.learning_rate, work, len(work), 0)
-
     def check_size(self, flag: str, local_epochs: int | None = None) -> None:
-        """Refuses a round whose plan could not be held. `local_epochs` overrides the run's own."""
+        """Refuses a round too large to plan. `local_epochs` overrides the run's own."""
         size = int(self.sizes.max())
         batch_size = self.batch_size or size
         steps = local_epochs * -(-size // batch_size) if local_epochs else self._steps(size)
@@ -145,7 +142,7 @@ class Planner:
         memory.check_fits(12 * steps * batch_size, f"The plan of {steps:,} steps", f"lower {flag}")
 
     def _steps(self, size: int) -> int:
-        """How many steps a client of this size takes, unless it straggles."""
+        """Returns how many steps a client of this size takes, unless it straggles."""
         per_epoch = -(-size // (self.batch_size or size))
         return self._settings.local_steps or self._settings.local_epochs * per_epoch
 
@@ -172,19 +169,3 @@ def balance(work: Sequence[Work], lanes: int) -> list[list[Work]]:
         assigned[lane].append(each)
         heapq.heapreplace(loads, (load + each.batches.positions.size, lane))
     return assigned
-
-
-def in_parts(
-    work: Sequence[Work], row_bytes: int, client_bytes: int, most_bytes: int = 2**24
-) -> list[list[Work]]:
-    """Cuts a list of work so that each part's examples and clients' states take bounded memory."""
-    parts: list[list[Work]] = [[]]
-    total = 0
-    for each in work:
-        size = len(each.batches.rows) * row_bytes + client_bytes
-        if parts[-1] and total + size > most_bytes:
-            parts.append([])
-            total = 0
-        parts[-1].append(each)
-        total += size
-    return parts

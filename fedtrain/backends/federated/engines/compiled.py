@@ -1,4 +1,4 @@
-"""The `compiled` engine: blocks of clients on this process's cores."""
+"""The `compiled` engine, which trains blocks of clients on threads, called lanes."""
 
 from __future__ import annotations
 
@@ -12,20 +12,21 @@ from fedtrain.backends.federated.exchange import Exchange
 from fedtrain.backends.federated.learner import Learner
 from fedtrain.backends.federated.messages import Broadcast, Totals, add_totals
 from fedtrain.backends.federated.server import ServerState
-from fedtrain.bridge import xla
+from fedtrain.bridge import Arrays, xla
 from fedtrain.bridge.graphs import InlineRunner
+from fedtrain.runs.client_states import ClientStates
 from fedtrain.system import kernels
 
 
 def runner_for(blocks: BlockTraining, lanes: int) -> InlineRunner:
-    """A runner for `lanes` threads that train blocks at once."""
+    """Returns a runner for `lanes` threads that train blocks at once."""
     cores, shares_a_pool = kernels.cores(), xla.USES_THE_POOL and "xla" in blocks.fast_paths
     threads = cores if shares_a_pool else max(1, cores // lanes)
     return InlineRunner(threads, optimize=_is_heavy(blocks))
 
 
 def _is_heavy(blocks: BlockTraining) -> bool:
-    """Whether the steps run one operation at a time. Only then has Grappler anything to gain."""
+    """Returns whether the steps run one operation at a time, where Grappler can help."""
     return not blocks.fast_paths & {"xla", "native"}
 
 
@@ -37,8 +38,9 @@ class CompiledEngine:
         # thread for each, the system shares the cores out evenly.
         self._lanes = cohort if cohort < 3 * cores and _is_heavy(blocks) else min(cores, cohort)
         self._pool = concurrent.futures.ThreadPoolExecutor(self._lanes)
+        self._no_states = ClientStates((), 0)  # A client that trains alone keeps no state.
         runner = runner_for(blocks, self._lanes)
-        self.train_block = blocks.on_arrays(runner)
+        self._train_block = blocks.on_arrays(runner)
         server = learner.server
         self._update = runner.compile(server.update, server.state_spec, blocks.totals_spec)
 
@@ -50,13 +52,25 @@ class CompiledEngine:
         state, metrics = self._update(state, exchange.aggregated(totals))
         return state, {name: float(value) for name, value in metrics.items()}
 
+    def train_alone(self, number: int, client: int, weights: Arrays) -> Arrays | None:
+        """Returns a client's weights after a round on its own, or None if it has diverged."""
+        learner = self._learner
+        plan = learner.planner.alone(number, client)
+        block = Exchange(learner, plan, self._no_states).block(plan.work)
+        broadcast = learner.server.broadcast(self.initial_state()._replace(weights=weights))
+        totals = self._train_block(broadcast, block).totals
+        if not totals.weight:
+            return None
+        return tuple(w + u / totals.weight for w, u in zip(weights, totals.update, strict=True))
+
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+        self._no_states.close()
 
     def _train_clients(self, broadcast: Broadcast, exchange: Exchange) -> Totals:
         def train_lane(lane: list[plans.Work]) -> Totals:
             each = (
-                exchange.receive(work, self.train_block(broadcast, exchange.block(work)))
+                exchange.receive(work, self._train_block(broadcast, exchange.block(work)))
                 for work in exchange.in_parts(lane)
             )
             return functools.reduce(add_totals, each)

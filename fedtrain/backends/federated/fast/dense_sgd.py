@@ -350,12 +350,8 @@ def _softmax_loss(
     data: Rows, rule: Rule, workspace: Workspace, batch: np.ndarray, count: int, flips: bool
 ) -> float:
     """Returns the batch's summed cross entropy, and puts its gradients in the last deltas."""
-    outputs, deltas, scores, loss = (
-        workspace.values[-1],
-        workspace.deltas[-1],
-        workspace.scores,
-        0.0,
-    )
+    outputs, deltas = workspace.values[-1], workspace.deltas[-1]
+    scores, loss = workspace.scores, 0.0
     for r in range(len(batch)):
         largest = outputs[r, 0]
         for j in range(count):
@@ -432,7 +428,7 @@ def _bias(flat: np.ndarray, layers: Layers, k: int) -> np.ndarray:
 def _find_deltas(
     data: Rows, layers: Layers, rule: Rule, workspace: Workspace, batch: np.ndarray, flips: bool
 ) -> float:
-    """The forward and the backward pass over the rows of `batch`. Returns their summed loss."""
+    """Runs the forward and backward pass over the rows of `batch`. Returns their summed loss."""
     depth, size, values, deltas = len(layers.units), len(batch), workspace.values, workspace.deltas
     for r in range(size):
         _read_example(data, batch[r], values[0, r, : layers.widths[0]])
