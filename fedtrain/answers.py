@@ -85,7 +85,7 @@ class Form:
 
 @dataclasses.dataclass(frozen=True)
 class Stays:
-    """It never leaves a site. In the total, it has the value that the empty answer has."""
+    """A field that never leaves a site. In the total, it has the empty answer's value."""
 
 
 Rule = Counts | Sums | Part | Values | Figures | Form | Stays

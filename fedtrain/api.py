@@ -45,7 +45,7 @@ def train(*, callbacks: Sequence[Callback] = (), **options: object) -> Result:
 def load_model(
     run_dir: str | os.PathLike[str], model: str | Callable[..., object] | None = None
 ) -> Predictor:
-    """The exported model of a finished run, with `predict`, `evaluate`, `encode` and `export`.
+    """Opens a finished run's model, which has `predict`, `evaluate`, `encode` and `export`.
 
     `keras_model` and `export` need `model` if the run's was a Python object, or its file has moved.
     """
@@ -54,7 +54,7 @@ def load_model(
 
 @contextlib.contextmanager
 def learning_process(**options: object) -> Iterator[TffEngine]:
-    """A run's TFF LearningProcess, for a loop of your own. Nothing is written to disk.
+    """Yields a run's TFF LearningProcess, for a loop of your own. Nothing is written to disk.
 
         with fedtrain.learning_process(backend="fedprox") as federation:
             state = federation.process.initialize()

@@ -100,7 +100,7 @@ def export_notes(
     local_layers: tuple[str, ...],
     export_holds: str,
 ) -> exported.Notes:
-    """`export_holds` says what the export has in place of the `local_layers`."""
+    """Returns an export's notes. `export_holds` says what it has in place of `local_layers`."""
     inherited = exported.read_notes(config.warm_start).private if config.warm_start else False
     local = {"names": local_layers, "export_holds": export_holds}
     has_columns = config.feature_columns is not None

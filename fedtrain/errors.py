@@ -42,11 +42,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, whose full text may run to pages."""
+    """Returns the gist of a library's error, whose full text may run to pages."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
 
 
 def printable(text: object) -> str:
-    """A class or column name must not be able to steer the terminal."""
+    """Returns the text without control characters, so that a name cannot steer the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(text))

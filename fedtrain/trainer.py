@@ -48,7 +48,7 @@ class Backend(abc.ABC):
     """What differs between backends. Its constructor may refuse a run, but writes nothing.
 
     Attributes:
-      config: the configuration, with every default settled.
+      config: the configuration, with every default resolved.
       checks: what was found out about the model.
       export_holds: what the export has in place of --local_layers.
     """
@@ -74,7 +74,7 @@ class Backend(abc.ABC):
         """Returns the model that a checkpoint holds, for the export and for the clients to test."""
 
     def problems(self) -> Iterable[str]:
-        """A message for each combination of options under which a guarantee would not hold."""
+        """Yields a message for each combination of options under which a guarantee would fail."""
         return ()
 
     def privacy_spent(self, run: RunDirectory, step: int) -> Metrics:

@@ -51,7 +51,7 @@ for name, options in json.loads(sys.argv[1]).items():
 @pytest.mark.slow
 @pytest.mark.namespace
 @pytest.mark.skipif(not OTHER_PYTHON.exists(), reason="the other stack is not installed")
-def test_the_other_stacks_runs_predict_continue_and_warm_start(train, fit, frame, caplog):
+def test_the_other_stacks_runs_predict_continue_and_warm_start(train, fit, frame):
     frame.to_csv("table.csv", index=False)
     np.savez("own.npz", x=zoo.examples(OWN, 24), y=np.arange(24) % 3)
     Path("unlike.py").write_text(UNLIKE)
@@ -70,7 +70,6 @@ def test_the_other_stacks_runs_predict_continue_and_warm_start(train, fit, frame
     started = train(warm_start="own", **{**RUNS["own"], "rounds": 1, "learning_rate": 1e-12})
     trainable = len(exported_weights("own")) // 2  # BatchNorm's averages move at any rate.
     assert_close(weights(started)[:trainable], weights("own")[:trainable])
-    assert "has no record" not in caplog.text
 
     for changes in ({"run_dir": "unlike", "rounds": 3}, {"warm_start": "unlike"}):
         with pytest.raises(fedtrain.UserError, match="under Keras . --model gives other outputs"):

@@ -288,7 +288,7 @@ class Federation(abc.ABC):
 
     @property
     def pooled(self) -> Client:
-        """All the rows themselves, as a simulation's engines and the central backends need them."""
+        """One client with all the rows, which a simulation's engines and central backends need."""
         raise UserError("The rows stay at their sites, and this needs them in one place.")
 
     @property

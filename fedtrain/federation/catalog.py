@@ -16,6 +16,6 @@ _MODULES = (
 
 
 def load() -> None:
-    """Importing a question's class is what makes it known to `Sendable`."""
+    """Imports the questions' classes, which makes them known to `Sendable`."""
     for name in _MODULES:
         importlib.import_module(name)

@@ -50,7 +50,7 @@ class Client:
         return examples.features[column].take(rows)
 
     def numbers(self, column: str, part: Part = "train") -> np.ndarray:
-        """Like `values`, for a column of numbers, dates or booleans. Missing ones are NaN."""
+        """Returns a column of numbers, dates or booleans as floats, with NaN for missing ones."""
         return as_numbers(self.values(column, part), self.rows.examples.formats[column].kind)
 
     def subjects(self, part: Part = "train") -> np.ndarray:

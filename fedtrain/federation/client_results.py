@@ -105,7 +105,7 @@ def _scores(client: Client, model: Model, task: Task) -> dict[str, pd.Series]:
 
 
 def own_metrics_by_site(federation: Federation, model: Model, task: Task) -> Metrics:
-    """A user's --metrics needs all the rows at once, so across sites each has its own figures."""
+    """Asks each site for its own validation figures of --metrics, which cannot be added up."""
     if federation.has_rows or not federation.config.metrics:
         return {}
     answers = federation.ask_each(OwnResults(model, "validation", task.thresholds_in_use))

@@ -113,7 +113,7 @@ class ColumnTypes(Question[OwnTypes]):
 
 
 def _own_column(reader: ColumnReader, name: str, known: ColumnFormat, client: Client) -> OwnColumn:
-    """A few odd cells must not show in the kind or the unit."""
+    """Describes a column, so that a few odd cells show in neither its kind nor its unit."""
     cells, k = reader.cell_counts(name), client.min_count
     common = collections.Counter({word: n for word, n in cells.words.items() if n >= k})
     rare = cells.words.total() - common.total()
@@ -264,7 +264,7 @@ def _agreed_format(
     Conflict.check(f"Column {name!r} has the unit", units, "use one, since none is converted")
 
     def if_unanimous(values: set[str]) -> str:
-        """Where the clients write numbers or dates differently, the model expects neither way."""
+        """Returns the clients' common format, or nothing if they write their values differently."""
         return max(values) if len(values - {""}) == 1 else ""
 
     return ColumnFormat(
@@ -279,7 +279,7 @@ def _agreed_format(
 def _label_types(
     by_client: Mapping[str, OwnTypes], config: Config, earlier: Schema | None
 ) -> DataTypes:
-    """Settles the task and its classes. The columns are yet to be filled in."""
+    """Decides the task and its classes. The columns are yet to be filled in."""
     each, subject = list(by_client.values()), f"The label {config.label or 'y'!r}"
     widths = {name: f"{own.label_width or 1} column(s)" for name, own in by_client.items()}
     Conflict.check(f"{subject} has", widths)

@@ -165,7 +165,7 @@ class Evaluation:
         self._bins: dict[Part, Bins] = {}
 
     def results(self, part: Part, task: Task) -> Results:
-        """`task` is the schema's, with its thresholds once they are chosen."""
+        """Asks for the results on one part. `task` has the thresholds, once they are chosen."""
         federation, rows = self._federation, self._federation.study.rows[part]
         # Of few rows, the sums of products would tell too much, and give no interval anyway.
         keeps_spread = part == "test" and rows >= intervals.FEWEST_ROWS
@@ -182,7 +182,7 @@ class Evaluation:
         return finite(self._federation.ask(MeanLoss(self._model, "train", ())).losses.mean)
 
     def _bins_of(self, part: Part, task: Task) -> Bins:
-        """They are found once, since the classes in two sets of bins differ by single rows."""
+        """Finds a part's bins of scores only once, since two sets could differ by single rows."""
         scores, federation = task.empty_sums().ranking, self._federation
 
         def count(bins: Bins) -> np.ndarray:

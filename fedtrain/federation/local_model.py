@@ -62,7 +62,7 @@ class LocalModel(Model):
         return self._shared_outputs(client, part) if own is None else own
 
     def _shared_outputs(self, client: Client, part: Part) -> np.ndarray:
-        """The validation comes before the export, since it may choose that one's thresholds."""
+        """Runs the export for the test. The validation may choose its thresholds, so it cannot."""
         examples, rows = client.rows.part(part)
         if part not in self._outputs:
             self._outputs[part] = (

@@ -67,7 +67,7 @@ def _fit_schema(federation: Federation, config: Config, earlier: Schema | None) 
 
 
 def _new_schema(statistics: DataStatistics, step: float, config: Config) -> Schema:
-    """`step` is the usual time between two rows of a forecast."""
+    """Fits the task and the encoding. `step` is the usual time between two rows of a forecast."""
     task = fit_task(statistics.labels, config, standardise=bool(statistics.columns))
     schema = Schema.fit(statistics, task, defaults.text_encoder_of(config))
     if not config.window:

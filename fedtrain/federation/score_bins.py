@@ -59,7 +59,7 @@ def _merged(edges: np.ndarray, counts: np.ndarray, cut: float, min_count: int) -
 
 
 def _merged_upwards(edges: np.ndarray, counts: np.ndarray, min_count: int) -> np.ndarray:
-    """A new bin begins at a filled one, once the last has enough and enough are left for it."""
+    """Returns fewer edges, so that every bin, including the last, holds `min_count` subjects."""
     kept, held, left = [edges[0]], 0, counts.sum()
     for edge, count in zip(edges[counts > 0], counts[counts > 0]):
         if held >= min_count and left >= min_count:

@@ -79,7 +79,7 @@ def _subjects_by_category(client: Client, name: str, column: ColumnStatistics) -
 
 
 def _subjects_by_token(client: Client, name: str, column: ColumnStatistics) -> dict[str, int]:
-    """The pieces of one long text count once, however many of them hold a token."""
+    """Counts the subjects with each token. The pieces of one long text count as one."""
     examples, rows = client.rows.part("train")
     origins = None if examples.origins is None else examples.origins[rows]
     owners = client.subjects() if client.has_subjects else origins
@@ -250,7 +250,7 @@ def pooled_statistics(
 def _column_statistics(
     known: ColumnFormat, values: tuple[str, ...], sums: TrainingSums, place: int, min_count: int
 ) -> ColumnStatistics:
-    """The schema is stored, so it must not show that just a few rows are unlike the others."""
+    """Returns one column's total. It hides that a few rows differ, since the schema is stored."""
     moments, counts = sums.moments[place], dict(zip(values, sums.value_counts[place].tolist()))
     filled = moments.count if known.kind in SCALAR_KINDS else int(sums.filled[place])
     if known.kind == "category":

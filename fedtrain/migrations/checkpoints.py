@@ -31,6 +31,6 @@ def of_federated_run(
 
 
 def of_parameter_server(groups: Groups, slots: int) -> Groups:
-    """Format 1 follows each of FTRL's accumulators with a second slot, which is not needed."""
+    """Drops the second slot with which format 1 followed each of FTRL's accumulators."""
     stored = groups.get("slots", [])
     return {**groups, "slots": stored[::2]} if len(stored) > slots else groups

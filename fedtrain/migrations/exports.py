@@ -20,7 +20,7 @@ def description(stored: Json, folder: Path) -> Json:
 
 
 def _from_format_1(stored: Json, folder: Path) -> Json:
-    """It had no formats of columns, and no notes. The run around the export has those."""
+    """Adds the columns' formats, and the notes that format 1 kept only in the run directory."""
     schema = cast(Json, stored["schema"])
     columns = [
         {**column, "format": {"kind": str(column["kind"]).replace("hashed", "category")}}

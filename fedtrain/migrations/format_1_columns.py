@@ -52,11 +52,11 @@ class ColumnReader:
         self._plain = functools.cache(lambda name: cells.plain_numbers(table.frame[name]))
 
     def formats(self, names: Iterable[str]) -> dict[str, ColumnFormat]:
-        """The first release settled only each column's kind, and the rest anew for each file."""
+        """Returns only each column's kind. Format 1 decided the rest anew for each file."""
         return {name: self._trained.get(name) or ColumnFormat(self._kind(name)) for name in names}
 
     def _kind(self, name: str) -> str:
-        """One of number, boolean, date, text and category."""
+        """Returns one of number, boolean, date, text and category."""
         if name in self._settings.text_columns:
             return "text"
         is_declared = isinstance(self._table.frame[name].dtype, pd.CategoricalDtype)
@@ -105,7 +105,7 @@ class ColumnReader:
         return column.categories()
 
     def numbers(self, name: str, known: ColumnFormat) -> np.ndarray:
-        """The column as float64, with NaN where it is missing."""
+        """Returns the column as float64, with NaN where it is missing."""
         values = self._plain(name)
         if values is None or self._may_group_thousands(name, values):
             numerals = self._numerals(name)
@@ -136,7 +136,7 @@ class ColumnReader:
 
     @functools.cached_property
     def _marks(self) -> set[str]:
-        """The decimal marks that the table's first rows show beyond doubt."""
+        """Returns the decimal marks that the table's first rows show beyond doubt."""
         marks: set[str] = set()
         for name, column in self._table.frame[:1000].items():
             if column.dtype == cells.TEXT:
@@ -177,12 +177,12 @@ class Numerals:
         self.matches = self._point | self._comma
 
     def marks(self) -> set[str]:
-        """The decimal marks of the cells that can be read one way only."""
+        """Returns the decimal marks of the cells that can be read one way only."""
         only = {"point": self._point & ~self._comma, "comma": self._comma & ~self._point}
         return {mark for mark, which in only.items() if which.any()}
 
     def read(self, decimal: str, marks_elsewhere: set[str]) -> np.ndarray:
-        """One float64 per row, NaN where the cell is no number."""
+        """Returns one float64 for each row, with NaN where the cell is no number."""
         marks = self.marks() if decimal == "auto" else self.marks() | {decimal}
         if len(marks) > 1:
             odd = self._point & ~self._comma if decimal == "comma" else self._comma & ~self._point
@@ -216,7 +216,7 @@ def looks_like_date(cells: Cells) -> np.ndarray:
 
 
 def read_dates(cells: Cells, order: str) -> pd.Series:
-    """Each distinct cell as YYYY-MM-DDTHH:MM:SS in UTC, or missing if it is no date."""
+    """Returns each distinct cell as YYYY-MM-DDTHH:MM:SS in UTC, or missing if it is no date."""
     text = cells.distinct.where(looks_like_date(cells))
     year_last = text.str.fullmatch(_YEAR_LAST).fillna(False).to_numpy(bool)
     dates = _parsed(text.mask(year_last).astype(object), day_first=False)
@@ -228,7 +228,7 @@ def read_dates(cells: Cells, order: str) -> pd.Series:
 
 
 def _parsed(text: pd.Series, day_first: bool) -> pd.Series:
-    """The release's pandas 2 knew only the years 1677 to 2262, where pandas 3 knows all."""
+    """Parses dates within the years 1677 to 2262, which were all that pandas 2 knew."""
     dates = pd.to_datetime(text, dayfirst=day_first, format="mixed", utc=True, errors="coerce")
     bounds = (moment.tz_localize("UTC") for moment in (pd.Timestamp.min, pd.Timestamp.max))
     return dates.where(dates.between(*bounds)).dt.as_unit("ns")

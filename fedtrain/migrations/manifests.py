@@ -35,12 +35,12 @@ def settings(stored: Mapping[str, object], version: int) -> Json:
 
 
 def _from_format_1(stored: Json) -> Json:
-    """Of the options that format 2 added, the others are unset by default."""
+    """Adds the one option of format 2 that is not unset by default."""
     return {"calendar": False, **stored}
 
 
 def _from_format_2(stored: Json) -> Json:
-    """Two algorithms had a switch each, and an unset clip_norm stood for the stability guard."""
+    """Turns two switches into `algorithm`, and an unset clip_norm into the stability guard."""
     current = {name: value for name, value in stored.items() if name not in _ALGORITHM_SWITCHES}
     for name in filter(stored.get, _ALGORITHM_SWITCHES):
         current["algorithm"] = name

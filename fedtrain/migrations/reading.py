@@ -8,6 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import hashlib
+import inspect
+import marshal
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, cast
@@ -22,7 +26,7 @@ from fedtrain.data.reading import Reading
 from fedtrain.data.schema import Column, Schema
 from fedtrain.migrations import format_1_columns
 from fedtrain.migrations.exports import FORMAT_1
-from fedtrain.system import fingerprints, overrides
+from fedtrain.system import overrides, references
 from fedtrain.system.overrides import Overrides
 
 if TYPE_CHECKING:
@@ -38,7 +42,7 @@ def for_model(schema: Schema | None) -> contextlib.AbstractContextManager[None]:
 
 
 def for_run(manifest: Mapping[str, object]) -> contextlib.AbstractContextManager[None]:
-    """Returns the context in which a run that has begun goes on."""
+    """Returns the context in which a stored run is resumed."""
     of_format_2 = _of_format_2(str(manifest["data"]))
     by_version = {1: {**of_format_2, **_VALUES, **_ROWS}, 2: of_format_2}
     return overrides.applied(by_version.get(cast(int, manifest["format_version"]), {}))
@@ -65,7 +69,7 @@ def _of_format_2(digest: str) -> Overrides:
         return dataclasses.replace(column, words=_WORDS_OF_FORMAT_2) if is_text else column
 
     def fingerprint(today: Callable[[Examples], str], examples: Examples) -> str:
-        """Under pandas 2, the digest told -0.0 from 0.0."""
+        """Falls back on the digest that pandas 2 gave, which told -0.0 from 0.0."""
         if (found := today(examples)) in digest:
             return found
         with overrides.applied({"_without_signed_zeros": _unchanged}):
@@ -101,7 +105,7 @@ def _npz_without_weights(today: object, path: Path, settings: Reading) -> Exampl
 
 
 def _pixels(today: object, image: Image.Image, in_colour: bool) -> np.ndarray:
-    """It ignored transparency, and did not scale the 16 bits of a PGM file."""
+    """Reads pixels as format 1 did, which ignored transparency and did not scale a 16-bit PGM."""
     upright = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):
         return np.asarray(upright) / 65535
@@ -110,7 +114,7 @@ def _pixels(today: object, image: Image.Image, in_colour: bool) -> np.ndarray:
 
 
 def _cell_text(today: object, value: object) -> str:
-    """A number with three decimals got a fourth, so that it could not be taken for thousands."""
+    """Gives a number with three decimals a fourth, as format 1 did to tell it from thousands."""
     text = str(value)
     return text + "0" if isinstance(value, float) and text[-4:-3] == "." else text
 
@@ -118,7 +122,7 @@ def _cell_text(today: object, value: object) -> str:
 def _typed_in_export(
     today: Callable[..., tf.Tensor], column: Column, values: tf.Tensor
 ) -> tf.Tensor:
-    """A text that means "missing" stayed a text, and an unreadable date was no error."""
+    """Keeps a text that means "missing", and accepts an unreadable date, as format 1 did."""
     if column.kind in ("text", "embedding"):
         return values
     return today(dataclasses.replace(column, is_constant=True), values)
@@ -128,6 +132,21 @@ def _stripped_in_export(today: object, values: tf.Tensor) -> tf.Tensor:
     from fedtrain.bridge import tf
 
     return tf.strings.regex_replace(values, r"^[\s\pZ]+|[\s\pZ]+$", "")
+
+
+def _digest_of_source(today: Callable[[object, str], str], code: object, flag: str) -> str:
+    """Hashes a function's source without the values that it reads, as format 1 did."""
+    if isinstance(code, str) and references.file_of(code, flag):
+        return today(code, flag)
+    if isinstance(code, str) or callable(code):
+        function = references.load(code, flag)
+        try:
+            content = inspect.getsource(function).encode()
+        except (OSError, TypeError):  # It was typed at a prompt, or is not a plain function.
+            content = marshal.dumps(getattr(getattr(function, "__code__", None), "co_code", b""))
+    else:
+        content = re.sub(" at 0x[0-9a-f]+", "", repr(code)).encode()
+    return hashlib.sha256(content).hexdigest()
 
 
 # These give the values of format 1's cells and pixels.
@@ -160,5 +179,5 @@ _ROWS: Overrides = {
     "refuse_in_training": _nothing,
     "refuse_for_model": _nothing,
     "with_pinned_encoder": _unchanged,
-    "fingerprint": lambda today, code, flag: fingerprints.digest_of_source(code, flag),
+    "fingerprint": _digest_of_source,
 }

@@ -16,5 +16,5 @@ def copy_studies(site: Path, studies: Path) -> None:
 
 
 def digests_sent_without_key(audit: Path) -> list[str]:
-    """Format 2 sent the plain digest of the rows, by which its stored runs still know the site."""
+    """Returns the plain digests that format 2 sent, by which its stored runs know the site."""
     return sorted({*re.findall(r'"digest": "([0-9a-f]{64})"', audit.read_text())})

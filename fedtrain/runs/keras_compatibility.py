@@ -7,14 +7,11 @@ for made-up weights and inputs, and the other stack must arrive at the same.
 
 from __future__ import annotations
 
-import logging
 from typing import TypedDict
 
 import numpy as np
 
 from fedtrain.errors import UserError
-
-log = logging.getLogger(__name__)
 
 
 class ReferenceOutputs(TypedDict):
@@ -37,15 +34,7 @@ def agree(first: list[float], second: list[float]) -> bool:
 def check(stored: ReferenceOutputs, current: ReferenceOutputs, source: object) -> None:
     """Refuses a model whose outputs under this Keras differ from the stored ones."""
     was, now = stored["outputs"], current["outputs"]
-    if stored["keras"] == current["keras"] or now is None:
-        return
-    if was is None:
-        log.warning(
-            "%s was trained under %s, and has no record by which to confirm that --model is the "
-            "same under %s. Only the shapes of the weights are compared.",
-            source, stored["keras"], current["keras"],
-        )  # fmt: skip
-    elif not agree(was, now):
+    if stored["keras"] != current["keras"] and was and now and not agree(was, now):
         raise UserError(
             f"{source} was trained under {stored['keras']}, and under {current['keras']} --model "
             "gives other outputs for the same weights: the two order its weights differently, or a "

@@ -9,7 +9,7 @@ from fedtrain.system import stacks
 
 
 def require_flower(command: str) -> None:
-    """Call this before importing anything else of this package."""
+    """Refuses a command if Flower is missing. Call it before importing the rest of this package."""
     if stacks.IS_PINNED:
         raise UserError(
             f"{command} needs Python 3.12 or later, since Flower cannot stand beside the "

@@ -99,7 +99,7 @@ class FederationFolder:
         self._last_read: tuple[tuple[int, int], Register] | None = None
 
     def register(self) -> Register:
-        """The register as it is now, so that a running coordinator heeds `invite` at once."""
+        """Reads the register anew if it has changed, so that a running `serve` heeds `invite`."""
         if not self._register.is_file():
             raise UserError(f"{self.path} holds no federation; make one with `fedtrain invite`.")
         status = self._register.stat()

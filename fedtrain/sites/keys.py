@@ -13,7 +13,7 @@ _PEM = serialization.Encoding.PEM
 
 
 def new_private_key() -> str:
-    """Flower authenticates sites with keys on the curve P-384."""
+    """Makes a key on the curve P-384, which is what Flower authenticates sites with."""
     key, plain = ec.generate_private_key(ec.SECP384R1()), serialization.NoEncryption()
     return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, plain).decode()
 
@@ -31,7 +31,7 @@ def public_key(private_key: str) -> str:
 
 
 def certificate(private_key: str, host: str) -> str:
-    """It is signed by its own key. A site trusts this one certificate, and no authority."""
+    """Makes a self-signed certificate. A site trusts this one certificate, and no authority."""
     key, now = load(private_key), datetime.datetime.now(datetime.UTC)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "fedtrain coordinator")])
     reached_as: x509.GeneralName

@@ -90,7 +90,7 @@ class Setup(Checked):
 
 
 class Ask(Message):
-    """Its values are the arrays of the question.
+    """A question for a site. The payload's values hold the question's arrays.
 
     Attributes:
       question: the JSON of `wire.pack_question`.
@@ -127,7 +127,7 @@ class Stop(Message):
 
 
 class Reply(Message):
-    """Its values are the answer's sums, masked or not.
+    """A site's answer. The payload's values hold its sums, masked or not.
 
     Attributes:
       content: the answer's other fields, as the gate has let them pass.

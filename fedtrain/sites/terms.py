@@ -34,7 +34,7 @@ SENT = (
 
 
 def digests_of(config: Config) -> dict[str, str]:
-    """A digest for each option that names a user's code or a text encoder."""
+    """Returns a digest for each option that names a user's code or a text encoder."""
     digests = {
         name: fingerprints.fingerprint(value, f"--{name}")
         for name in SITES_OWN_CODE

@@ -97,7 +97,7 @@ class Vector(NamedTuple):
 
     @classmethod
     def of(cls, sums: Iterable[Field], like: Iterable[Field]) -> Vector:
-        """`like` has the same fields of the empty answer, which decide the shapes and types."""
+        """Flattens the sums. `like` has the empty answer's, which decide their shapes and types."""
         digits, floats = [np.zeros(0, "<u4")], [np.zeros(0, "<f4")]
         for field, empty in zip(sums, like, strict=True):
             for values, wanted in zip(_arrays(field.value), _arrays(empty.value), strict=True):

@@ -17,10 +17,8 @@ import enum
 import functools
 import hashlib
 import inspect
-import marshal
 import numbers
 import os
-import re
 import site
 import sys
 import sysconfig
@@ -43,25 +41,10 @@ def fingerprint(code: object, flag: str) -> str:
 
     Stored runs hold such digests, so a change to what is hashed would keep them from continuing.
     """
-    if isinstance(code, str) and references.file_of(code, flag):
-        return digest_of_source(code, flag)
+    if isinstance(code, str) and (path := references.file_of(code, flag)):
+        return hashlib.sha256(path.read_bytes() + code.rpartition(":")[2].encode()).hexdigest()
     given = references.load(code, flag) if isinstance(code, str) else code
     return hashlib.sha256(repr(_Describer(given).describe(given)).encode()).hexdigest()
-
-
-def digest_of_source(code: object, flag: str) -> str:
-    """Hashes a file's content, or a function's own source without the values that it reads."""
-    if isinstance(code, str) and (path := references.file_of(code, flag)):
-        content = path.read_bytes() + code.rpartition(":")[2].encode()
-    elif isinstance(code, str) or callable(code):
-        function = references.load(code, flag)
-        try:
-            content = inspect.getsource(function).encode()
-        except (OSError, TypeError):  # It was typed at a prompt, or is not a plain function.
-            content = marshal.dumps(getattr(getattr(function, "__code__", None), "co_code", b""))
-    else:
-        content = re.sub(" at 0x[0-9a-f]+", "", repr(code)).encode()
-    return hashlib.sha256(content).hexdigest()
 
 
 class _Describer:

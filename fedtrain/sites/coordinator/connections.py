@@ -85,7 +85,7 @@ class Connections:
         return sorted(self._folder.register().invited.values())
 
     def greet_with(self, greeting: Callable[[str], Payload], accepts: Accepts) -> None:
-        """From now on a site counts as there once it has given an answer that `accepts` takes."""
+        """Sets each connection's first message. A site is there once `accepts` takes its reply."""
         self._greeting, self._accepts, self._greeted = greeting, accepts, {}
         self._greet(self._connected)
 
@@ -123,7 +123,7 @@ class Connections:
             self._next_reply()
 
     def available(self, sites: Collection[str], fewest: int) -> set[str]:
-        """The sites that are worth waiting for. A site that was left out is, once it is back."""
+        """Returns those of the sites that are not known to be away. It waits for `fewest`."""
         while self._queue.has_events:
             self._next_reply()
 
@@ -206,7 +206,7 @@ class Connections:
 
     @contextlib.contextmanager
     def telling_of_errors(self) -> Iterator[None]:
-        """An error ends the sites too. After Ctrl-C or a kill, they wait for the coordinator."""
+        """Ends the sites too if an error occurs. After Ctrl-C or a kill, they keep waiting."""
         try:
             yield
         except (UserError, RunError) as error:
@@ -258,7 +258,7 @@ class Connections:
         return time.monotonic() - self._queue.last_heard(site) < _SILENCE_SECONDS
 
     def _is_there(self, site: str) -> bool:
-        """A site that has refused for good has gone, but its answer still counts."""
+        """Whether a site has answered its greeting and is still heard, or has refused for good."""
         received = self._greeted.get(site)
         return received is not None and (
             isinstance(received.message, Refusal) or self._is_heard(site)

@@ -51,7 +51,7 @@ log = logging.getLogger(__name__)
 
 
 class SitesFederation(Federation):
-    """It listens from its first question on. A run that has finished and is delivered has none."""
+    """Reaches real sites through Flower. It opens its port only once it has a question."""
 
     has_rows = False
 
@@ -188,7 +188,7 @@ class SitesFederation(Federation):
         self._awaits_greetings = True
 
     def _greet(self, question: Question[AnswerType]) -> None:
-        """From now on each connection of a site is sent all that is agreed, and this question."""
+        """Has each present and later connection sent all that is agreed, with this question."""
         names, empty, digests = list(self._names), question.empty(self), self._digests
         text, values = wire.pack_question(question, [])
         sites = len(names) or len(self._connections.invited)
@@ -278,7 +278,7 @@ class SitesFederation(Federation):
         return bool(self._undelivered(run))
 
     def deliver(self, run: RunDirectory, question: Question[AnswerType]) -> None:
-        """That ends each site's process, so it is written down at once."""
+        """Hands the model over. A site ends once it has it, so each receipt is stored at once."""
         lacking, (text, values) = self._undelivered(run), wire.pack_question(question, [])
         there = self._connections.available(lacking, 0)
         payloads = dict.fromkeys(sorted(there), Ask(question=text).payload(values))
@@ -292,7 +292,7 @@ class SitesFederation(Federation):
             )
 
     def command_options(self, options: dict[str, object]) -> dict[str, object]:
-        """None of them is a secret: the keys stay in their folder."""
+        """Returns the options of the `serve` command that repeats the run. None is a secret."""
         own = {name: getattr(self._settings, name) for name in SERVE_OPTIONS}
         own["federation"] = str(self._folder.path.absolute())
         served = {name: value for name, value in options.items() if name in request.SERVED}

@@ -186,7 +186,7 @@ class Collector(Generic[AnswerType]):
 
 
 def _merged_values(each: Sequence[object]) -> dict[answers.Path, object]:
-    """In a total, the `Values` of a column are those that any site has named."""
+    """Returns the `Values` of a total: for each column, those that any site has named."""
     merged: dict[answers.Path, dict[str, dict[str, int]]] = {}
     for field in (field for answer in each for field in answers.fields(answer)):
         if isinstance(field.rule, answers.Values) and isinstance(field.value, dict):

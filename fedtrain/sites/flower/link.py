@@ -46,7 +46,7 @@ _PROXY_REFUSES = r"^4\d\d |not allowed|authentication|password"
 
 
 class _Client(FleetHttpClient):
-    """Flower's own would follow redirects, and would fail on some usual settings of a proxy."""
+    """Flower's HTTP client, but one that follows no redirect and takes its proxy from us."""
 
     def __init__(self, invitation: Invitation, proxy: str | None) -> None:
         key = keys.load(invitation.private_key)
@@ -65,7 +65,7 @@ def _proxy_for(address: str) -> str | None:
 
 
 class Link:
-    """Whatever goes wrong with a connection, a new one is made, and the coordinator asks again."""
+    """Receives questions and sends replies. After a fault it reconnects, and is asked again."""
 
     def __init__(self, invitation: Invitation, wait_timeout: float) -> None:
         self._invitation, self._wait_timeout = invitation, wait_timeout
@@ -158,7 +158,7 @@ class Link:
         log.info("Connected to the coordinator at %s as %s.", address, self._invitation.site)
 
     def _raise_if_refused(self, error: httpx.HTTPError) -> None:
-        """Waiting would not mend these."""
+        """Raises a UserError for a failure that waiting would not mend."""
         site, address = self._invitation.site, self._place
         cause: BaseException | None = error
         while cause and not isinstance(cause, ssl.SSLCertVerificationError):
@@ -205,14 +205,14 @@ class Link:
             raise RunError("The coordinator sent a message that is not fedtrain's.") from None
 
     def _say_goodbye(self) -> None:
-        """After this the coordinator takes a new connection at once."""
+        """Deactivates the site's node, so that the coordinator takes a new connection at once."""
         node, self.node = self.node, None
         if node:
             with contextlib.suppress(httpx.HTTPError):
                 self.client.DeactivateNode(DeactivateNodeRequest(node_id=node.node_id))
 
     def _beat(self) -> None:
-        """A failed heartbeat needs no remedy here, since the site's next request fails too."""
+        """Sends heartbeats. One that fails is ignored, since the site's next request fails too."""
         while not self._closed.wait(_HEARTBEAT_SECONDS):
             if node := self.node:
                 request = SendNodeHeartbeatRequest(node=node, heartbeat_interval=_PROMISED_SECONDS)

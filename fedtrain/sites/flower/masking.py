@@ -69,7 +69,7 @@ Exchange = Callable[[dict[int, Masking]], dict[int, tuple[Masking, bytes]]]
 
 
 def strong_masks(seed: bytes, modulus: int, shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
-    """The key stream of AES-256-CTR. Flower's own masks fold their seed to 32 bits."""
+    """Returns masks from the key stream of AES-256-CTR. Flower's own fold their seed to 32 bits."""
     key = algorithms.AES256(hashlib.sha256(seed).digest())
     stream = Cipher(key, modes.CTR(bytes(16))).encryptor()
     parts = (np.frombuffer(stream.update(bytes(8 * math.prod(shape))), "<i8") for shape in shapes)
@@ -95,7 +95,7 @@ def opens_the_sum(part: Masking) -> bool:
 
 
 def _result(vectors: list[np.ndarray]) -> RecordDict:
-    """Every site has the weight 1 here, because its vector has been weighted already."""
+    """Wraps vectors as Flower's result, with the weight 1 since they are weighted already."""
     result = FitRes(Status(Code.OK, ""), ndarrays_to_parameters(vectors), 1, {})
     return fitres_to_recorddict(result, keep_input=False)
 
@@ -109,7 +109,7 @@ class SiteMasking:
         self._context = Context(0, 0, {}, RecordDict(), {})
 
     def check_in_step(self, part: Masking) -> None:
-        """A site that was restarted in the middle of a sum has lost that sum's secrets."""
+        """Raises `NoAnswer` if the site was restarted during this sum, and has lost its secrets."""
         stages, state = Stage.all(), self._context.state.config_records.get(RECORD_KEY_STATE)
         following = dict(zip(stages, stages[1:])).get(str(state["current_stage"]) if state else "")
         if part.get(Key.STAGE) not in (Stage.SETUP, following):
@@ -172,7 +172,10 @@ class _Workflow(workflow.SecAggPlusWorkflow):
     def share_keys_stage(
         self, grid: workflow.Grid, context: LegacyContext, state: workflow.WorkflowState
     ) -> bool:
-        """Flower would later ask for the secrets of sites that were lost before they dealt any."""
+        """Runs Flower's stage, and then forgets the sites that have dealt no shares.
+
+        Flower would later ask for the secrets of sites that were lost before they dealt any.
+        """
         is_enough = super().share_keys_stage(grid, context, state)
         state.sampled_node_ids = dealers = set(state.active_node_ids)
         state.nid_to_neighbours = {node: set(dealers) for node in dealers}
@@ -221,7 +224,7 @@ def masked_bytes(question: Masking, like: Vector) -> int:
 
 
 def is_well_formed(question: Masking, answer: Masking, masked: bytes, like: Vector) -> bool:
-    """Flower would add up whatever it is given, and NumPy would broadcast it."""
+    """Whether a site's part has the right keys and size. Flower would add up whatever it gets."""
     has_the_keys = set(answer) == _ANSWERS[str(question[Key.STAGE])]
     return has_the_keys and len(masked) == masked_bytes(question, like)
 

@@ -58,7 +58,7 @@ class _Question:
 
 class _State(InMemoryLinkState):
     def get_run_status(self, run_ids: set[int]) -> dict[int, RunStatus]:
-        """Flower would end a run whose app sends no heartbeat, but our app is this process."""
+        """Says that the run is alive. Flower would end it, since no app sends a heartbeat."""
         return {run: RunStatus(Status.RUNNING, "", "") for run in run_ids if run in self.run_ids}
 
 
@@ -80,11 +80,11 @@ class MessageQueue:
         self._events: SimpleQueue[Connected | Answered] = SimpleQueue()
 
     def state(self) -> InMemoryLinkState:
-        """Flower's routes ask for their state under this name."""
+        """Returns the link's state, under the name by which Flower's routes ask for it."""
         return self._state
 
     def last_heard(self, site: str) -> float:
-        """A time of `time.monotonic`."""
+        """Returns when the site last made a request, by `time.monotonic`."""
         return self._heard[site]
 
     def last_transfer(self, site: str) -> float:
@@ -161,7 +161,7 @@ class MessageQueue:
         self._heard[site] = -math.inf
 
     def make_node(self, site: str, public_key: bytes) -> None:
-        """Each connection is a new node, so a site need not wait for its old one to lapse."""
+        """Gives a new connection a new node, so that a site need not wait for its old to lapse."""
         with self._lock, self._state.lock:
             for ticket, question in list(self._questions.items()):
                 if question.site == site and not question.is_closed:
@@ -171,7 +171,7 @@ class MessageQueue:
             self._state.create_node(NOOP_FLWR_AID, site, public_key, heartbeat_interval=10)
 
     def connect(self, site: str, public_key: bytes) -> None:
-        """Flower has activated the site's node, and takes questions for it from now on."""
+        """Notes that Flower has activated a site's node, which can now be sent questions."""
         self._nodes[site] = self._state.node_public_key_to_node_id[public_key]
         self._events.put(Connected(site))
 

@@ -73,7 +73,7 @@ class _Connection(H11Protocol):
     """h11 bounds the size of the headers, which uvicorn's other parser does not."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:
-        """uvicorn would wait for ever for a connection's first request."""
+        """Sets a deadline for the first request, for which uvicorn would wait for ever."""
         super().connection_made(transport)
         self.loop.call_later(_STRANGER_SECONDS, self._close_if_silent)
 
@@ -152,7 +152,7 @@ class _Admission:
                 await asyncio.wait_for(self._wakers[site].wait(), _POLL_SECONDS)
 
     def _may_push(self, site: str, body: PushMessagesRequest) -> bool:
-        """Flower would also take a question from a site, or an answer in another's name."""
+        """Whether a site sends only its own answers. Flower would take anything from it."""
         if len(body.messages_list) != 1 or len(body.message_object_trees) != 1:
             return False
         metadata, tree = body.messages_list[0].metadata, body.message_object_trees[0]

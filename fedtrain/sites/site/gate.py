@@ -48,7 +48,10 @@ class DisclosureRules:
         return content
 
     def _common_values(self, field: Field, rule: answers.Values) -> JsonValue:
-        """The values are sorted, so that their order reveals nothing about the rows."""
+        """Returns the values that at least `min_count` subjects hold.
+
+        The values are sorted, so that their order reveals nothing about the rows.
+        """
         columns = cast(Mapping[str, Mapping[str, int]], field.value)
         most = np.inf if rule.most is None else rule.most
         unshared = [n for n in columns if len(columns[n]) > most and n not in self.share_values]
@@ -134,7 +137,7 @@ class Answer(NamedTuple):
 
 
 class Gate:
-    """Nothing else at a site can send.
+    """Applies the rules, masks, logs and sends. Nothing else at a site can send.
 
     Attributes:
       masks: they are set if the study's sums are masked.

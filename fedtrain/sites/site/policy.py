@@ -39,7 +39,7 @@ class Policy:
         self._settings = settings
 
     def config_under(self, asked: Terms) -> Config:
-        """The run as this site takes part in it. Its --ignore_columns are the coordinator's."""
+        """Returns the site's config for a study, or refuses one that its own flags do not allow."""
         if asked.version != __version__:
             raise Refused(
                 f"The coordinator runs fedtrain {printable(asked.version)}, and this site "

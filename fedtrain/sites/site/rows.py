@@ -63,7 +63,7 @@ class Files:
         )
 
     def reading(self, config: Config) -> Reading:
-        """The coordinator's --ignore_columns need not all be at every site."""
+        """Returns how the run reads this site's table, and refuses one that lacks a column."""
         reading, source = config.select(Reading), self.source
         if not isinstance(source, Table):
             return reading
@@ -88,7 +88,7 @@ def _ignoring_what_there_is(source: Source, reading: Reading) -> Reading:
 
 
 def _without(source: Source, columns: tuple[str, ...]) -> Source:
-    """A format's own column of clients goes too, since the whole site is one client."""
+    """Drops these columns, and a format's own column of clients, since a site is one client."""
     if isinstance(source, Table) and "client_column" in source.defaults:
         columns += (str(source.defaults["client_column"]),)
     if not isinstance(source, Table) or not columns:
@@ -153,7 +153,10 @@ def type_rows(client: Client, files: Files, types: DataTypes) -> None:
 
 
 def _held_out(client: Client, source: Source | None, flag: str) -> Examples | None:
-    """Other sites' patients may well differ, so the file is held against this site's own rows."""
+    """Types a validation or test file, and refuses it if it is unlike the training rows.
+
+    Other sites' patients may well differ, so the file is held against this site's own rows.
+    """
     if source is None:
         return None
     own, train = client.rows.part("train")
@@ -191,7 +194,7 @@ def _with_known_labels(examples: Examples, types: DataTypes) -> Examples:
 
 
 def digest_of(typed: Rows) -> str:
-    """It depends on the values, and not on where the files lie or how they are written."""
+    """Returns a digest of the typed values, which ignores the files' place and format."""
     parts = (typed.examples.fingerprint(), typed.test_examples.fingerprint())
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 

@@ -54,7 +54,7 @@ def join(settings: SiteSettings, own: Mapping[str, object]) -> Path:
 
 
 class Site:
-    """Each question carries all that its answer needs, apart from the `Setup` of its connection."""
+    """Answers the coordinator's messages. Between them it keeps only its prepared `Client`."""
 
     def __init__(
         self, settings: SiteSettings, policy: Policy, folder: SiteFolder, gate: Gate
@@ -172,7 +172,7 @@ class Site:
         return client
 
     def _read(self, config: Config) -> rows.Files:
-        """The files are read once, unless another study needs them read in another way."""
+        """Reads the site's files once, unless another study needs them read in another way."""
         key = (config.label, config.input_shape, config.text_columns)
         if self._files is None or self._files[0] != key:
             self._files = (key, rows.Files.read(config, self._policy.ignored_columns))

@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 
 class RemoteLearner(Learner):
-    """In place of a client's state it keeps the last round in which the client's update counted."""
+    """The coordinator's `Learner`. A client's state is just the round in which it last counted."""
 
     def __init__(self, config: Config, schema: Schema, clients: ClientSizes) -> None:
         config = dataclasses.replace(config, engine="compiled", fast_paths=False)

@@ -70,7 +70,7 @@ class ClientLearner:
         self._train_block = learner.blocks.on_arrays(runner_for(learner.blocks, lanes=1))
 
     def train(self, question: TrainRound) -> RoundSums:
-        """The new state is on disk before the answer leaves."""
+        """Takes a round's local steps. The site's new state is on disk before the answer leaves."""
         learner, number = self._learner, self._client.number
         work = learner.planner.work(question.number, number, number in question.stragglers)
         plan = plans.Round(question.number, question.learning_rate, [work], 1, 0)
@@ -94,7 +94,7 @@ class ClientLearner:
         )
 
     def outputs(self, model: SharedWeights, part: Part) -> np.ndarray:
-        """One evaluation takes several questions, so the last outputs are kept."""
+        """Runs the model on a part. The outputs are kept for an evaluation's next question."""
         if last := self._last_outputs:
             is_same = (last[0].state_rounds, last[1]) == (model.state_rounds, part)
             if is_same and all(map(np.array_equal, last[0].weights, model.weights)):

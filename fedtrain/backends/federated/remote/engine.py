@@ -46,7 +46,7 @@ def state_rounds(states: ClientStates, population: int) -> tuple[int, ...]:
 
 
 class RemoteEngine:
-    """It is also the `Observer` of its rounds."""
+    """Runs each round by asking the sites. It is also the `Observer` that validates them."""
 
     def __init__(self, learner: Learner, federation: Federation, run: RunDirectory) -> None:
         self._learner, self._federation, self._run = learner, federation, run
@@ -72,7 +72,7 @@ class RemoteEngine:
         return self._learner.server.initial_state
 
     def close(self) -> None:
-        """The federation outlives the rounds, for the test and the final model."""
+        """Does nothing, because the federation is still needed for the test and the final model."""
 
     def train_round(self, state: ServerState, exchange: Exchange) -> RoundResult:
         plan = exchange.plan
@@ -174,7 +174,7 @@ class RemoteEngine:
         return Totals(parts[:count], parts[count:], *map(np.float32, scalars))
 
     def _outcome(self, own: RoundSums | None, number: int) -> Outcome:
-        """It gives an aggregator the site's own update, and notes that its state has moved on."""
+        """Returns a site's own update for an aggregator, and the round of its new state."""
         weight, update = np.float32(own.weight if own else 0), list[np.ndarray]()
         if own and weight:
             size = sum(self._sizes[: len(self._learner.blocks.totals_spec.update)])

@@ -103,7 +103,7 @@ class TrainRound(Question[RoundSums]):
 
     Attributes:
       shared: what the algorithm shares with every client.
-      state_rounds: for each client, the last round in which its update counted. It goes on from
+      state_rounds: for each client, the last round in which its update counted. It resumes from
         its state after that round.
       kept_rounds: for each client, the rounds whose states a checkpoint may still ask for.
     """
@@ -130,7 +130,7 @@ class TrainRound(Question[RoundSums]):
 
     @property
     def unit(self) -> float:
-        """An algorithm's own weights may be near 1 or near the sizes, so it lies in between."""
+        """The largest weight, or its root where an algorithm's own may be near 1 or the sizes."""
         largest = self.rules.largest_weight
         return math.sqrt(largest) if self.rules.weights is None else largest
 
