@@ -66,7 +66,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_flags_that_the_pages_name_exist():
-    named = {flag for page in PAGES for flag in re.findall(r"`--(\w+)[`=]", page.read_text())}
+    texts = (re.sub(r"### Removed flags\n[^#]*", "", page.read_text()) for page in PAGES)
+    named = {flag for text in texts for flag in re.findall(r"`--(\w+)[`=]", text)}
     ours = {*OPTIONS, *SITE_OPTIONS, *COMMAND_FLAGS, "flagfile"}
     of_scripts = {"quick", "fashion_mnist", "only", "repeats", "workloads", "contenders"}
     assert named - ours <= {*of_scripts, "host", "prefix"}
