@@ -25,6 +25,7 @@ wine.to_csv(place("wine.tsv.gz"), index=False, sep="\t")
 wine.to_csv(place("wine.data"), index=False, header=False)
 wine.to_parquet(place("wine.parquet"), index=False)
 wine.to_excel(place("wine.xlsx"), index=False)
+wine.to_stata(place("wine.dta"), write_index=False)
 wine.to_json(place("wine.jsonl"), orient="records", lines=True)
 np.save(
     place("wine.npy"), wine.to_records(index=False, column_dtypes={"grape": "U1", "cellar": "U5"})

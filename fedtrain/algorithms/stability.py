@@ -2,9 +2,9 @@
 
     gradient *= min(1, 1 / (2 * learning rate * m))
 
-m is the batch's mean squared row norm, and 2 m bounds the curvature of a linear model's squared
-error. So a step of SGD never passes the batch's minimum. Clipping would keep training stable too,
-but it mutes the surprising rows. This factor depends on the inputs alone.
+m is the batch's weighted mean squared row norm, and 2 m bounds the curvature of a linear model's
+squared error. So a step of SGD never passes the batch's minimum. Clipping would keep training
+stable too, but it mutes the surprising rows. This factor does not depend on the labels.
 
 Where the factor is below 1 it cancels the learning rate. That is why `data/defaults.py` turns the
 guard on only where the user gave no rate.
@@ -13,7 +13,7 @@ guard on only where the user gave no rate.
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,12 +23,21 @@ from fedtrain.data.schema import Schema
 if TYPE_CHECKING:
     from fedtrain.bridge import tf
 
+    Values: TypeAlias = np.ndarray | tf.Tensor
+
 
 def squared_norms(x: tf.Tensor) -> tf.Tensor:
     """Returns the squared norm of each row of a batch."""
     from fedtrain.bridge import tf
 
     return tf.reduce_sum(x * x, axis=list(range(1, x.shape.rank)))
+
+
+def curvatures(schema: Schema, norms: Values, targets: Values) -> Values:
+    """Returns each row's part in m, given its squared norm and its training targets."""
+    if schema.window and schema.window.is_relative:  # The model standardises each window's labels.
+        return norms + schema.window.length * schema.task.num_outputs
+    return norms * targets[:, -1] if schema.mean_weight else norms
 
 
 def factor(mean_squared_norm: tf.Tensor, learning_rate: tf.Tensor | float) -> tf.Tensor:

@@ -12,7 +12,7 @@ from rich.cells import cell_len
 
 from fedtrain.errors import RunError, printable
 from fedtrain.reports import baselines
-from fedtrain.reports.names import by_model, in_words
+from fedtrain.reports.names import by_model, in_words, test_heading
 from fedtrain.runs.result import Result
 from fedtrain.tasks.metrics import figure
 
@@ -63,7 +63,7 @@ def logging_to_stderr() -> Iterator[None]:
         logger.propagate = propagate
 
 
-def print_metrics(metrics: dict[str, Any]) -> None:
+def print_metrics(metrics: dict[str, Any], heading: str = "Test metrics") -> None:
     if not metrics["num_examples"]:
         show("No test set.")
         return
@@ -73,7 +73,7 @@ def print_metrics(metrics: dict[str, Any]) -> None:
         rows.append(("positive_class", str(metrics["positive_class"])))
     intervals = metrics["intervals"] if isinstance(metrics.get("intervals"), dict) else {}
     ranges = {name: " to ".join(map(figure, ends)) for name, ends in intervals.items()}
-    title = "Test metrics, with 95% intervals" if ranges else "Test metrics"
+    title = f"{heading}, with 95% intervals" if ranges else heading
     show(f"{title}\n{table((name, value, ranges.get(name, '')) for name, value in rows)}")
     classes = list(metrics.get("per_class", ()))
     if "confusion_matrix" not in metrics:
@@ -89,15 +89,15 @@ def print_metrics(metrics: dict[str, Any]) -> None:
 
 
 def print_result(result: Result) -> None:
-    print_metrics(result.test)
     summary = result.summary
+    print_metrics(result.test, test_heading(summary, "metrics"))
     if spread := summary["per_client"]:
         rows = [("", *spread["global"])]
         rows += [(name, *figures.values()) for name, figures in by_model(spread).items()]
-        show(f"Test {spread['metric']} per client\n{table(rows)}")
+        show(f"{test_heading(summary, spread['metric'])} per client\n{table(rows)}")
     if summary.get("baselines"):
         joined = table(baselines.table(summary, _MOST_ROWS_SHOWN))
-        show(f"Is joining worth it? Test {spread['metric']}\n{joined}")
+        show(f"Is joining worth it? {test_heading(summary, spread['metric'])}\n{joined}")
         if verdict := baselines.verdict(summary, _MOST_ROWS_SHOWN):
             show(verdict)
     if bounds := summary.get("approximate"):

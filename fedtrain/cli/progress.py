@@ -10,14 +10,14 @@ import rich.console
 import rich.progress
 
 from fedtrain.cli.console import table
-from fedtrain.errors import printable
+from fedtrain.errors import listing, printable
 from fedtrain.runs.callbacks import Callback, Record, RunInfo
 from fedtrain.runs.result import Result
 from fedtrain.tasks import TASKS
 from fedtrain.tasks.metrics import figure
 
 _SECONDS_BETWEEN_LINES = 10
-_MOST_SHOWN = 30
+_MOST_SHOWN, _MOST_VALUES = 30, 12
 
 
 def _describe(data: dict[str, Any]) -> str:
@@ -26,12 +26,14 @@ def _describe(data: dict[str, Any]) -> str:
     if columns := data["columns"]:
         kinds = [f"{c['kind']} ({c['read_as']})" if c["read_as"] else c["kind"] for c in columns]
         shown = [
-            (c["name"], kind, f"{c['missing']:.1%}")
+            (c["name"], kind, f"{c['missing']:.1%}", listing(c["values"] or (), _MOST_VALUES))
             for c, kind in zip(columns[:_MOST_SHOWN], kinds)
         ]
-        lines.append(table([("column", "type", "missing"), *shown]))
+        lines.append(table([("column", "type", "missing", "values"), *shown]))
         if len(columns) > _MOST_SHOWN:
             lines.append(f"  and {len(columns) - _MOST_SHOWN} more, listed in summary.json")
+    if names := data["identifiers"]:
+        lines.append(f"Left out as identifiers: {listing(names, _MOST_SHOWN)}.")
     if counts := list(data["class_counts"].items()):
         sizes = [(name, "few" if n is None else f"{n:,}") for name, n in counts[:_MOST_SHOWN]]
         classes = ", ".join(f"{printable(name)} ({size})" for name, size in sizes)

@@ -160,6 +160,9 @@ class DataSettings:
     categorical_columns: tuple[str, ...] = option(
         (), names, "Columns to treat as categories although they hold numbers, dates or prose."
     )
+    numeric_columns: tuple[str, ...] = option(
+        (), names, "Columns to treat as numbers although they look like identifiers or categories."
+    )
     text_columns: tuple[str, ...] = option((), names, "Columns to treat as free text.")
     text_encoder: str | None = option(
         None, text,
@@ -195,8 +198,8 @@ class DataSettings:
     )  # fmt: skip
     first_year: int | None = option(
         None, integer,
-        "The first of the hundred years that a year of two digits can mean. Default: 1969, with a "
-        "warning.",
+        "The first of the hundred years that a year of two digits can mean. Default: 1969, "
+        "unless a date would then lie years ahead.",
         within=Range("from 100 to 9800", lambda year: 100 <= year <= 9800),
     )  # fmt: skip
     missing_values: tuple[str, ...] = option(
@@ -208,7 +211,9 @@ class DataSettings:
         "model was trained on. Arrays are called x.",
         may_change=True,
     )  # fmt: skip
-    sheet: str | None = option(None, text, "The sheet to read from a workbook that has several.")
+    sheet: str | None = option(
+        None, text, "The sheet to read. Default: the only one that has the label."
+    )
     label_map: tuple[str, ...] = option(
         (), pairs, "Labels to rename or merge, as OLD:NEW,OLD:NEW. Others stay as they are."
     )
@@ -221,7 +226,10 @@ class DataSettings:
         "recall:0.9 or precision:0.9 to choose it on the validation rows. Default: 0.5.",
     )  # fmt: skip
     input_shape: tuple[int, ...] = option(
-        (), integers, "Shape to give each example of array data, such as 28,28,1.", within=POSITIVE
+        (),
+        integers,
+        "Shape to give each example of array data, such as 28,28,1. Images are resized to it.",
+        within=POSITIVE,
     )
     synthetic_alpha: float = option(
         1.0, number, "How much the synthetic clients' models differ.",
@@ -243,8 +251,8 @@ class SequenceSettings:
 
     time_column: tuple[str, ...] = option(
         (), names,
-        "The column with each row's time, as a date or a number, or several with its parts, "
-        "such as year,month,day,hour.",
+        "The column with each row's time, as a date or a number, or several that are named after "
+        "its parts, such as year,month,day,hour.",
         scopes=(Scope("runs with --window or --split=time",
                       lambda c: bool(c.window) or c.split == "time"),),
     )  # fmt: skip

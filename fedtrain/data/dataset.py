@@ -32,6 +32,7 @@ class Dataset:
       clients: the clients, or None under a central backend.
       test_owners: the client of each row of `test`.
       class_weights: each class's weight in the loss, or empty if they count alike.
+      mean_weights: each client's mean row weight over that of all, or empty without weights.
     """
 
     schema: Schema
@@ -45,6 +46,7 @@ class Dataset:
     test_owners: pd.Categorical | None
     validation_owners: pd.Categorical | None
     class_weights: np.ndarray
+    mean_weights: np.ndarray
 
     @functools.cached_property
     def x(self) -> np.ndarray:
@@ -71,9 +73,23 @@ class Dataset:
     def targets(self) -> np.ndarray:
         """The encoded labels, with the rows' weights if any. Those average 1 in training."""
         weights = self.examples.weights
-        return with_row_weights(
-            self.y, None if weights is None else weights / self.schema.mean_weight
-        )
+        weights = None if weights is None else weights / self.schema.mean_weight
+        if self.schema.has_relative_errors:
+            weights = self._inverse_squared_spreads() * (1 if weights is None else weights)
+        return with_row_weights(self.y, weights)
+
+    def _inverse_squared_spreads(self) -> np.ndarray:
+        """Returns the weights under which each error counts in the scale of its own window.
+
+        After a quiet window, a jump counts as ten of its spreads at most.
+        """
+        schema, examples = self.schema, self.examples
+        assert schema.window is not None and examples.last_labels is not None
+        names = schema.task.label_names or [c.name for c in schema.columns if c.is_label]
+        known = pd.DataFrame(schema.task.encode(examples.features[list(names)].to_numpy(float)))
+        variances = known.rolling(schema.window.length, min_periods=1).var(ddof=0).fillna(0)
+        jumps = np.nan_to_num(self.y - schema.task.encode(examples.last_labels))
+        return 1 / (variances.to_numpy() + (jumps / 10) ** 2 + 1e-14).mean(axis=1)
 
     def trial_batch(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the model inputs and the targets of a few evenly spaced training rows."""
@@ -147,8 +163,17 @@ def encoded(
         owners(*rows.part("test")),
         owners(*rows.part("validation")),
         class_weights,
+        np.zeros(0)
+        if clients is None
+        else _mean_weights(examples, clients) / (schema.mean_weight or 1),
     )
     return data, config
+
+
+def _mean_weights(examples: Examples, clients: Clients) -> np.ndarray:
+    if (weights := examples.copies(clients.rows)) is None:
+        return np.zeros(0)
+    return np.add.reduceat(weights, clients.starts[:-1]) / clients.sizes
 
 
 def _clients(

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from fedtrain.config import DEFAULTS, Config
 from fedtrain.config.options import flag_text
 from fedtrain.config.scopes import LEARNING_RATES, MODELS, SEQUENCE_MODELS
@@ -95,9 +97,15 @@ def after_typing(config: Config, examples: Examples, task: str, has_test_set: bo
     for name in ("test_fraction", "test_clients", "folds"):
         if has_test_set and getattr(config, name):
             raise UserError(f"--{name} would be ignored: there is a test set. Remove it.")
-    if examples.weights is not None and (config.model_fn or config.step_fn):
-        flag = "--model_fn" if config.model_fn else "--step_fn"
+    flag = "--model_fn" if config.model_fn else "--step_fn" if config.step_fn else None
+    if flag and examples.weights is not None:
         raise UserError(f"The data's weights w would be ignored: {flag} has its own loss.")
+    if (
+        flag
+        and isinstance(examples.labels, np.ndarray)
+        and np.isnan(examples.labels[examples.rows]).any()
+    ):
+        raise UserError(f"Some rows lack one of the labels, which {flag} cannot take; remove them.")
     return with_task(config, task, has_test_set)
 
 

@@ -77,7 +77,7 @@ def with_reference(
 ) -> Schema:
     """Adds the statistics that need the training rows: quantiles, or an array's magnitude."""
     if schema.is_table:
-        return schema.with_quantiles(examples.features, rows)
+        return schema.with_quantiles(examples, rows)
     if is_private or schema.dtype == "uint8":
         return schema  # No noise would cover the magnitude, and bytes have but one scale.
     return dataclasses.replace(schema, magnitude=magnitude(examples.features, rows))

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _BY_ROW = (
     "features", "labels", "clients", "files", "weights", "times", "is_example", "last_labels",
-    "origins", "subjects",
+    "origins", "subjects", "offsets",
 )  # fmt: skip
 
 # A locator turns a row's position into "FILE, line N", for messages.
@@ -103,11 +103,14 @@ class Examples:
       label_names: the label columns of a table, where there are several.
       weights: each row's weight in the loss.
       times: each row's time, in seconds if that is a date.
+      offsets: how far each time's own clock is ahead of UTC, or NaN if it does not say.
       time_formats: how the time columns were read, by name.
       is_example: which rows are examples, where the others are only part of their windows.
       last_labels: for a forecast, the last label that each row's window knows.
       origins: for pieces of texts, the row from which each was cut.
       subjects: who each row is about, by --subject_column.
+      identifiers: the columns that were left out, because they only name the rows.
+      is_of_single_files: whether each example came from a file of its own.
     """
 
     features: Any
@@ -126,6 +129,9 @@ class Examples:
     last_labels: Labels | None = None
     origins: np.ndarray | None = None
     subjects: pd.Categorical | None = None
+    offsets: np.ndarray | None = None
+    identifiers: tuple[str, ...] = ()
+    is_of_single_files: bool = False
 
     def __len__(self) -> int:
         return len(self.features)
@@ -134,6 +140,16 @@ class Examples:
     def rows(self) -> np.ndarray:
         """The rows that are examples."""
         return np.arange(len(self)) if self.is_example is None else np.flatnonzero(self.is_example)
+
+    @property
+    def clock_offsets(self) -> np.ndarray:
+        """What takes `times` to each row's own clock."""
+        return np.zeros(len(self)) if self.offsets is None else np.nan_to_num(self.offsets)
+
+    @overridable
+    def copies(self, rows: np.ndarray) -> np.ndarray | None:
+        """Returns how many copies each of the rows counts as in training, if they have weights."""
+        return None if self.weights is None else self.weights[rows]
 
     def warn_of_rows_without(self, what: str, is_missing: np.ndarray) -> None:
         if count := is_missing.sum():

@@ -18,6 +18,7 @@ from fedtrain.data.statistics import as_numbers
 from fedtrain.data.tables import cells
 from fedtrain.data.tables.columns import ColumnReader, column_reader
 from fedtrain.errors import UserError, listing
+from fedtrain.system.overrides import overridable
 from fedtrain.system.refusals import refuse_in_a_new_run
 from fedtrain.tasks.base import LabelKind, Labels
 from fedtrain.tasks.classification import class_keys
@@ -46,9 +47,11 @@ def with_typed_labels(
     return dataclasses.replace(examples, labels=labels, label_names=names), task
 
 
+@overridable
 def lacks_label(labels: Labels) -> np.ndarray:
+    """Marks the rows that have no label at all. Of several labels, some may be unknown."""
     if isinstance(labels, np.ndarray):
-        return np.isnan(labels).any(axis=1)
+        return np.isnan(labels).all(axis=1)
     return (labels == "").to_numpy()
 
 
@@ -91,7 +94,8 @@ def _typed_labels(
     table = Table(pd.DataFrame({name: labels}, copy=False), examples.locate)
     reader = column_reader(table, settings)
     own = reader.formats([name])[name]
-    if wanted == "numbers" or (wanted is None and own.kind == "number"):
+    are_numbers = own.kind == "number" and not (own.limits and _are_grades(reader.cells(name)))
+    if wanted == "numbers" or (wanted is None and are_numbers):
         # Training, or the label's neighbours, may have shown the format of its numbers.
         numbers = reader.numbers(name, known_format if known_format.kind == "number" else own)
         if (
@@ -101,6 +105,12 @@ def _typed_labels(
         ):
             return numbers[:, None], "numbers"
     return pd.Series(reader.cells(name).texts(), copy=False), "class"
+
+
+def _are_grades(column: cells.Cells) -> bool:
+    """Whether the cells are a few whole numbers, as the classes 0, 1, 2 and 3+ are."""
+    distinct = column.distinct[~column.blank]
+    return len(distinct) <= _PLAINLY_CLASSES and not cells.matching(distinct, ".*[.,].*").any()
 
 
 def _several(examples: Examples, settings: Reading, decimal: str) -> tuple[Labels, LabelKind]:
@@ -133,9 +143,10 @@ def _several(examples: Examples, settings: Reading, decimal: str) -> tuple[Label
         )
     if wanted != "class":
         return labels, "marks"
-    if (labels.sum(axis=1)[~lacks_label(labels)] != 1).any():
+    is_unknown = np.isnan(labels).any(axis=1)
+    if (labels.sum(axis=1)[~is_unknown] != 1).any():
         raise UserError("A label with several columns must be one-hot to be classified.")
-    classes = np.where(lacks_label(labels), "", frame.columns[labels.argmax(axis=1)])
+    classes = np.where(is_unknown, "", frame.columns[labels.argmax(axis=1)])
     return pd.Series(classes, dtype=object).astype("category"), wanted
 
 
@@ -179,6 +190,12 @@ def _are_classes(numbers: np.ndarray, known: ColumnFormat) -> bool:
     return False
 
 
+def _are_codes(column: cells.Cells) -> bool:
+    """Whether some of the cells are one number, but are written with other zeros."""
+    numbers = list(column.distinct[cells.matching(column.distinct, r"[-+]?[\d.]*\d")])
+    return bool(numbers) and isinstance(class_keys(numbers)[0], str)
+
+
 def _renamed(name: str, labels: pd.Series, examples: Examples, settings: Reading) -> pd.Series:
     """Applies --label_map to one label column."""
     column = cells.Cells.of(name, labels, examples.locate)
@@ -186,6 +203,9 @@ def _renamed(name: str, labels: pd.Series, examples: Examples, settings: Reading
     olds = cells.Cells.of(name, pd.Series([*pairs]), examples.locate)
     mapping = {class_keys([old])[0]: new for old, new in zip(olds.distinct, pairs.values())}
     limits.CLASSES.check(len(column.distinct), "A label that --label_map renames")
-    renamed = [mapping.get(class_keys([text])[0], text) for text in column.distinct]
+    are_codes = _are_codes(column)  # Then 042:x must leave 0042 as it is.
+    if are_codes:
+        mapping = dict(zip(olds.distinct, pairs.values()))
+    renamed = [mapping.get(t if are_codes else class_keys([t])[0], t) for t in column.distinct]
     are_classes = isinstance(labels.dtype, pd.CategoricalDtype)
     return pd.Series(renamed, dtype="category" if are_classes else cells.TEXT).take(column.codes)

@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedtrain.data import differences, readers, spill
+from fedtrain.data import differences, readers, repeats, spill
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import arrays, example_files
 from fedtrain.data.reading import ColumnFormat, Reading
 from fedtrain.data.schema import ARRAY_KEY, Column, Schema
 from fedtrain.data.statistics import as_numbers
-from fedtrain.data.tables import data_warnings, lines, sentences, texts, times
+from fedtrain.data.tables import data_warnings, identifiers, lines, sentences, texts, times
 from fedtrain.data.tables.columns import ColumnReader, column_reader
 from fedtrain.errors import UserError, listing, suggestion
 from fedtrain.system.overrides import overridable
 
 _TABLE_OPTIONS = (
     "label", "client_column", "ignore_columns", "categorical_columns", "text_columns",
-    "weight_column", "time_column", "subject_column",
+    "numeric_columns", "weight_column", "time_column", "subject_column",
 )  # fmt: skip
 _CELL_OPTIONS = ("missing_values", "first_year")
 _SEQUENCE_OPTIONS = ("window", "calendar", "tokens", "sequence_length")
@@ -40,6 +40,7 @@ def for_training(
     """Types the features. `agreed` has the column formats, if sites have agreed on them."""
     source = fit_to_train_on(source, settings)
     if isinstance(source, Examples):
+        repeats.refuse_copied_files(source)
         return source
     names = list(given(agreed)) if agreed else feature_names(source, settings)
     if agreed:
@@ -49,12 +50,16 @@ def for_training(
     reader = column_reader(source, settings, given(agreed or {}))
     resolved = reader.formats([*names, *settings.labels_among(source.frame.columns)])
     formats = {name: resolved[name] for name in names}
+    left_out = () if agreed else identifiers.to_leave_out(source, reader, formats, settings)
+    formats = {name: known for name, known in formats.items() if name not in left_out}
     time_formats = reader.formats(settings.time_column) if settings.time_column else {}
     if not agreed:
         formats = as_the_model_takes(formats, time_formats, settings)
     elif given(agreed) != agreed:
         formats = times.with_calendar(formats, time_formats)
     examples = from_table(source, reader, formats, settings, time_formats=time_formats)
+    examples = dataclasses.replace(examples, identifiers=left_out)
+    repeats.refuse_copied_files(examples)
     return with_weights(examples, source, reader, settings)
 
 
@@ -74,6 +79,8 @@ def fit_to_train_on(source: Examples | Table, settings: Reading) -> Examples | T
         _refuse_for_arrays((*_TABLE_OPTIONS, *others), settings)
         if settings.weight_column and source.weights is None:
             raise UserError("--weight_column names w, which the data does not have. Remove it.")
+        if source.is_of_single_files:
+            repeats.refuse_copied_examples(source)
         return _shaped(source, settings)
 
     source = lines.without_empty_rows(source)
@@ -93,6 +100,8 @@ def fit_to_train_on(source: Examples | Table, settings: Reading) -> Examples | T
     lines.refuse_in_training(source, settings)
     if manifest := example_files.from_manifest(source, settings):
         _refuse_for_arrays((*_CELL_OPTIONS, *_SEQUENCE_OPTIONS), settings)
+        identifiers.refuse_repeated(source, feature_names(source, settings), settings)
+        repeats.refuse_copied_examples(manifest)
         return _shaped(_with_weights_and_times(manifest, source, settings), settings)
     if not feature_names(source, settings):
         raise UserError("No column is left as a feature; check --data and --ignore_columns.")
@@ -108,6 +117,13 @@ def _refuse_double_roles(roles: Mapping[str, tuple[str, ...]]) -> None:
             if name in flags:
                 raise UserError(f"--{flags[name]} and --{flag} both name {name!r}; change one.")
             flags[name] = flag
+    for name in {*roles["numeric_columns"]} & {
+        *roles["categorical_columns"],
+        *roles["text_columns"],
+    }:
+        raise UserError(
+            f"--numeric_columns names {name!r}, which is also declared as words; change one."
+        )
     # A subject may well be a client.
     for name in roles["subject_column"]:
         if flags.get(name, "client_column") != "client_column":
@@ -118,7 +134,7 @@ def _with_weights_and_times(manifest: Examples, table: Table, settings: Reading)
     reader = column_reader(table, settings)
     if settings.time_column:
         found = times.read(reader, reader.formats(settings.time_column), table.locate)
-        manifest = dataclasses.replace(manifest, times=found)
+        manifest = dataclasses.replace(manifest, times=found.seconds)
     return with_weights(manifest, table, reader, settings)
 
 
@@ -203,7 +219,7 @@ def from_table(
         if known.source:
             if known.source not in columns:
                 assert found is not None
-                columns[known.source] = times.as_dates(found)
+                columns[known.source] = found.as_dates()
             columns[name] = times.calendar_column(name, columns[known.source])
     clients = arrays.clients_in(table, settings) if owned or settings.window else None
     labels = table.labels(settings.labels_among(table.frame.columns))
@@ -218,7 +234,8 @@ def from_table(
         if owned and labels is not None
         else None,
         formats,
-        times=found,
+        times=found and found.seconds,
+        offsets=found and found.offsets,
         time_formats=time_formats or {},
         subjects=arrays.subjects_in(table, settings),
     )
@@ -268,10 +285,11 @@ def remembered(settings: Reading) -> dict[str, Any]:
 
 
 def settings_for(schema: Schema, settings: Reading) -> Reading:
-    """Adds a trained model's columns and separator, which help to parse its later files."""
+    """Adds a trained model's columns, shape and separator, which help to parse its later files."""
     return dataclasses.replace(
         settings,
         expected_columns=tuple(column.name for column in schema.given_columns),
+        input_shape=settings.input_shape or schema.shape,
         usual_separator=schema.reading.get("separator"),
     )
 

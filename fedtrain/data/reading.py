@@ -45,6 +45,7 @@ class Reading:
     ignore_columns: tuple[str, ...]
     column_names: tuple[str, ...]
     categorical_columns: tuple[str, ...]
+    numeric_columns: tuple[str, ...]
     text_columns: tuple[str, ...]
     encoding: str
     separator: str | None
@@ -109,10 +110,13 @@ class ColumnFormat:
       decimal: point or comma.
       unit: what stands beside the numbers, such as kg, $ or %.
       is_duration: whether the numbers are lengths of time, which count in seconds.
-      date_order: dmy, mdy or ymd, for dates that do not start with a year of four digits.
+      date_order: dmy, mdy or ymd, for dates that do not start with a year of four digits. With yw,
+        201952 is a year and a week.
       first_year: the first of the hundred years that two digits can mean.
       missing_values: the cells that --missing_values named.
       stray_words: the words that stood among training's numbers or dates, and counted as missing.
+      limits: the commonest cells such as <2.5, of which training had `at_limits` in all.
+      keeps_zeros: whether categories such as 250.0 and 250.00 are different codes.
       tokens: chars or words, of which an example holds `length`.
       source: the date whose hour, weekday or month this column is. No file holds such a column.
     """
@@ -125,6 +129,9 @@ class ColumnFormat:
     first_year: int = 0
     missing_values: tuple[str, ...] = ()
     stray_words: tuple[str, ...] = ()
+    limits: tuple[str, ...] = ()
+    at_limits: int = 0
+    keeps_zeros: bool = False
     tokens: str = ""
     length: int = 0
     source: str = ""
@@ -136,6 +143,7 @@ class ColumnFormat:
             "seconds" * self.is_duration,
             {"": "", "%": "% as a fraction"}.get(self.unit, f"in {self.unit}"),
             "decimal comma" * (self.decimal == "comma"),
+            f"{self.at_limits:,} at a limit: {' '.join(self.limits)}" * bool(self.limits),
             self.date_order * (not self.source),
             f"{self.length} {self.tokens}" * bool(self.tokens),
         ]

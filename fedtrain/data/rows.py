@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from fedtrain.config import Config
-from fedtrain.data import defaults, limits, loading, readers, splits
+from fedtrain.data import codings, defaults, limits, loading, readers, repeats, splits
 from fedtrain.data.examples import Examples, Table
+from fedtrain.data.frequencies import Frequency
 from fedtrain.data.labelling import Labelled, labelled
 from fedtrain.data.reading import Reading
 from fedtrain.data.schema import Schema
@@ -30,14 +32,14 @@ class Rows:
 
     Attributes:
       test_examples: `examples`, unless the test set came separately. `split.test` is of these.
-      step: for a forecast, the usual time from one row to the next.
+      frequency: for a forecast, how often the rows come.
     """
 
     reading: Reading
     examples: Examples
     split: splits.Split
     test_examples: Examples
-    step: float
+    frequency: Frequency | None
 
     def part(self, name: Part) -> tuple[Examples, np.ndarray]:
         """Returns the examples that hold a part, and its rows among them."""
@@ -56,7 +58,16 @@ class Rows:
             examples = examples.followed_by(validation)
         if test is not None:
             split = dataclasses.replace(split, test=test.rows)
-        return Rows(self.reading, examples, split, examples if test is None else test, self.step)
+        return Rows(
+            self.reading, examples, split, examples if test is None else test, self.frequency
+        )
+
+    def parts_that_repeat_training(self, given_apart: Iterable[Part]) -> list[Part]:
+        """Returns those of the parts whose rows are mostly training rows too."""
+        if not (parts := list(given_apart)):
+            return []
+        trained = repeats.digests(*self.part("train"))
+        return [p for p in parts if repeats.are_among(repeats.digests(*self.part(p)), trained)]
 
     def report_unseen_labels(self, task: Task, has_validation_file: bool) -> None:
         """Warns of held-out labels that the task cannot predict, or refuses them."""
@@ -87,11 +98,13 @@ def load(config: Config, earlier: Schema | None) -> tuple[Rows, Config]:
     config = defaults.after_reading(config, source, earlier).resolved()
     reading = reading_of(config)
     if earlier:
-        examples, task, step = _typed_as_before(source, earlier, reading)
+        examples, task, frequency = _typed_as_before(source, earlier, reading)
     else:
-        examples, task, step = _typed(source, reading)
+        examples, task, frequency = _typed(source, reading)
         if TASKS[task].label_kind == "class" and config.task == "auto":
             data_warnings.refuse_similar_classes(examples.labels)
+    if TASKS[task].label_kind == "class":
+        codings.refuse_labels_in_two_codings(examples, reading)
     has_test_set = config.test_data is not None or examples.test is not None
     config = defaults.after_typing(config, examples, task, has_test_set)
     if TASKS[task].label_kind == "class" and config.split == "rows":
@@ -100,7 +113,7 @@ def load(config: Config, earlier: Schema | None) -> tuple[Rows, Config]:
         labels = labels if examples.is_example is None else labels.take(examples.rows)
         fit_task(LabelStatistics.of(labels), config, standardise=False)
     reading = dataclasses.replace(reading, task=task)
-    return Rows(reading, examples, split(examples, config), examples, step), config
+    return Rows(reading, examples, split(examples, config), examples, frequency), config
 
 
 def _typed(source: Examples | Table, reading: Reading) -> Labelled:
@@ -122,11 +135,11 @@ def _typed_as_before(source: Examples | Table, earlier: Schema, reading: Reading
     task = earlier.task
     is_as_wide = np.shape(examples.labels)[1:] == (task.num_outputs,)
     if reading.task == "auto" and {"text": False, "marks": is_as_wide}.get(task.label_kind, True):
-        found = labelled(examples, dataclasses.replace(reading, task=task.name), earlier.step)
+        found = labelled(examples, dataclasses.replace(reading, task=task.name), earlier.frequency)
         labels = found.examples.labels.take(found.examples.rows, axis=0)
         if task.can_predict(LabelStatistics.of(labels)):
             return found
-    return labelled(examples, reading, earlier.step)
+    return labelled(examples, reading, earlier.frequency)
 
 
 def fit_task(labels: LabelStatistics, config: Config, standardise: bool) -> Task:
@@ -134,6 +147,11 @@ def fit_task(labels: LabelStatistics, config: Config, standardise: bool) -> Task
     kind = TASKS[config.task]
     if kind.label_kind == "class":
         limits.CLASSES.check(len(labels.counts), "The label")
+    for place in np.flatnonzero(np.ravel(labels.moments.total_weight) == 0)[
+        : labels.moments.count > 0
+    ]:
+        name = repr(labels.names[place]) if labels.names else f"number {place + 1}"
+        raise UserError(f"The label {name} has no value in any training row; leave it out.")
     return kind.fit(labels, standardise).with_positive_class(config.positive_class)
 
 

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from fedtrain import tasks
 from fedtrain.data import limits
+from fedtrain.data.examples import Examples
+from fedtrain.data.frequencies import Frequency
 from fedtrain.data.reading import ColumnFormat
-from fedtrain.data.statistics import SCALAR_KINDS, ColumnStatistics, DataStatistics, as_numbers
+from fedtrain.data.statistics import SCALAR_KINDS, DataStatistics, as_numbers
 from fedtrain.data.tables import sentences
 from fedtrain.errors import UserError
 from fedtrain.system.overrides import overridable
@@ -27,6 +28,7 @@ ARRAY_KEY = "x"  # A model on arrays has one input, of this name.
 BITS_PER_VALUE = 24  # float32 holds every whole number of so many bits.
 _VALUES_PER_BATCH = 2**19
 _FEWEST_STEPS_PER_DEVIATION = 1000  # float32 must tell this many values apart.
+_MOST_SPREAD_RATIO = 10
 _QUANTILES = np.linspace(0, 1, 101)
 
 
@@ -130,13 +132,20 @@ class Window:
 
     Attributes:
       length: the number of rows.
-      step: the usual time between two rows, in seconds if the time is a date.
+      step, weekdays, opens, closes: the rows' `Frequency`.
       persistence: for each numeric label, its correlation with its last known value.
+      is_relative: whether the model sees and forecasts its labels in each window's own scale.
+      has_relative_errors: whether the loss counts each error in that scale too.
     """
 
     length: int
     step: float
+    weekdays: str = Frequency.weekdays
+    opens: float = Frequency.opens
+    closes: float = Frequency.closes
     persistence: tuple[float, ...] = ()
+    is_relative: bool = False
+    has_relative_errors: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,6 +160,7 @@ class Schema:
       time_formats: how the cells of the time columns are read.
       mean_weight: the mean of the training rows' weights, or 0 if they have none.
       magnitude: roughly the size of the values of an array of floats, or 0 if it is not known.
+      identifiers: the columns that training left out, because they only name the rows.
     """
 
     task: Task
@@ -165,6 +175,7 @@ class Schema:
     time_formats: dict[str, ColumnFormat] = dataclasses.field(default_factory=dict)
     mean_weight: float = 0.0
     magnitude: float = 0.0
+    identifiers: tuple[str, ...] = ()
 
     @property
     def is_table(self) -> bool:
@@ -196,8 +207,19 @@ class Schema:
         return {c.input_key: c.format.source or c.name for c in self.columns}
 
     @property
-    def step(self) -> float | None:
-        return self.window.step if self.window else None
+    def frequency(self) -> Frequency | None:
+        if not (window := self.window):
+            return None
+        return Frequency(window.step, window.weekdays, window.opens, window.closes)
+
+    @property
+    def has_relative_errors(self) -> bool:
+        return bool(self.window and self.window.has_relative_errors)
+
+    @property
+    def weighs_rows(self) -> bool:
+        """Whether the training targets have a last column with each row's weight in the loss."""
+        return bool(self.mean_weight) or self.has_relative_errors
 
     @property
     def _window_axis(self) -> tuple[int, ...]:
@@ -244,7 +266,7 @@ class Schema:
         keys = dict(zip(names, _tensor_names(names), strict=True))
         columns = tuple(
             dataclasses.replace(
-                _fit_column(name, keys[name], column, statistics.rows, encoder),
+                _fit_column(name, keys[name], statistics, encoder),
                 source_key=keys.get(column.format.source, ""),
             )
             for name, column in statistics.columns.items()
@@ -253,7 +275,7 @@ class Schema:
         return dataclasses.replace(schema, task=task.reading(schema.tokenizer))
 
     def with_window(
-        self, length: int, step: float, statistics: DataStatistics, labels: Sequence[str]
+        self, length: int, frequency: Frequency, statistics: DataStatistics, labels: Sequence[str]
     ) -> Schema:
         """Returns the schema of a forecast of the columns `labels` from `length` rows."""
         persistence: tuple[float, ...] = ()
@@ -264,24 +286,34 @@ class Schema:
                 (1 - statistics.changes.variance / variance / 2).clip(-1, 1).tolist()
             )
         columns = tuple(dataclasses.replace(c, is_label=c.name in labels) for c in self.columns)
-        return dataclasses.replace(self, columns=columns, window=Window(length, step, persistence))
+        are_numbers = all(column.kind == "number" for column in columns if column.is_label)
+        is_relative = bool(statistics.changes.count and are_numbers and _levels_differ(statistics))
+        window = Window(length, **vars(frequency), persistence=persistence, is_relative=is_relative)
+        return dataclasses.replace(self, columns=columns, window=window)
 
-    def with_quantiles(self, features: pd.DataFrame, rows: np.ndarray) -> Schema:
+    def from_input_to_target(self, label: str) -> tuple[float, float]:
+        """Returns the factor and the offset that take a label in a window to the target's scale."""
+        [column] = (column for column in self.columns if column.name == label)
+        place = self.task.label_names.index(label) if self.task.label_names else 0
+        zero, one = self.task.unscaled(np.outer([0, 1], np.ones(self.task.num_outputs)))[:, place]
+        return float(column.scale / (one - zero)), float((column.mean - zero) / (one - zero))
+
+    def with_quantiles(self, examples: Examples, rows: np.ndarray) -> Schema:
         """Adds the quantiles of each scalar column, which Estimator's buckets need.
 
         Quantiles do not merge, so this takes pooled rows.
         """
 
         def completed(column: Column) -> Column:
-            numbers = as_numbers(features[column.name], column.kind)
+            numbers = as_numbers(examples.features[column.name], column.kind)
             present = rows[~np.isnan(numbers)[rows]]
-            sample = (
-                numbers[present[:: 1 + len(present) // 100_000]] if len(present) else np.zeros(1)
-            )
+            present = present[:: 1 + len(present) // 100_000]
+            sample = numbers[present] if len(present) else np.zeros(1)
             if column.kind == "number" and not column.origin:
                 # A cut must equal the values that lie on it, and the model gets those as float32.
                 sample = sample.astype(np.float32).astype(np.float64)
-            return dataclasses.replace(column, quantiles=tuple(np.quantile(sample, _QUANTILES)))
+            copies = examples.copies(present) if len(present) else None
+            return dataclasses.replace(column, quantiles=tuple(_quantiles(sample, copies)))
 
         columns = tuple(completed(c) if c.is_scalar else c for c in self.columns)
         return dataclasses.replace(self, columns=columns)
@@ -320,11 +352,42 @@ class Schema:
         )
 
 
+def _quantiles(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Returns what `np.quantile` would give for `weights` copies of each value."""
+    if weights is None:
+        return np.quantile(values, _QUANTILES)
+    order = np.argsort(values)
+    ends = np.cumsum(weights[order] / min(1, weights.min()))
+    places = _QUANTILES * (ends[-1] - 1)
+    low, high = (
+        values[order[ends.searchsorted(at, "right").clip(max=len(values) - 1)]]
+        for at in (np.floor(places), np.ceil(places))
+    )
+    return low + (high - low) * (places % 1)
+
+
+@overridable
+def _levels_differ(statistics: DataStatistics) -> bool:
+    """Whether a label's spread over all rows dwarfs that of many a stretch of its series.
+
+    A model's small errors in the common scale would then be large ones for such a stretch.
+    """
+    ratios = np.sqrt(statistics.labels.moments.variance) * statistics.inverse_spreads.mean
+    return bool(np.any(ratios > _MOST_SPREAD_RATIO))
+
+
+@overridable
+def conventions_in_force() -> str:
+    """Returns the `Schema.conventions` by which files are being read. Today's have no name."""
+    return ""
+
+
 @overridable
 def _fit_column(
-    name: str, key: str, statistics: ColumnStatistics, rows: int, encoder: TextEncoder | None
+    name: str, key: str, of_rows: DataStatistics, encoder: TextEncoder | None
 ) -> Column:
-    missing, kind = statistics.missing / rows, statistics.format.kind
+    statistics, rows = of_rows.columns[name], of_rows.rows
+    missing, kind = of_rows.missing_share(name), statistics.format.kind
     column = Column(name, key, kind, statistics.format, missing, is_constant=missing == 1)
     if column.is_scalar:
         mean, deviation = (

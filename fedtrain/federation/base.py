@@ -13,10 +13,12 @@ import numpy as np
 
 from fedtrain.answers import AnswerType
 from fedtrain.config import Config
+from fedtrain.data.frequencies import Frequency
 from fedtrain.data.reading import ColumnFormat
 from fedtrain.data.rows import Part
 from fedtrain.data.schema import Schema
 from fedtrain.errors import RunError, UserError
+from fedtrain.tasks.base import LabelStatistics
 
 if TYPE_CHECKING:
     from fedtrain.data.dataset import Dataset
@@ -170,6 +172,7 @@ class DataTypes:
       classes: the labels as they are written, if they are classes.
       label_width: how many numbers a label has, if it is numeric.
       label_names: the label columns, where there are several.
+      identifiers: the columns that are left out, because they only name the rows.
     """
 
     columns: dict[str, ColumnFormat]
@@ -179,19 +182,20 @@ class DataTypes:
     label_names: tuple[str, ...] = ()
     shape: tuple[int, ...] = ()
     dtype: str = "float32"
+    identifiers: tuple[str, ...] = ()
 
 
 class FileConventions(NamedTuple):
     """What a schema keeps of how the clients' files were read, under the same names.
 
     Attributes:
-      step: for a forecast, the usual time from one row to the next.
+      frequency: for a forecast, how often the rows come.
     """
 
     reading: dict[str, object]
     label_format: ColumnFormat | None
     time_formats: dict[str, ColumnFormat]
-    step: float
+    frequency: Frequency | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -215,6 +219,8 @@ class Study:
       class_counts: the training rows of each class, or None where they are too few to be shown.
       site_rows: the size of each part at each real site.
       stored: what run.json must hold so that the run can resume without asking again.
+      mean_weights: as in `Dataset`, for real sites.
+      on_training_rows: the held-out parts that mostly repeat training rows, at some client.
     """
 
     fingerprint: str
@@ -225,6 +231,8 @@ class Study:
     warnings: Sequence[ClientWarning] = ()
     site_rows: Mapping[str, Mapping[Part, int]] = dataclasses.field(default_factory=dict)
     stored: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    mean_weights: tuple[float, ...] = ()
+    on_training_rows: Sequence[Part] = ()
 
 
 class Federation(abc.ABC):
@@ -259,7 +267,7 @@ class Federation(abc.ABC):
         """
 
     @abc.abstractmethod
-    def encode_rows(self, schema: Schema, class_counts: np.ndarray) -> None:
+    def encode_rows(self, schema: Schema, labels: LabelStatistics) -> None:
         """Gives the clients the schema, sets `schema` and `study`, and completes `config`."""
 
     @abc.abstractmethod

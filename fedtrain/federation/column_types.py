@@ -21,7 +21,7 @@ from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import arrays
 from fedtrain.data.reading import ColumnFormat, Reading, loosely
 from fedtrain.data.schema import Schema
-from fedtrain.data.tables import times
+from fedtrain.data.tables import identifiers, times
 from fedtrain.data.tables.columns import ColumnReader
 from fedtrain.errors import UserError, listing
 from fedtrain.federation.base import Conflict, DataTypes, Party, Question
@@ -58,6 +58,7 @@ class OwnTypes:
 
     Attributes:
       ignored: which of the run's --ignore_columns it has.
+      identifiers: those of its `columns` that only name the rows.
       task: what its labels are, as far as they alone decide that.
       labels: under "label", the subjects of each class.
       has_common_labels: whether most of its rows have a label that many others have too.
@@ -75,6 +76,7 @@ class OwnTypes:
     dtype: Annotated[str, Form()] = "float32"
     ignored: Annotated[tuple[str, ...], Form()] = ()
     absent_is_zero: Annotated[bool, Form()] = False
+    identifiers: Annotated[tuple[str, ...], Form()] = ()
 
     @property
     def classes(self) -> list[str]:
@@ -106,6 +108,7 @@ class ColumnTypes(Question[OwnTypes]):
                 for name, known in reader.formats(reading.time_column).items()
             },
             absent_is_zero=source.absent_is_zero,
+            identifiers=identifiers.to_leave_out(source, reader, formats, reading),
         )
         if not reading.labels_among(source.frame.columns):  # The text is its own label.
             return own
@@ -126,6 +129,7 @@ def _own_column(reader: ColumnReader, name: str, known: ColumnFormat, client: Cl
         known.unit if cells.numbers[known.unit] >= k else "",
         known.is_duration,
         known.date_order,
+        keeps_zeros=known.keeps_zeros,
     )
     fitting = {"number": cells.comparable_numbers, "date": cells.dates}
     mostly = next((kind for kind, count in fitting.items() if count > cells.filled / 2), "")
@@ -195,6 +199,16 @@ def agreed(by_client: Mapping[str, OwnTypes], config: Config, earlier: Schema | 
     }
     Conflict.check("--time_column holds", held)
     trained = {column.name: column.format for column in earlier.columns} if earlier else {}
+    # A column that is an identifier at one site is left out at all, and they need not all have it.
+    found = [] if earlier else [name for own in by_client.values() for name in own.identifiers]
+    left_out = {loosely(name): name for name in reversed(found)}
+    types = dataclasses.replace(types, identifiers=tuple(sorted(left_out.values())))
+    by_client = {
+        client: dataclasses.replace(
+            own, columns={n: c for n, c in own.columns.items() if loosely(n) not in left_out}
+        )
+        for client, own in by_client.items()
+    }
     columns = {
         name: _agreed_format(name, own, trained.get(name))
         for name, own in _by_column(by_client, earlier).items()
@@ -273,6 +287,7 @@ def _agreed_format(
         if_unanimous({known.unit for known in formats}),
         any(known.is_duration for known in formats),
         if_unanimous({known.date_order for known in formats}),
+        keeps_zeros=any(known.keeps_zeros for known in formats),
     )
 
 

@@ -18,6 +18,7 @@ import numpy as np
 from fedtrain.answers import Counts, Figures, Stays, Sums, Values
 from fedtrain.config.options import flag_text
 from fedtrain.data import differences
+from fedtrain.data.codings import clash
 from fedtrain.data.schema import ARRAY_KEY
 from fedtrain.errors import listing
 from fedtrain.federation.base import ClientWarning, Conflict, DataTypes, Federation, Party, Question
@@ -206,25 +207,12 @@ def _other_codes(values: Mapping[str, Mapping[str, Collection[str]]]) -> Iterato
         }
         keys = {site: frozenset(class_keys(names)) for site, names in named.items()}
         codings = set(keys.values())
-        pairs = [pair for pair in itertools.combinations(codings, 2) if _clash(*pair, codings)]
+        pairs = [pair for pair in itertools.combinations(codings, 2) if clash(*pair, codings)]
         if pairs:
             clashing = {coding for pair in pairs for coding in pair}
             held = {site: listing(named[site], 4) for site in keys if keys[site] in clashing}
             text = f"{column!r} holds {Conflict.in_words(held)}"
             yield _Difference(column, Conflict.odd_ones(held), text)
-
-
-def _clash(
-    ours: frozenset[object], theirs: frozenset[object], codings: Collection[frozenset[object]]
-) -> bool:
-    """Whether two sets of values are two codings, and not two selections from one."""
-    if ours <= theirs or theirs <= ours:
-        return False
-    if any(each & (ours - theirs) and each & (theirs - ours) for each in codings):
-        return False
-    is_shifted = {value + 1 for value in ours if isinstance(value, float)} == theirs
-    is_shifted |= {value + 1 for value in theirs if isinstance(value, float)} == ours
-    return is_shifted or 2 * len(ours & theirs) <= min(len(ours), len(theirs))
 
 
 def _other_units(federation: Federation, columns: tuple[str, ...]) -> Iterator[_Difference]:

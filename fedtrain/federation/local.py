@@ -12,7 +12,7 @@ from fedtrain.config import Config
 from fedtrain.data import dataset, defaults, differences, loading, rows, splits
 from fedtrain.data.examples import Examples
 from fedtrain.data.labelling import labelled
-from fedtrain.data.rows import PARTS
+from fedtrain.data.rows import PARTS, Part
 from fedtrain.data.schema import Schema
 from fedtrain.data.tables import data_warnings, sentences, texts
 from fedtrain.federation import preparation
@@ -27,7 +27,7 @@ from fedtrain.federation.base import (
 from fedtrain.federation.client import Client
 from fedtrain.system import reuse
 from fedtrain.tasks import TASKS
-from fedtrain.tasks.base import value_counts
+from fedtrain.tasks.base import LabelStatistics, value_counts
 
 
 class LocalFederation(Federation):
@@ -64,12 +64,13 @@ class LocalFederation(Federation):
             examples.label_names,
             () if is_table else examples.features.shape[1:],
             "float32" if is_table else examples.features.dtype.name,
+            earlier.identifiers if earlier else examples.identifiers,
         )
         reading = loading.remembered(typed.reading)
         formats = dict(examples.time_formats)
-        return types, FileConventions(reading, examples.label_format, formats, typed.step)
+        return types, FileConventions(reading, examples.label_format, formats, typed.frequency)
 
-    def encode_rows(self, schema: Schema, class_counts: np.ndarray) -> None:
+    def encode_rows(self, schema: Schema, labels: LabelStatistics) -> None:
         client, config = self._pooled, self.config
         if not self._is_warm_start:
             data_warnings.warn_of_doubtful_columns(client.rows.examples)
@@ -77,15 +78,22 @@ class LocalFederation(Federation):
             schema = differences.with_reference(schema, *client.rows.part("train"), config.private)
         loading.check_accepted_names(schema, client.rows.reading)
         client.rows = typed = self._with_held_out(client.rows, schema)
-        class_weights = schema.task.class_weights(config.class_weights, class_counts)
+        class_weights = schema.task.class_weights(
+            config.class_weights, schema.task.weighted_counts(labels)
+        )
         client.data, self.config = dataset.encoded(typed, schema, config, class_weights)
         self.schema = client.schema = schema
+        apart: dict[Part, bool] = {
+            "validation": config.validation_data is not None,
+            "test": typed.test_examples is not typed.examples,
+        }
         self.study = Study(
             self._fingerprint(),
             {part: len(typed.part(part)[1]) for part in PARTS},
             None if client.data.clients is None else client.data.clients.sizes,
-            class_counts.tolist(),
+            schema.task.class_counts(labels).tolist(),
             class_weights,
+            on_training_rows=typed.parts_that_repeat_training(p for p in apart if apart[p]),
         )
 
     def _with_held_out(self, typed: rows.Rows, schema: Schema) -> rows.Rows:
@@ -98,7 +106,7 @@ class LocalFederation(Federation):
                 "held out",
                 (source, typed.examples, settings, schema.columns, schema.task),
                 lambda: labelled(
-                    loading.for_model(source, schema, settings, True), settings, typed.step
+                    loading.for_model(source, schema, settings, True), settings, typed.frequency
                 ),
             ).examples
 

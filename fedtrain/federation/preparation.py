@@ -7,12 +7,13 @@ import logging
 
 from fedtrain.config import Config, scopes
 from fedtrain.data import defaults
+from fedtrain.data.frequencies import Frequency
 from fedtrain.data.reading import Reading
 from fedtrain.data.rows import fit_task
-from fedtrain.data.schema import Schema
+from fedtrain.data.schema import Schema, conventions_in_force
 from fedtrain.data.statistics import DataStatistics
 from fedtrain.data.tables import data_warnings
-from fedtrain.errors import UserError, listing
+from fedtrain.errors import listing
 from fedtrain.federation.base import DataTypes, Federation
 from fedtrain.federation.statistics import pooled_statistics
 from fedtrain.migrations import reading
@@ -32,7 +33,7 @@ def prepare(federation: Federation, config: Config, run: RunDirectory | None = N
     folder = exported.find(config.warm_start) if config.warm_start else None
     earlier = exported.read_schema(folder) if folder else None
     if not federation.resume(config, earlier, run):
-        with reading.for_model(earlier):
+        with reading.for_warm_start(earlier):
             _fit_schema(federation, config, earlier)
     if folder:
         fingerprint = federation.study.fingerprint + exported.digest(folder)
@@ -48,32 +49,39 @@ def _fit_schema(federation: Federation, config: Config, earlier: Schema | None) 
     if earlier:
         schema = _continued(earlier, types, statistics, config)
     else:
-        schema = _new_schema(statistics, of_files.step, config)
-    if statistics.weights.count and not statistics.weights.mean:
-        raise UserError("Every training row has the weight 0; check the weights.")
+        schema = _new_schema(statistics, of_files.frequency, config)
     # These belong to this run, even if its encoding is that of an earlier one.
     schema = dataclasses.replace(
         schema,
         task=thresholds.before_training(schema.task, config.threshold),
         mean_weight=statistics.weights.mean.item() if statistics.weights.count else 0.0,
+        conventions=conventions_in_force(),
+        identifiers=types.identifiers,
         reading=of_files.reading,
         label_format=of_files.label_format,
         time_formats={**schema.time_formats, **of_files.time_formats},
     )
+    if window := schema.window:
+        has_own_loss = config.loss or config.model_fn or config.step_fn
+        window = dataclasses.replace(
+            window, has_relative_errors=window.is_relative and not has_own_loss
+        )
+        schema = dataclasses.replace(schema, window=window)
     if schema.dtype == "uint8":
         schema = dataclasses.replace(schema, scales_bytes=not _takes_tokens(config, schema))
-    federation.encode_rows(schema, schema.task.class_counts(statistics.labels))
+    federation.encode_rows(schema, statistics.labels)
     data_warnings.warn_of_weak_columns(schema)
 
 
-def _new_schema(statistics: DataStatistics, step: float, config: Config) -> Schema:
-    """Fits the task and the encoding. `step` is the usual time between two rows of a forecast."""
+def _new_schema(statistics: DataStatistics, frequency: Frequency | None, config: Config) -> Schema:
+    """Fits the task and the encoding. `frequency` is that of a forecast's rows."""
     task = fit_task(statistics.labels, config, standardise=bool(statistics.columns))
     schema = Schema.fit(statistics, task, defaults.text_encoder_of(config))
     if not config.window:
         return schema
+    assert frequency is not None
     labels = config.select(Reading).labels_among(statistics.columns)
-    return schema.with_window(config.window, step, statistics, labels)
+    return schema.with_window(config.window, frequency, statistics, labels)
 
 
 def _continued(
@@ -94,7 +102,10 @@ def _continued(
             "head. If the classes only have other names, match them with --label_map.",
             was, now,
         )  # fmt: skip
-    return dataclasses.replace(earlier, columns=columns, task=task)
+    window = earlier.window
+    if window and (config.label != earlier.reading["label"] or task is not earlier.task):
+        window = dataclasses.replace(window, is_relative=False)  # That was for the earlier label.
+    return dataclasses.replace(earlier, columns=columns, task=task, window=window)
 
 
 def _takes_tokens(config: Config, schema: Schema) -> bool:

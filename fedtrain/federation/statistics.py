@@ -115,6 +115,8 @@ class TrainingSums:
 
     Attributes:
       subjects_with_value: for each column, the subjects that have a value in it.
+      subjects_without_value: for each column, the others, whose rows have `missing_weights`.
+      class_counts: the rows of each class, or those in which each of several labels is 1.
       filled: for each column, the rows that have a value in it.
       value_counts: the rows with each of the values that the question names.
       characters: for each column of text, its characters, and those of scripts without spaces.
@@ -122,15 +124,19 @@ class TrainingSums:
 
     subjects: Annotated[np.ndarray, Counts()]
     subjects_with_value: Annotated[np.ndarray, Counts()]
+    subjects_without_value: Annotated[np.ndarray, Counts()]
+    missing_weights: Annotated[np.ndarray, Sums(over="subjects_without_value")]
     rows: Annotated[int, Sums(over="subjects")]
     filled: Annotated[np.ndarray, Sums(over="subjects_with_value")]
     value_counts: Annotated[tuple[np.ndarray, ...], Sums(over="subjects_with_value")]
     moments: Annotated[tuple[Moments, ...], Sums(over="subjects_with_value")]
     characters: Annotated[np.ndarray, Sums(over="subjects_with_value")]
     class_counts: Annotated[np.ndarray, Sums(over="subjects")]
+    class_weights: Annotated[np.ndarray, Sums(over="subjects")]
     labels: Annotated[Moments, Sums(over="subjects")]
     weights: Annotated[Moments, Sums(over="subjects")]
     changes: Annotated[Moments, Sums(over="subjects")]
+    inverse_spreads: Annotated[Moments, Sums(over="subjects")]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,15 +161,19 @@ class ColumnSums(Question[TrainingSums]):
         return TrainingSums(
             subjects=np.array(0),
             subjects_with_value=np.zeros(columns, int),
+            subjects_without_value=np.zeros(columns, int),
+            missing_weights=np.zeros(columns),
             rows=0,
             filled=np.zeros(columns, int),
             value_counts=tuple(np.zeros(len(each), int) for each in self.values.values()),
             moments=(nothing,) * columns,
             characters=np.zeros((columns, 2), int),
-            class_counts=np.zeros(len(self.classes), int),
+            class_counts=np.zeros(len(self.classes) or self.label_width, int),
+            class_weights=np.zeros(len(self.classes)),
             labels=labels,
             weights=nothing,
             changes=labels,
+            inverse_spreads=labels,
         )
 
     def answer(self, client: Client) -> TrainingSums:
@@ -172,10 +182,18 @@ class ColumnSums(Question[TrainingSums]):
         filled = np.array([statistics.rows - column.missing for column in columns.values()], int)
         subjects = [_subjects_with_value(client, name) for name in columns if client.has_subjects]
         characters = [(column.characters, column.unspaced) for column in columns.values()]
-        counts = tasks.of_classes(self.classes).class_counts if self.classes else None
+        task = tasks.of_classes(self.classes) if self.classes else None
+        ones = (
+            statistics.labels.ones
+            if TASKS[client.config.task].label_kind == "marks"
+            else empty.class_counts
+        )
+        with_value = np.array(subjects or filled, int)
         return TrainingSums(
             subjects=np.array(client.count_subjects()),
-            subjects_with_value=np.array(subjects or filled, int),
+            subjects_with_value=with_value,
+            subjects_without_value=client.count_subjects() - with_value,
+            missing_weights=np.array([column.missing_weight for column in columns.values()], float),
             rows=statistics.rows,
             filled=filled,
             value_counts=tuple(
@@ -184,10 +202,14 @@ class ColumnSums(Question[TrainingSums]):
             ),
             moments=tuple(self._moments(client, name, each) for name, each in columns.items()),
             characters=np.array(characters, int).reshape(-1, 2),
-            class_counts=counts(statistics.labels) if counts else empty.class_counts,
+            class_counts=task.class_counts(statistics.labels) if task else ones,
+            class_weights=task.weighted_counts(statistics.labels) if task else empty.class_weights,
             labels=others.get("labels", statistics.labels.moments),
             weights=others.get("weights", statistics.weights),
             changes=statistics.changes if statistics.changes.count else empty.changes,
+            inverse_spreads=statistics.inverse_spreads
+            if statistics.changes.count
+            else empty.changes,
         )
 
     def _moments(self, client: Client, name: str, column: ColumnStatistics) -> Moments:
@@ -202,14 +224,20 @@ class ColumnSums(Question[TrainingSums]):
         values = client.numbers(name)
         commonest = _commonest(values)
         is_common = client.count_subjects(values == commonest) >= client.min_count
-        return Moments.of(np.full(column.moments.count * is_common, commonest))
+        alike = dataclasses.replace(
+            column.moments, mean=np.array(commonest), squared_deviations=np.zeros(())
+        )
+        return alike if is_common else Moments.of(np.zeros(0))
 
     def _other_moments(self, client: Client) -> dict[str, Moments]:
         found = {}
         for role, values in _other_numbers(client).items():
             varies = [str(n) in self.varying.get(role, ()) for n in range(values.shape[1])]
-            values = np.where(varies, values, [_commonest(column) for column in values.T])
-            found[role] = Moments.of(values[:, 0] if role == "weights" else values)
+            values = np.where(varies | np.isnan(values), values, [*map(_commonest, values.T)])
+            copies = client.rows.examples.copies(client.rows.split.train)
+            found[role] = (
+                Moments.of(values[:, 0]) if role == "weights" else Moments.of_known(values, copies)
+            )
         return found
 
 
@@ -241,9 +269,19 @@ def pooled_statistics(
         for place, (name, named) in enumerate(question.values.items())
     }
     class_counts = collections.Counter(dict(zip(classes, sums.class_counts.tolist())))
-    labels = LabelStatistics(class_counts, sums.labels, types.label_names)
+    weights = collections.Counter(dict(zip(classes, sums.class_weights.tolist())))
+    labels = LabelStatistics(
+        class_counts, sums.labels, types.label_names, weights, sums.class_counts
+    )
     return DataStatistics(
-        sums.rows, labels, each, types.shape, types.dtype, sums.weights, sums.changes
+        sums.rows,
+        labels,
+        each,
+        types.shape,
+        types.dtype,
+        sums.weights,
+        sums.changes,
+        sums.inverse_spreads,
     )
 
 
@@ -260,5 +298,11 @@ def _column_statistics(
     missing = 0 if small_counts.are_small(sums.rows - filled, min_count) else sums.rows - filled
     characters, unspaced = sums.characters[place].tolist()
     return ColumnStatistics(
-        known, missing, moments, collections.Counter(counts), characters, unspaced
+        known,
+        missing,
+        moments,
+        collections.Counter(counts),
+        characters,
+        unspaced,
+        sums.missing_weights[place].item(),
     )

@@ -7,9 +7,10 @@ import json
 from pathlib import Path
 from typing import cast
 
-from fedtrain.migrations.manifests import Json
+Json = dict[str, object]
 
-FORMAT_1 = "format 1"  # This is the `Schema.conventions` of a model whose cells are read that way.
+# These are the `Schema.conventions` of the models whose cells are read as that format did.
+FORMAT_1, FORMAT_2 = "format 1", "format 2"
 
 
 def description(stored: Json, folder: Path) -> Json:
@@ -45,5 +46,5 @@ def _of_run(export: Path, name: str) -> dict[str, Json]:
 
 def _from_format_2(stored: Json, folder: Path) -> Json:
     schema = dict(cast(Json, stored["schema"]))
-    schema["conventions"] = FORMAT_1 if schema.pop("is_of_format_1") else ""
+    schema["conventions"] = FORMAT_1 if schema.pop("is_of_format_1") else FORMAT_2
     return {**stored, "schema": schema}

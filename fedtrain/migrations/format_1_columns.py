@@ -68,7 +68,7 @@ class ColumnReader:
         filled = column.count(~column.blank)
         if not filled or column.count(self._numerals(name).matches) >= _MOSTLY * filled:
             return "number"
-        if (column.among(cells.TRUE + cells.FALSE + cells.MISSING)).all():
+        if (column.among(cells.TRUE + cells.FALSE + cells.missing_words())).all():
             return "boolean"
         if column.count(looks_like_date(column)) >= _MOSTLY * filled:
             return "date"

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import cast
 
-Json = dict[str, object]
+from fedtrain.migrations.exports import FORMAT_2, Json
 
 _ALGORITHM_SWITCHES = ("scaffold", "fednova")
 
@@ -23,6 +23,9 @@ def manifest(stored: Json) -> Json:
         current["probe"] = {"keras": "Keras 2", "outputs": None}
     if version <= 2:  # A simulation drew its noise from --seed, which is no secret.
         current["noise_is_from_seed"] = "agreement" not in stored
+    if version <= 2 and isinstance(agreement := stored.get("agreement"), dict):
+        encoding = {**agreement.get("encoding", {}), "conventions": FORMAT_2}
+        current["agreement"] = {**agreement, "encoding": encoding}
     return current
 
 

@@ -15,7 +15,7 @@ from fedtrain.bridge.installed import keras
 from fedtrain.config.scopes import MODELS
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError, first_line
-from fedtrain.models import inspection, sequences
+from fedtrain.models import inspection, own_scale, sequences
 from fedtrain.models.builtin import BUILDERS, LayerSettings
 from fedtrain.runs import keras_compatibility
 from fedtrain.runs.checkpoints import check_shapes
@@ -109,6 +109,14 @@ def new_model(
       input_shape: replaces the schema's, where Estimator's feature columns change it.
       extra_outputs: how many more outputs to ask for than the task has.
     """
+    model = _as_given(settings, schema, input_shape, extra_outputs)
+    is_relative = schema.window and schema.window.is_relative
+    return own_scale.wrapped(model, schema) if is_relative and not extra_outputs else model
+
+
+def _as_given(
+    settings: ModelSettings, schema: Schema, input_shape: tuple[int, ...] | None, extra_outputs: int
+) -> tf.keras.Model:
     shape, outputs = input_shape or schema.input_shape, schema.task.num_outputs + extra_outputs
     if settings.is_built_in:
         with _seeded(settings.seed), _within_memory("lower --hidden_units"):

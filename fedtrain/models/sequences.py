@@ -93,6 +93,8 @@ def starting_from_the_last_value(model: tf.keras.Model, schema: Schema) -> tf.ke
     for target, (name, share) in enumerate(zip(names, schema.window.persistence)):
         persistence[places[name], target] = share
     output.kernel.assign(np.zeros(output.kernel.shape, np.float32))
+    if schema.window.is_relative:  # `own_scale.py` adds the last value itself.
+        return model
     if len([layer for layer in model.layers if layer.weights]) == 1:  # This is `linear`.
         output.kernel.assign(
             np.pad(persistence, ((output.kernel.shape[0] - len(persistence), 0), (0, 0)))

@@ -93,7 +93,7 @@ def _label_mix(canvas: Canvas, data: Dataset) -> None:
         counts = np.array([y.sum(axis=0) for y in labels])
     else:
         if not task.classes:
-            cuts = np.quantile(data.y[data.train, 0], [0.2, 0.4, 0.6, 0.8])
+            cuts = np.nanquantile(data.y[data.train, 0], [0.2, 0.4, 0.6, 0.8])
             labels = [np.searchsorted(cuts, y[:, 0]) for y in labels]
         counts = np.array([np.bincount(y, minlength=len(names)) for y in labels])
     if len(names) > 10:

@@ -41,7 +41,8 @@ _METRICS = (
 )  # fmt: skip
 _SHOWN = (
     "validation_micro_f1", "validation_accuracy", "validation_rmse", "test_micro_f1",
-    "test_accuracy", "test_rmse", "test_last_value_rmse", "test_perplexity", "test_loss", "epsilon",
+    "test_accuracy", "test_rmse", "test_last_value_rmse", "test_perplexity", "test_loss",
+    "on_training_rows", "epsilon",
     "train_seconds",
 )  # fmt: skip
 _RANKING = ("micro_f1", "accuracy", "rmse", "loss")
@@ -207,7 +208,8 @@ def _scores(results: list[Result]) -> dict[str, Any]:
     # A seed whose figure is undefined makes the mean undefined: leaving it out would flatter.
     for name, values in pd.DataFrame([figures(r.summary) for r in results], dtype=float).items():
         scores |= {name: values.mean(skipna=False), f"{name}_std": values.std(skipna=False)}
-    return scores
+    parts = {part for r in results for part in r.summary["data"].get("on_training_rows", ())}
+    return scores | {"on_training_rows": " and ".join(sorted(parts)) or None}
 
 
 def _flags(comparison: Comparison) -> pd.DataFrame:

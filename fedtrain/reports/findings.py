@@ -51,9 +51,12 @@ def describe(schema: Schema, study: Study) -> dict[str, object]:
         "input_shape": list(schema.input_shape),
         "columns": [
             {"name": c.name, "kind": c.kind, "missing": c.missing, "inputs": c.width,
-             "read_as": c.format.description}
+             "read_as": c.format.description,
+             "values": list(c.vocabulary) if c.kind == "category" else None}
             for c in schema.columns
         ],
+        "identifiers": list(schema.identifiers),
+        "on_training_rows": list(study.on_training_rows),
         "task": task.name,
         **({"vocabulary": len(schema.tokenizer.vocabulary)} if schema.tokenizer else {}),
         "class_counts": dict(zip(map(str, task.classes), study.class_counts, strict=True)),

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import cast
+
 from fedtrain.tasks import TASKS
 from fedtrain.tasks.metrics import Metrics
 
@@ -67,3 +70,11 @@ def client_columns(summary: Metrics) -> dict[str, str]:
         for model, words in model_names(summary).items()
         if model in models
     }
+
+
+def test_heading(summary: Mapping[str, object], what: str) -> str:
+    """Returns a heading such as "Test metrics", which says so if the test repeats training."""
+    data = cast(Mapping[str, list[str]], summary["data"])
+    if "test" in data.get("on_training_rows", ()):
+        return f"{what[0].upper()}{what[1:]} on training rows"
+    return f"Test {what}"

@@ -38,6 +38,7 @@ def announced(
         *_of_the_guard(config, summary),
         *_of_privacy(summary),
         *_of_sites(summary),
+        *_of_repeated_rows(summary),
         *_of_the_loss_curve(config, run, summary, history),
     ]
     for level, text in notices:
@@ -66,10 +67,12 @@ def _of_sites(summary: Metrics) -> Iterator[Notice]:
             f"A count of the test is below {rounded_to}, so it is withheld and the others are "
             "rounded. Precision, recall and F1 are approximate for that reason.",
         )
-    for name, site in summary.get("sites", {}).items():
-        if any(warning["code"] == "tested_on_training_rows" for warning in site["warnings"]):
-            text = f"The test is not a fair one: {name} was tested on its training rows."
-            yield Notice(logging.WARNING, text)
+
+
+def _of_repeated_rows(summary: Metrics) -> Iterator[Notice]:
+    for part in summary["data"]["on_training_rows"]:
+        text = f"The {part} is not a fair one: most of its rows are training rows"
+        yield Notice(logging.WARNING, text + (", at some site." if "sites" in summary else "."))
 
 
 def _of_the_loss_curve(

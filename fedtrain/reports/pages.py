@@ -6,7 +6,7 @@ import base64
 
 import jinja2
 
-from fedtrain.reports.names import heading, in_words
+from fedtrain.reports.names import heading, in_words, test_heading
 from fedtrain.tasks.metrics import figure
 
 
@@ -17,7 +17,9 @@ def _data_url(png: bytes) -> str:
 _ENVIRONMENT = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
 )
-_ENVIRONMENT.filters.update(figure=figure, data_url=_data_url, words=in_words, heading=heading)
+_ENVIRONMENT.filters.update(
+    figure=figure, data_url=_data_url, words=in_words, heading=heading, test_heading=test_heading
+)
 
 
 def render(template: str, **values: object) -> str:

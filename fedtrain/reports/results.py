@@ -109,7 +109,9 @@ def _forecast(canvas: Canvas, task: Task, rows: Rows) -> None:
         client = pd.Series(series[data.test]).value_counts().index[0]
         places, title = np.flatnonzero(series[data.test] == client), f"Forecast for {client}"
     places = places[-_MOST_FORECASTS:]
-    when = examples.times[data.test[places] + data.schema.reading["ahead"]]
+    when = (examples.times + examples.clock_offsets)[
+        data.test[places] + data.schema.reading["ahead"]
+    ]
     is_dated = times.are_dates(data.schema.time_formats)
     axes = canvas.new(title, "" if is_dated else "time", f"label{_of_first(task)}", is_dated)
     x = (when * 1e3).astype("datetime64[ms]") if is_dated else when

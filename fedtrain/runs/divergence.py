@@ -41,8 +41,7 @@ def advice_for_rows(config: Config, data: Dataset) -> str:
     """Returns the advice for the worst batch, which is the one with the largest training rows."""
     rows = data.train
     norms = stability.squared_norms_of_rows(data.schema, data.x, rows).astype(float)
-    if data.schema.mean_weight:
-        norms *= data.targets[rows, -1]
+    norms = stability.curvatures(data.schema, norms, data.targets[rows])
     worst = np.sort(norms)[-config.batch_size :].mean()
     return advice(config, worst * max(data.class_weights, default=1))
 

@@ -84,13 +84,16 @@ def _from_texts(schema: Schema, given: Tensors) -> Tensors:
         raw.update(zip(keys, converted(keys, typed), strict=True))
     for column in (column for column in schema.columns if column.source_key):
         if (source := column.source_key) not in seconds:
-            [seconds[source]] = converted([source], functools.partial(_strict_seconds, column))
+            [seconds[source]] = converted([source], functools.partial(_own_clock, column))
         raw[column.key] = _calendar(times.part_of(column.name), seconds[source])
     return raw
 
 
-def _strict_seconds(column: Column, values: tf.Tensor) -> tf.Tensor:
-    return _seconds(column, _blank_if_missing(column, values), is_strict=True)
+def _own_clock(column: Column, values: tf.Tensor) -> tf.Tensor:
+    """Parses dates as seconds since 1970 on their own clock, from which --calendar counts."""
+    seconds, offsets = _seconds(column, _blank_if_missing(column, values), is_strict=True)
+    offsets = dates.own_offsets(offsets)
+    return tf.where(tf.math.is_nan(offsets), seconds, seconds + offsets)
 
 
 def _calendar(part: str, seconds: tf.Tensor) -> tf.Tensor:
@@ -145,15 +148,19 @@ def _typed_strings(column: Column, values: tf.Tensor) -> tf.Tensor:
         otherwise = tf.where(_among(whole, (*cells.FALSE, "0")), 0.0, np.nan)
         return tf.where(_among(whole, (*cells.TRUE, "1")), 1.0, otherwise)
     if column.kind == "date":
-        seconds = _seconds(column, values, is_strict=not column.is_constant)
+        seconds, _ = _seconds(column, values, is_strict=not column.is_constant)
         return tf.cast(seconds / 86400 - np.float64(column.origin), tf.float32)
     if column.kind in ("category", "hashed"):
-        return tf.where(_among(values, cells.MISSING), "", whole)
-    return tf.where(_among(values, cells.MISSING), "", values)
+        return tf.where(
+            _among(values, cells.missing_words()),
+            "",
+            values if column.format.keeps_zeros else whole,
+        )
+    return tf.where(_among(values, cells.missing_words()), "", values)
 
 
-def _seconds(column: Column, values: tf.Tensor, is_strict: bool) -> tf.Tensor:
-    """Parses dates as seconds since 1970, with NaN for missing ones.
+def _seconds(column: Column, values: tf.Tensor, is_strict: bool) -> tuple[tf.Tensor, tf.Tensor]:
+    """Parses dates as seconds since 1970 in UTC, with NaN for missing ones, and their offsets.
 
     The export cannot warn, so with `is_strict` any other text is an error.
     """
@@ -163,20 +170,25 @@ def _seconds(column: Column, values: tf.Tensor, is_strict: bool) -> tf.Tensor:
     fields = tf.strings.to_number(
         tf.reshape(tf.strings.split(words).flat_values, [-1, 8]), tf.float64
     )
-    seconds = dates.seconds_since_1970(
-        tf.unstack(fields, axis=1), known.first_year or dates.FIRST_YEAR, tf.where
+    offsets, first_year = dates.offset_seconds(fields[:, -1], tf.where), known.first_year
+    clock = dates.seconds_since_1970(
+        tf.unstack(fields, axis=1), first_year or dates.FIRST_YEAR, tf.where
     )
+    seconds = clock - offsets
     checks = []
     if is_strict:
-        markers = [*cells.BLANKS, *(word.lower() for word in known.stray_words)]
+        markers = [*cells.blank_words(), *(word.lower() for word in known.stray_words)]
         is_missing = _among(values, markers) | tf.equal(text, dates.PLACEHOLDER)
-        unreadable = tf.boolean_mask(values, tf.math.is_nan(seconds) & ~is_missing)
+        is_wrong = tf.math.is_nan(seconds) & ~is_missing
+        if not first_year:
+            is_wrong |= (fields[:, 0] < 100) & dates.lie_years_ahead(seconds, tf.timestamp())
+        unreadable = tf.boolean_mask(values, is_wrong)
         message = f"{column.input_key} must be a date such as 2024-12-31T23:59:00Z, not"
         checks.append(tf.debugging.Assert(tf.equal(tf.size(unreadable), 0), [message, unreadable]))
     for named in dates.named_dates(known.missing_values, known.date_order, known.first_year):
         seconds = tf.where(tf.equal(seconds, np.float64(named)), np.float64(np.nan), seconds)
     with tf.control_dependencies(checks):
-        return tf.identity(seconds)
+        return tf.identity(seconds), offsets
 
 
 def _rewritten(values: tf.Tensor, rules: Iterable[tuple[str, str]]) -> tf.Tensor:

@@ -117,7 +117,7 @@ class ExportedModel:
         self._note_local_layers()
         with for_model(schema):
             examples = loading.for_model(as_table(data, schema), schema, settings, labelled=True)
-            examples = labelled(examples, settings, schema.step).examples
+            examples = labelled(examples, settings, schema.frequency).examples
         rows, last = examples.rows, examples.last_labels
         labels = examples.labels.take(rows, axis=0)
         task.report_unseen(labels, "the data")

@@ -53,29 +53,27 @@ class Request:
             rows = spill.by_row(np.arange(len(examples)))
             return cls(source, examples, rows, rows, {})
 
-        line = windows.timeline(examples, settings, schema.window.step)
-        rows, length = np.flatnonzero(line.places >= schema.window.length - 1), schema.window.length
+        line = windows.timeline(examples, settings, schema.frequency)
+        length, labels = schema.window.length, [c.name for c in schema.columns if c.is_label]
+        is_usable = (line.places >= length - 1) & windows.have_a_label(line, labels, length)
+        rows = np.flatnonzero(is_usable)
         if not len(rows):
             raise UserError(
-                f"A forecast needs {length} rows in a row without a gap in time, but the data has "
-                f"at most {line.places.max() + 1}."
+                f"A forecast needs {length} rows in a row without a gap in time, and a label in "
+                f"one of them. The data has at most {line.places.max() + 1} in a row."
             )
         context = {}
         if (series := windows.series_of(line.examples, settings)) is not None:
             name = "file" if settings.partition == "files" else str(settings.client_column)
             context[name] = np.asarray(series)[rows]
-            is_last = np.append(np.diff(series.codes) != 0, True)
-            if stuck := list(series[is_last & (line.places < length - 1)]):
-                log.warning(
-                    "The last rows of %s make no whole window, so nothing after them is forecast.",
-                    listing(stuck),
-                )
-        ahead = windows.times_ahead(line, settings.ahead)[rows]
+        _warn_of_ends_without_forecast(line, series, is_usable)
+        ahead = windows.times_ahead(line, settings.ahead)
         name = settings.time_column[0] if len(settings.time_column) == 1 else "time"
         if times.are_dates(examples.time_formats):
-            context[name] = np.asarray(times.as_dates(ahead))
+            context[name] = np.asarray(ahead.as_dates())[rows]
         else:
-            context[name] = ahead.astype(np.int64) if (ahead % 1 == 0).all() else ahead
+            numbers = ahead.seconds[rows]
+            context[name] = numbers.astype(np.int64) if (numbers % 1 == 0).all() else numbers
         subjects = np.where(line.targets >= 0, line.order[line.targets], -1)[rows]
         return cls(source, line.examples, rows, subjects, context)
 
@@ -94,3 +92,15 @@ class Request:
             columns = {name: column.astype(object) for name, column in columns.items()}
         rows = self.subjects[part]
         return {n: large_frames.take_nearby(c, rows) for n, c in columns.items()} | context
+
+
+def _warn_of_ends_without_forecast(
+    line: windows.Timeline, series: pd.Categorical | None, is_usable: np.ndarray
+) -> None:
+    codes = np.zeros(len(is_usable)) if series is None else series.codes
+    if (is_stuck := np.append(np.diff(codes) != 0, True) & ~is_usable).any():
+        log.warning(
+            "The last rows of %s make no whole window with a label, so nothing after them is "
+            "forecast.",
+            "the data" if series is None else listing(series[is_stuck]),
+        )

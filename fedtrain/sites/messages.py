@@ -10,7 +10,7 @@ import dataclasses
 from typing import Annotated, Literal
 
 import pydantic
-from pydantic import Field, FiniteFloat, JsonValue, NonNegativeInt, PositiveInt
+from pydantic import Field, FiniteFloat, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedtrain.federation.base import DataTypes, Reason
 
@@ -56,6 +56,7 @@ class Terms(Checked):
       sites: how many sites it has.
       min_sites: the fewest of them in a total.
       has_begun: whether it is being resumed; see `system.refusals`.
+      conventions: as in `Schema`.
     """
 
     version: str
@@ -66,6 +67,7 @@ class Terms(Checked):
     sites: PositiveInt
     min_sites: PositiveInt
     has_begun: bool = False
+    conventions: str = ""
 
 
 class Encoding(Checked):
@@ -74,6 +76,7 @@ class Encoding(Checked):
     encoding: dict[str, JsonValue]
     class_weights: list[FiniteFloat]
     number: NonNegativeInt
+    mean_weights: tuple[PositiveFloat, ...] = ()  # If the rows have weights, this has the site's.
 
 
 class Setup(Checked):

@@ -9,6 +9,7 @@ from fedtrain.config import Config
 from fedtrain.config.common import OptimizerSettings, SequenceSettings
 from fedtrain.config.sites import SITES_OWN_CODE, SiteSettings
 from fedtrain.data.defaults import text_encoder_of
+from fedtrain.data.schema import conventions_in_force
 from fedtrain.data.tables import sentences
 from fedtrain.runs.identity import is_code
 from fedtrain.sites.messages import Terms
@@ -19,7 +20,8 @@ from fedtrain.version import __version__
 # except for the model and the algorithm, which travel only where they are built in.
 SENT = (
     "backend", "seed", "data_seed", "label", "task", "validation_fraction", "test_fraction",
-    "ignore_columns", "categorical_columns", "text_columns", "label_map", "input_shape",
+    "ignore_columns", "categorical_columns", "numeric_columns", "text_columns",
+    "label_map", "input_shape",
     "weight_column", "subject_column", "split", "folds", "fold",
     *(field.name for field in dataclasses.fields(SequenceSettings)),
     "baselines", "threshold", "early_stopping", "select_by", "eval_every", "positive_class",
@@ -57,4 +59,5 @@ def terms_of(config: Config, settings: SiteSettings, study: str, sites: int) -> 
         sites=sites,
         min_sites=settings.min_sites or sites,
         has_begun=refusals.are_waived(),
+        conventions=conventions_in_force(),
     )

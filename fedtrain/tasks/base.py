@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fedtrain.tasks.tokens import Tokenizer
 
 # Classes and texts are a categorical Series. Numeric targets and the marks of several labels are a
-# (rows, outputs) float64 array.
+# (rows, outputs) float64 array, in which NaN is a label that is not known.
 Labels: TypeAlias = pd.Series | np.ndarray
 # A typed label is a class, some numbers, some zeros and ones (marks), or the model's own text.
 LabelKind = Literal["class", "numbers", "marks", "text"]
@@ -40,27 +40,41 @@ class LabelStatistics:
     """The statistics of some labels: the count of each class, or the targets' moments.
 
     Attributes:
+      moments: those of the known values, counted by their weights.
       names: the label columns, where there are several.
+      weights: the total weight of each class.
+      ones: for each numeric label, the rows in which it is 1.
     """
 
     counts: collections.Counter[str]
     moments: Moments
     names: tuple[str, ...] = ()
+    weights: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    ones: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
 
     @classmethod
-    def of(cls, labels: Labels) -> LabelStatistics:
+    def of(cls, labels: Labels, weights: np.ndarray | None = None) -> LabelStatistics:
         if isinstance(labels, np.ndarray):
-            return cls(collections.Counter(), Moments.of(labels))
-        return cls(value_counts(labels), Moments.of(np.zeros(0)))
+            moments = Moments.of_known(labels, weights)
+            return cls(collections.Counter(), moments, ones=(labels == 1).sum(axis=0))
+        return cls(value_counts(labels), Moments.of(np.zeros(0)), (), value_counts(labels, weights))
 
     def merge(self, other: LabelStatistics) -> LabelStatistics:
-        moments = self.moments.merge(other.moments)
-        return LabelStatistics(self.counts + other.counts, moments, self.names)
+        return LabelStatistics(
+            self.counts + other.counts,
+            self.moments.merge(other.moments),
+            self.names,
+            self.weights + other.weights,
+            self.ones + other.ones,
+        )
 
 
-def value_counts(values: pd.Series) -> collections.Counter[str]:
-    """How often each value of a categorical Series occurs, leaving out those that do not."""
-    counts = values.value_counts(sort=False)
+def value_counts(values: pd.Series, weights: np.ndarray | None = None) -> collections.Counter[str]:
+    """Returns the rows, or their total weight, for each value that a categorical Series holds."""
+    if weights is None:
+        counts = values.value_counts(sort=False)
+    else:
+        counts = pd.Series(weights).groupby(values.array, observed=True).sum()
     return collections.Counter(counts[counts > 0].to_dict())
 
 
@@ -226,12 +240,20 @@ class Task(abc.ABC):
         """Returns how many of the labels are of each class."""
         return np.zeros(0, np.int64)
 
+    def weighted_counts(self, labels: LabelStatistics) -> np.ndarray:
+        """Returns the total weight of each class's rows, from which --class_weights balances."""
+        return np.zeros(0)
+
+    def filled_in(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        """Puts the model's own prediction in place of each unknown label, as if it were right."""
+        return y
+
     def strata(self, y: np.ndarray) -> np.ndarray:
         """One value for each example, by which a partition tells like labels from unlike ones."""
         return y.reshape(len(y), math.prod(y.shape[1:]))[:, 0]
 
     def class_weights(self, setting: tuple[str, ...], counts: np.ndarray) -> np.ndarray:
-        """Returns the weights that --class_weights asks for, given the `class_counts`."""
+        """Returns the weights that --class_weights asks for, given the `weighted_counts`."""
         if setting:
             raise self._needs_classes("--class_weights")
         return np.zeros(0, np.float32)
@@ -361,13 +383,13 @@ def per_class_scores(tp: np.ndarray, fp: np.ndarray, fn: np.ndarray) -> NamedArr
 
 
 def per_class_table(
-    classes: tuple[ClassName, ...], rows: int, outcomes: np.ndarray, rounded_to: int
+    classes: tuple[ClassName, ...], rows: int | np.ndarray, outcomes: np.ndarray, rounded_to: int
 ) -> Metrics:
     """Returns the `per_class` table of the metrics.
 
     Args:
       classes: the classes' names.
-      rows: the number of rows that were scored.
+      rows: the number of rows that were scored, for all classes or for each.
       outcomes: the true positives, false positives and false negatives of each class.
       rounded_to: the k of `small_counts`.
     """

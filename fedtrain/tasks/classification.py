@@ -13,6 +13,7 @@ import pandas as pd
 from fedtrain.answers import Part, Stays, Sums
 from fedtrain.config.options import as_mapping
 from fedtrain.errors import UserError, listing
+from fedtrain.system.overrides import overridable
 from fedtrain.tasks import calibration, intervals, rankings, small_counts, thresholds
 from fedtrain.tasks.base import (
     ClassName,
@@ -117,6 +118,11 @@ class Classification(Task):
         indices = {key: index for index, key in enumerate(known)}
         is_typed = isinstance(known[0], float) or set(known) == {"false", "true"}
         keys = [class_keys([text])[0] if is_typed else text for text in texts]
+        if isinstance(known[0], float):  # 250.10 is the class 250.1, unless that is here too.
+            own = {key: str(name) for key, name in zip(known, self.classes) if str(name) in texts}
+            keys = [
+                t if k in own and len(_codes([t, own[k]])) > 1 else k for t, k in zip(texts, keys)
+            ]
         return np.array([indices.setdefault(key, len(indices)) for key in keys], np.int32)
 
     def is_known(self, y: np.ndarray) -> np.ndarray:
@@ -141,11 +147,17 @@ class Classification(Task):
         indices, counts = self._indices(list(labels.counts)), list(labels.counts.values())
         return np.bincount(indices, counts, len(self.classes)).astype(np.int64)
 
+    def weighted_counts(self, labels: LabelStatistics) -> np.ndarray:
+        indices, weights = self._indices(list(labels.weights)), list(labels.weights.values())
+        return np.bincount(indices, weights, len(self.classes))
+
     def class_weights(self, setting: tuple[str, ...], counts: np.ndarray) -> np.ndarray:
         if not setting:
             return np.zeros(0, np.float32)
         if setting == ("balanced",):
-            return (counts.sum() / (len(counts) * counts.clip(1))).astype(np.float32)
+            return (counts.sum() / (len(counts) * np.where(counts > 0, counts, 1))).astype(
+                np.float32
+            )
         weights = np.ones(len(self.classes), np.float32)
         for name, text in as_mapping(setting).items():
             weight = pd.to_numeric(text, errors="coerce")
@@ -405,12 +417,21 @@ def probabilities(logits: np.ndarray) -> np.ndarray:
 
 
 def class_keys(texts: list[str]) -> list[float] | list[str]:
-    """Returns the keys that labels are compared by: 1 and 1.0 are equal, as are TRUE and True."""
+    """Returns the keys that labels are compared by: 1 and 1.0 are equal, as are TRUE and True.
+
+    If two differ only in other zeros, as 042 and 0042 do, all are codes and count by their text.
+    """
     numbers = pd.to_numeric(pd.Series(texts, dtype=object), errors="coerce")
-    if (numbers.abs() < 2**53).all():
+    if (numbers.abs() < 2**53).all() and len(set(numbers)) >= len(_codes(texts)):
         return numbers.astype(float).tolist()
     lowered = [text.lower() for text in texts]
     return lowered if set(lowered) <= {"true", "false"} else texts
+
+
+@overridable
+def _codes(texts: list[str]) -> set[str]:
+    """Returns the texts that surely differ. Some programs save 3 as 3.0."""
+    return {text.removesuffix(".0") for text in texts}
 
 
 def _typed(texts: list[str]) -> tuple[ClassName, ...]:

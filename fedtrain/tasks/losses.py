@@ -62,7 +62,7 @@ class Loss:
         if not self.custom:
             return self._task.loss(y, outputs)[0]
         with mistakes.explaining_errors(self.custom, "--loss"), keras_settings.standard():
-            losses = self.custom(y, outputs)
+            losses = self.custom(self._task.filled_in(y, outputs), outputs)
         weights = self._task.position_weights(y)
         if not tf.is_tensor(losses) or not _has_one_value_each(losses.shape, outputs.shape[:-1]):
             found = f"shape {losses.shape}" if tf.is_tensor(losses) else f"{losses!r:.40}"

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Multilabel(Task):
-    """Predicts several yes-or-no labels. `classes` names them, and each is encoded as 0 or 1."""
+    """Predicts several yes-or-no labels. `classes` names them, and each is 0, 1 or NaN."""
 
     name = "multilabel"
     title = "multi-label classification"
@@ -82,7 +82,7 @@ class Multilabel(Task):
         return labels.astype(np.float32)
 
     def class_counts(self, labels: LabelStatistics) -> np.ndarray:
-        return np.rint(labels.moments.mean * labels.moments.count).astype(np.int64)
+        return labels.ones
 
     def strata(self, y: np.ndarray) -> np.ndarray:
         """Returns a hash of each row's combination of labels, which is the same in any data."""
@@ -104,35 +104,43 @@ class Multilabel(Task):
     def loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         from fedtrain.bridge import tf
 
-        losses = tf.nn.sigmoid_cross_entropy_with_logits(y, outputs)
+        is_known, y = ~tf.math.is_nan(y), self.filled_in(y, outputs)
+        losses = tf.where(is_known, tf.nn.sigmoid_cross_entropy_with_logits(y, outputs), 0.0)
         return tf.reduce_mean(losses, axis=1), (tf.sigmoid(outputs) - y) / len(self.classes)
+
+    def filled_in(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        from fedtrain.bridge import tf
+
+        return tf.where(tf.math.is_nan(y), tf.stop_gradient(tf.sigmoid(outputs)), y)
 
     def flipped(self, y: tf.Tensor) -> tf.Tensor:
         return 1 - y
 
     def slice_sums(self, y: np.ndarray, outputs: np.ndarray) -> MultilabelSums:
-        truth, guess, logits = y > 0, self.predicted(outputs), outputs.astype(np.float64)
-        probabilities = special.expit(logits)
+        is_known, logits = ~np.isnan(y), outputs.astype(np.float64)
+        truth, guess = y > 0, self.predicted(outputs) & is_known
 
         def of_label(column: int) -> tuple[np.ndarray, np.ndarray]:
-            return y[:, column] > 0, special.expit(outputs[:, column].astype(np.float64))
+            return y[:, column], special.expit(outputs[:, column].astype(np.float64))
 
         with np.errstate(all="ignore"):
-            losses = np.logaddexp(0, np.where(truth, -logits, logits)).mean(axis=1)
-        squares = ((probabilities - truth) ** 2).mean(axis=1)
+            losses = np.where(is_known, np.logaddexp(0, np.where(truth, -logits, logits)), 0).mean(
+                1
+            )
+        squares = np.where(is_known, (special.expit(logits) - truth) ** 2, 0).mean(axis=1)
+        figures = [losses, squares, self.headline_parts(y, outputs), is_known.mean(axis=1)]
         return MultilabelSums(
             self,
             rows=np.array([len(y), (truth == guess).all(axis=1).sum()]),
+            known=is_known.sum(axis=0),
             outcomes=np.sum([truth & guess, ~truth & guess, truth & ~guess], axis=1),
             sums=np.array([losses.sum(), squares.sum()]),
-            spread=Covariances.of(
-                np.column_stack([losses, squares, self.headline_parts(y, outputs)])
-            ),
+            spread=Covariances.of(np.column_stack(figures)),
             ranking=Scores(len(self.classes), (of_label,)),
         )
 
     def headline_parts(self, y: np.ndarray, outputs: np.ndarray) -> np.ndarray:
-        truth, guess = y > 0, self.predicted(outputs)
+        truth, guess = y > 0, self.predicted(outputs) & ~np.isnan(y)
         return np.stack([2 * (truth & guess).sum(1), truth.sum(1) + guess.sum(1)], axis=1)
 
     def outputs_for(self, y: np.ndarray) -> np.ndarray:
@@ -141,10 +149,11 @@ class Multilabel(Task):
     def labels_and_predictions(
         self, y: np.ndarray, outputs: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        return y.astype(np.int32), special.expit(outputs.astype(np.float64))
+        labels = y.copy() if np.isnan(y).any() else y.astype(np.int32)
+        return labels, special.expit(outputs.astype(np.float64))
 
     def constant_output(self, y: np.ndarray, class_weights: np.ndarray) -> np.ndarray:
-        return special.logit(y.mean(axis=0, dtype=np.float64).clip(1e-9, 1 - 1e-9))
+        return special.logit(np.nanmean(y, axis=0, dtype=np.float64).clip(1e-9, 1 - 1e-9))
 
     def prediction_columns(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         kinds = {
@@ -175,15 +184,17 @@ class MultilabelSums(MetricSums):
     All metrics but `accuracy` and `micro_f1` are means over the labels.
 
     Attributes:
-      rows: how many there are, and in how many all labels are right.
+      rows: how many there are, and in how many all known labels are right.
+      known: for each label, the rows in which it is known. Only those count for it.
       outcomes: each label's true positives, false positives and false negatives.
       sums: the sums of the rows' losses and of their Brier scores.
-      spread: the covariances of those two and of the two parts of `micro_f1`.
+      spread: the covariances of those two, the two parts of `micro_f1` and the share that is known.
       rounded_to: the k of `small_counts`.
     """
 
     task: Annotated[Multilabel, Stays()]
     rows: Annotated[np.ndarray, Sums()]
+    known: Annotated[np.ndarray, Sums()]
     outcomes: Annotated[np.ndarray, Sums()]
     sums: Annotated[np.ndarray, Sums()]
     spread: Annotated[Covariances, Sums()]
@@ -194,6 +205,7 @@ class MultilabelSums(MetricSums):
         return MultilabelSums(
             self.task,
             self.rows + other.rows,
+            self.known + other.known,
             self.outcomes + other.outcomes,
             self.sums + other.sums,
             self.spread.merge(other.spread),
@@ -202,7 +214,9 @@ class MultilabelSums(MetricSums):
 
     def cells(self) -> np.ndarray:
         rows, right = self.rows
-        return np.array([right, rows - right, *self.outcomes.flat, *rows - self.outcomes.sum(0)])
+        return np.array(
+            [right, rows - right, *self.outcomes.flat, *self.known - self.outcomes.sum(0)]
+        )
 
     def rounded(self, min_count: int) -> MultilabelSums:
         return dataclasses.replace(self, rounded_to=min_count)
@@ -211,19 +225,22 @@ class MultilabelSums(MetricSums):
         task, (count, right) = self.task, self.rows.tolist()
         right = right_rows(right, count, self.rounded_to)
         outcomes = small_counts.blurred(self.outcomes, self.rounded_to)
-        table = per_class_table(task.classes, count, self.outcomes, self.rounded_to)
+        table = per_class_table(task.classes, self.known, self.outcomes, self.rounded_to)
         for scores, threshold in zip(table.values(), task.thresholds_in_use, strict=True):
             scores["threshold"] = threshold
         by_label = per_class_scores(*outcomes)
         pooled = per_class_scores(*outcomes.sum(axis=1))
         return {
             "num_examples": count,
-            "loss": finite(self.sums[0] / count) if count else None,
+            "loss": finite(self.sums[0] / self.known.mean()) if count else None,
             "micro_f1": float(pooled["f1"]) if count else None,
             "accuracy": right / count if count else None,
-            **{name: mean(values) if count else None for name, values in by_label.items()},
+            **{
+                name: mean(values[self.known > 0]) if count else None
+                for name, values in by_label.items()
+            },
             **rankings.areas(self.ranking, task.scored_classes),
-            "brier": finite(self.sums[1] / count) if count else None,
+            "brier": finite(self.sums[1] / self.known.mean()) if count else None,
             "ece": calibration.expected_error(self.ranking.calibration()),
             "per_class": table,
         }
@@ -233,9 +250,9 @@ class MultilabelSums(MetricSums):
         right = right_rows(self.rows[1], self.rows[0], self.rounded_to) / inflation
         error = self.spread.error_of_ratio
         found = {
-            "loss": intervals.around(metrics["loss"], error(0, None, rows), "log"),
+            "loss": intervals.around(metrics["loss"], error(0, 4, rows), "log"),
             "micro_f1": intervals.around(metrics["micro_f1"], error(2, 3, rows), "logit"),
             "accuracy": intervals.of_share(right, rows),
-            "brier": intervals.around(metrics["brier"], error(1, None, rows), "log"),
+            "brier": intervals.around(metrics["brier"], error(1, 4, rows), "log"),
         }
         return intervals.defined(found)

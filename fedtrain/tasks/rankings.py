@@ -95,6 +95,7 @@ _NO_LEVELS = Levels(*[np.zeros(0)] * 3)
 
 
 # Gives, for one scored class, whether each of some examples is of it, and their probabilities.
+# The former is NaN where it is not known.
 _Part = Callable[[int], tuple[np.ndarray, np.ndarray]]
 
 
@@ -121,13 +122,17 @@ class Scores:
     def merge(self, other: Self) -> Scores:
         return dataclasses.replace(self, parts=self.parts + other.parts)
 
-    def _column(self, column: int) -> tuple[np.ndarray, np.ndarray]:
-        is_positive, probabilities = zip(*(part(column) for part in self.parts), strict=True)
-        return np.concatenate(is_positive), np.concatenate(probabilities)
+    def _column(self, column: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the known examples' classes and probabilities, and which examples those are."""
+        truth, scores = map(
+            np.concatenate, zip(*(part(column) for part in self.parts), strict=True)
+        )
+        is_known = ~np.isnan(truth)
+        return truth[is_known] > 0, scores[is_known], is_known
 
     def levels(self, column: int) -> Levels:
         """Returns one column's examples grouped by score, or no levels if a score is NaN."""
-        is_positive, scores = self._column(column)
+        is_positive, scores, _ = self._column(column)
         if not len(scores) or np.isnan(scores).any():
             return _NO_LEVELS
         distinct, counts = np.unique(scores, return_counts=True)
@@ -141,18 +146,18 @@ class Scores:
 
     def calibration(self) -> np.ndarray:
         each = map(self._column, _calibrated_columns(self))
-        return np.stack([calibration.binned(p, (None, p, is_true)) for is_true, p in each])
+        return np.stack([calibration.binned(p, (None, p, is_true)) for is_true, p, _ in each])
 
     def binned(self, bins: Bins, is_counted: np.ndarray) -> Histogram:
         """Returns the histogram of the scores. `is_counted` marks one row of each subject."""
         subjects, rows, probabilities, unscored = [], [], [], []
         for column, edges in enumerate(bins):
-            is_positive, scores = self._column(column)
+            is_positive, scores, is_known = self._column(column)
             is_scored = ~np.isnan(scores)
             places = edges.searchsorted(scores[is_scored], "right") - 1
             counted, negatives, positives, total = (
                 np.bincount(places, values[is_scored], len(edges))
-                for values in (is_counted, ~is_positive, is_positive, scores)
+                for values in (is_counted[is_known], ~is_positive, is_positive, scores)
             )
             subjects.append(counted)
             rows.append(np.column_stack([negatives, positives]))

@@ -83,8 +83,13 @@ class Regression(Task):
     def loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         from fedtrain.bridge import tf
 
-        errors = outputs - y
+        errors = outputs - self.filled_in(y, outputs)
         return tf.reduce_mean(errors * errors, axis=1), errors * (2 / self.width)
+
+    def filled_in(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        from fedtrain.bridge import tf
+
+        return tf.where(tf.math.is_nan(y), tf.stop_gradient(outputs), y) if self.width > 1 else y
 
     @property
     def loss_scale(self) -> float:
@@ -94,27 +99,30 @@ class Regression(Task):
         return -y
 
     def slice_sums(self, y: np.ndarray, outputs: np.ndarray) -> RegressionSums:
-        targets = self.unscaled(y)
+        targets, is_known = self.unscaled(y), ~np.isnan(y)
         with np.errstate(all="ignore"):
-            errors = self.unscaled(outputs) - targets
+            errors = np.where(is_known, self.unscaled(outputs) - targets, 0)
             squared, absolute = errors**2, np.abs(errors)
-            each = [squared, absolute, y.astype(np.float64), y.astype(np.float64) ** 2]
+            values = np.where(is_known, y, 0).astype(np.float64)
+            each = [squared, absolute, values, values**2, is_known]
         spread = Covariances.of(np.hstack(each) if self._has_intervals else np.zeros((0, 0)))
         sums = squared.sum(axis=0), absolute.sum(axis=0)
-        return RegressionSums(self, Moments.of(targets), *sums, spread)
+        return RegressionSums(self, Moments.of_known(targets), *sums, spread)
 
     @property
     def _has_intervals(self) -> bool:
         return self.width <= _MOST_TARGETS_WITH_INTERVALS
 
     def headline_parts(self, y: np.ndarray, outputs: np.ndarray) -> np.ndarray:
-        squared_errors = (self.unscaled(outputs) - self.unscaled(y)) ** 2
+        is_known = ~np.isnan(y)
+        squared_errors = np.where(is_known, self.unscaled(outputs) - self.unscaled(y), 0) ** 2
         if not self.names:  # The targets of an array share one unit, so their errors are pooled.
-            squared_errors = squared_errors.mean(axis=1)
-        return np.column_stack([squared_errors, np.ones(len(y))])
+            squared_errors, is_known = squared_errors.mean(axis=1), is_known.mean(axis=1)
+        return np.column_stack([squared_errors, is_known, np.ones(len(y))])
 
     def headline_from_ratios(self, ratios: pd.DataFrame) -> pd.Series:
-        return np.sqrt(ratios).mean(axis=1)
+        half = ratios.shape[1] // 2
+        return np.sqrt(ratios.iloc[:, :half] / ratios.iloc[:, half:].to_numpy()).mean(axis=1)
 
     def outputs_for(self, y: np.ndarray) -> np.ndarray:
         return y
@@ -126,7 +134,7 @@ class Regression(Task):
         return self.unscaled(y).reshape(shape), self.unscaled(outputs).reshape(shape)
 
     def constant_output(self, y: np.ndarray, class_weights: np.ndarray) -> np.ndarray:
-        return y.mean(axis=0)
+        return np.nanmean(y, axis=0)
 
     def prediction_columns(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         names = [f"prediction_{name}" for name in self.names or range(self.width)]
@@ -142,8 +150,8 @@ class RegressionSums(MetricSums):
     """A regression's metric sums, for each output. A metric is the mean over the outputs.
 
     Attributes:
-      spread: the covariances of the squared and absolute errors, the encoded targets and their
-        squares.
+      spread: the covariances of the squared and absolute errors, the encoded targets, their
+        squares, and whether they are known.
     """
 
     task: Annotated[Regression, Stays()]
@@ -168,16 +176,17 @@ class RegressionSums(MetricSums):
         return self.task.loss_scale / np.square(np.broadcast_to(self.task.scale, self.task.width))
 
     def metrics(self) -> Metrics:
-        count = self.targets.count
+        known = self.targets.total_weight
+        is_scored = known > 0 if known.any() else slice(None)
         with np.errstate(all="ignore"):  # Without rows or without variance, a figure is None.
-            loss = mean(self.squared_errors * self._loss_units / count)
+            loss = mean((self.squared_errors * self._loss_units / known)[is_scored])
             each = {
-                "rmse": np.sqrt(self.squared_errors / count),
-                "mae": self.absolute_errors / count,
+                "rmse": np.sqrt(self.squared_errors / known),
+                "mae": self.absolute_errors / known,
                 "r2": 1 - self.squared_errors / self.targets.squared_deviations,
             }
-        metrics: Metrics = {"num_examples": count, "loss": loss}
-        metrics |= {name: mean(values) for name, values in each.items()}
+        metrics: Metrics = {"num_examples": self.targets.count, "loss": loss}
+        metrics |= {name: mean(values[is_scored]) for name, values in each.items()}
         if self.task.names:
             metrics["per_target"] = {
                 target: {name: finite(values[k]) for name, values in each.items()}
@@ -189,12 +198,17 @@ class RegressionSums(MetricSums):
         if not self.spread.count:
             return {}
         metrics, width, rows = self.metrics(), self.task.width, self.targets.count / inflation
-        squared, _, target, target_squared = self.spread.mean.reshape(4, width)
-        nothing = np.zeros(width)
+        means, nothing = self.spread.mean.reshape(5, width), np.zeros(width)
+        if not means[4].all():
+            return {}
+        # Each figure is a mean over the rows in which its target is known, and so a ratio.
+        figures = means[:4] / means[4]
+        squared, _, target, target_squared = figures
 
         def interval(value: float | None, *gradients: np.ndarray) -> Interval | None:
-            error = self.spread.standard_error(np.concatenate(gradients) / width, rows)
-            return intervals.around(value, error, "log")
+            by_means = np.array(gradients) / means[4]
+            gradient = np.append(by_means, -(by_means * figures).sum(axis=0)) / width
+            return intervals.around(value, self.spread.standard_error(gradient, rows), "log")
 
         with np.errstate(all="ignore"):
             variance = target_squared - target**2

@@ -56,8 +56,8 @@ def test_durations_decimals_and_times_in_parquet():
 
 
 def test_a_year_of_two_digits_is_warned_of_until_its_century_is_given(caplog):
-    assert cells(column("17/05/48", "01/02/85"))["a"][0].startswith("2048-05-17")
-    assert "'17/05/48' in column 'a' has a year of two digits, and is read as 2048" in caplog.text
+    assert cells(column("17/05/18", "01/02/85"))["a"][0].startswith("2018-05-17")
+    assert "'17/05/18' in column 'a' has a year of two digits, and is read as 2018" in caplog.text
     caplog.clear()
     trained = column("17/05/48", "01/02/05", first_year=1925)
     assert [day[:4] for day in cells(trained)["a"]] == ["1948", "2005"]
@@ -83,7 +83,7 @@ def test_dates_agree_with_pythons_own(seed):
         read = datetime.datetime.strptime(texts[-1], layout)
         expected.append(read.replace(tzinfo=read.tzinfo or datetime.UTC).timestamp())
     impossible = ["2023-02-29", "1900-02-29", "2024-13-01", "31/04/2024", "2024-01-01 25:00"]
-    seconds, _, _ = dates.Dates(pd.Series(texts + impossible, dtype=TEXT)).read("dmy", 0)
+    seconds = dates.Dates(pd.Series(texts + impossible, dtype=TEXT)).read("dmy", 0).seconds
     np.testing.assert_allclose(seconds, expected + [np.nan] * 5, rtol=0, atol=1e-5)
 
 

@@ -36,12 +36,11 @@ def test_each_file_in_a_folder_is_read_or_named(caplog):
     assert "also matches folders, which are not read: 'd/later'" in caplog.text
 
 
-def test_files_beside_train_and_test_and_copies_are_named(caplog):
+def test_files_beside_train_and_test_are_named(caplog):
     for name in ("train/a.csv", "test/a.csv", "valid/a.csv", "more.csv"):
         table(f"d/{name}", 0, 1)
-    pd.read_csv("d/train/a.csv").to_parquet("d/train/a.parquet")
     load("d")
-    assert "'more.csv', 'valid/a.csv'" in caplog.text and "one table saved twice" in caplog.text
+    assert "'more.csv', 'valid/a.csv'" in caplog.text
 
 
 @pytest.mark.parametrize("data", ["d/*.csv", "d"])

@@ -198,11 +198,11 @@ def test_warnings(caplog):
     rows = [f"{i},{'uv'[i % 2]},{i / 3:.2f},1" for i in range(40)]
     rows[7], rows[9] = "7,v,unknown,1", "9,,3,1"
     data = load("\n".join(["id,y,x,x", *rows]))
-    assert "Column 'id' looks like an identifier" in caplog.text
+    assert "Column 'id' is an identifier" in caplog.text
     assert "line 9: 'unknown' in column 'x' is no number" in caplog.text
     assert "1 row(s) have no label and are left out; the first: t.csv, line 11" in caplog.text
     assert "the repeat is 'x.1'" in caplog.text
-    assert [(c.key, c.kind) for c in data.schema.columns][1:] == [
+    assert [(c.key, c.kind) for c in data.schema.columns] == [
         ("x", "number"),
         ("x_1", "number"),
     ]
@@ -216,7 +216,8 @@ def test_warnings(caplog):
     [
         (["10", "9", "10", "9"], (9, 10)),
         (["1.0", "0.0", "1.0", "0.0"], (0.0, 1.0)),
-        (["02", "1", "2", "1"], ("1", "02")),
+        (["02", "1", "02", "1"], ("1", "02")),
+        (["02", "1", "2", "1"], ("02", "1", "2")),
         (["TRUE", "FALSE", "TRUE", "FALSE"], ("FALSE", "TRUE")),
         (["none", "mild", "none", "mild"], ("mild", "none")),
         (["1", "2", "3", "4"], ()),
@@ -269,6 +270,6 @@ def test_statistics_come_from_the_training_split_and_many_categories_stay_cheap(
     frame = pd.DataFrame(
         {"n": np.arange(5000.0) ** 2, "c": [f"c{i}" for i in range(5000)], "y": [0, 1] * 2500}
     )
-    data = load(frame, test_fraction=0.5)
+    data = load(frame, test_fraction=0.5, categorical_columns="c")
     assert data.schema.columns[0].mean == pytest.approx(frame.n[data.train].mean())
     assert (data.x.shape, data.schema.input_shape) == ((5000, 2), (1025,))

@@ -1,7 +1,8 @@
 """Run directories as format 2 wrote them. They stay as they are; a new format adds its own.
 
 Beside each run, NAME.csv has that release's predictions, and NAME-continued.csv has those that it
-made after training the run for two more rounds or steps.
+made after training the run for two more rounds or steps. The rows of `clinical`, `codes` and
+`forecast` hold cells, weights and times that are now read differently.
 """
 
 import json
@@ -33,12 +34,23 @@ def options_of(name):
 
 def assert_predicts(name, expected):
     predicted = fedtrain.load_model(name).predict(options_of(name)["data"])
-    pd.testing.assert_frame_equal(predicted, pd.read_csv(expected), check_dtype=False, atol=1e-5)
+    expected = pd.read_csv(expected, dtype={"prediction": str} if name == "codes" else None)
+    pd.testing.assert_frame_equal(predicted, expected, check_dtype=False, atol=1e-5)
 
 
 @pytest.mark.parametrize(
     "name",
-    ["fedavg", slow("fedprox"), "scaffold", "text", slow("estimator"), slow("parameter_server")],
+    [
+        "fedavg",
+        slow("fedprox"),
+        "scaffold",
+        "text",
+        slow("estimator"),
+        slow("parameter_server"),
+        slow("clinical"),
+        slow("codes"),
+        slow("forecast"),
+    ],
 )
 def test_it_opens_predicts_the_same_and_continues_as_the_release_would_have(name):
     stored, history = json.loads(Path(name, "summary.json").read_text()), records(name)

@@ -244,6 +244,8 @@ def test_a_record_number_is_not_named_and_min_count_counts_subjects(new_fleet):
     for seed, name in enumerate(fleet.names):
         fleet.give(name, visits(seed))
     _, at_sites = agree(fleet, min_count=5, patience=3)
+    assert "'record' looks like an identifier" in at_sites["east"]
+    _, at_sites = agree(fleet, min_count=5, patience=3, categorical_columns="record")
     for flag in ("--share_values=record", "--ignore_columns=record", "--subject_column"):
         assert flag in at_sites["east"]
 
@@ -254,7 +256,9 @@ def test_a_record_number_is_not_named_and_min_count_counts_subjects(new_fleet):
     assert "R0-" not in str(audit("east")) and "eyes" not in str(audit("east"))
 
     shared = dict.fromkeys(fleet.names, {"share_values": "record"})
-    agreed, _ = agree(fleet, shared, min_count=5, accept_differences="record")
+    agreed, _ = agree(
+        fleet, shared, min_count=5, accept_differences="record", categorical_columns="record"
+    )
     assert len(agreed.schema.columns[3].vocabulary) == 28
 
 

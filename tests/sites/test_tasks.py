@@ -36,6 +36,41 @@ def test_several_labels_with_weights(new_fleet, simulate, label):
         assert summary("real")["test"][name] == pytest.approx(expected[name], rel=1e-5)
 
 
+def test_clinical_files_equal_the_simulation(new_fleet, simulate):
+    """One site has record numbers, another lacks a label, and the third has a Stata file."""
+    fleet = new_fleet(3)
+    for seed, name in enumerate(fleet.names):
+        frame = only(tagged(90, seed), "calm", "rare", "w").assign(n=range(90) if seed else 7)
+        frame["w"] *= seed + 1
+        frame["u"] = frame.u.astype(str).mask(frame.u < -1, "<-1")
+        fleet.give(name, frame.assign(rare=".") if name == "north" else frame)
+    pd.read_csv("rows/south.csv").to_stata("south.dta", write_index=False)
+    options = {"label": "calm,rare", "weight_column": "w", "rounds": 2, "local_epochs": 2}
+    coordinator = fleet.serve(validation_fraction=0, **options)
+    only(tagged(40, 9), "calm", "rare").assign(rare=["."] * 9 + [0, 1] * 15 + [1]).to_csv(
+        "test.csv"
+    )
+    for name in fleet.names:
+        data = "south.dta" if name == "south" else f"rows/{name}.csv"
+        fleet.join(name, data=data, test_data="test.csv", **ALL_NAMED)
+    coordinator.ends(saying="Left out as identifiers: 'n'.")
+    assert_close(weights("real"), weights(simulate(ignore_columns="n", **NO_SPLIT, **options)))
+    expected = fedtrain.load_model("real").evaluate("test.csv")
+    for name in ("loss", "micro_f1", "auc"):
+        assert summary("real")["test"][name] == pytest.approx(expected[name], abs=2e-3)
+
+
+def test_sites_of_other_levels_on_weekdays_equal_the_simulation(new_fleet, train):
+    def days(seed):
+        levels = 50 * 1000**seed * (1 + 0.08 * np.random.default_rng(seed).normal(size=100))
+        return pd.DataFrame({"day": pd.bdate_range("2024-01-01", periods=100), "y": levels})
+
+    options = {"label": "y", "time_column": "day", "window": 4, "rounds": 2}
+    filled(new_fleet(2), days).run(ALL_NAMED, accept_differences="y", **options)
+    assert_close(weights("real"), weights(train(data="rows", partition="files", **options)))
+    assert fedtrain.load_model("sites/east").predict(days(0)).day.iloc[-1] == "2024-05-20T00:00:00"
+
+
 def test_a_forecast_equals_the_simulation(new_fleet, train):
     fleet = filled(new_fleet(2), lambda seed: readings(200, "a", seed).drop(columns="site"))
     options = {"label": "level", "time_column": "when", "window": 4, "rounds": 3, "calendar": True}

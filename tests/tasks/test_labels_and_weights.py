@@ -58,7 +58,7 @@ def test_how_label_columns_are_understood(caplog):
     assert one_hot.schema.task.classes == ("calm", "no") and (one_hot.y == 1 - frame.calm).all()
     arrays = (frame[["u"]].to_numpy(), frame[["calm", "rare"]].to_numpy())
     assert prepared(data=arrays, task="multilabel").schema.task.classes == (0, 1)
-    frame.loc[3, "rare"] = np.nan
+    frame.loc[3, ["calm", "rare"]] = frame.loc[4, "rare"] = np.nan
     assert len(prepared(data=frame, label="calm,rare").y) == 59 and "have no label" in caplog.text
 
 

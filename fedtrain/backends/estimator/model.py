@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.algorithms import stability
 from fedtrain.backends.central import OptimizerSettings, guarded, make_optimizer
 from fedtrain.backends.estimator.columns import ColumnSettings, features_of, make_columns
 from fedtrain.bridge import keras_settings, layers, tf
@@ -64,7 +65,7 @@ class ModelFn:
     ) -> None:
         self._settings = settings
         self._schema = schema
-        self.loss = Loss(schema.task, class_weights, settings.loss, bool(schema.mean_weight))
+        self.loss = Loss(schema.task, class_weights, settings.loss, schema.weighs_rows)
         self._own = references.load(settings.model_fn, "--model_fn") if settings.model_fn else None
         self._takes_columns = schema.is_flat_table or settings.columns.feature_columns is not None
         width = make_columns(settings.columns, schema).width
@@ -124,7 +125,7 @@ class ModelFn:
             _note_batch(loss, labels)
             objective = tf.reduce_mean(self.loss.weighted(labels, losses)) + penalty
             train_op = self._train_op(
-                objective / tf.distribute.get_strategy().num_replicas_in_sync, features
+                objective / tf.distribute.get_strategy().num_replicas_in_sync, features, labels
             )
         return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
 
@@ -155,16 +156,19 @@ class ModelFn:
         logits, penalty = call_on(self._passes[training], [x], self._keras.weights, handles)
         return logits + wide, penalty
 
-    def _optimizer(self, features: dict[str, tf.Tensor]) -> keras.Optimizer:
+    def _optimizer(self, features: dict[str, tf.Tensor], labels: tf.Tensor) -> keras.Optimizer:
         optimizer = make_optimizer(self._settings.optimizer)
         if not self._settings.optimizer.stability_guard:
             return optimizer
         norms = make_columns(self._settings.columns, self._schema).squared_norms(features)
+        norms = stability.curvatures(self._schema, norms, labels)
         v1.add_to_collection(BATCH_NORMS, tf.reduce_mean(norms))
         return guarded(optimizer, norms)
 
-    def _train_op(self, objective: tf.Tensor, features: dict[str, tf.Tensor]) -> tf.Operation:
-        optimizer, variables = self._optimizer(features), v1.trainable_variables()
+    def _train_op(
+        self, objective: tf.Tensor, features: dict[str, tf.Tensor], labels: tf.Tensor
+    ) -> tf.Operation:
+        optimizer, variables = self._optimizer(features, labels), v1.trainable_variables()
         optimizer.iterations = v1.train.get_global_step()
         return optimizer.apply_gradients(zip(tf.gradients(objective, variables), variables))
 
@@ -180,7 +184,7 @@ class ModelFn:
             "num_outputs": task.num_outputs,
             "learning_rate": settings.optimizer.schedule.learning_rate,
             "batch_size": settings.batch_size,
-            "make_optimizer": lambda: self._optimizer(arguments["features"]),
+            "make_optimizer": lambda: self._optimizer(arguments["features"], arguments["labels"]),
         }
         accepted = inspect.signature(function).parameters
         spec = function(**{name: value for name, value in arguments.items() if name in accepted})

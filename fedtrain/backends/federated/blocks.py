@@ -121,7 +121,12 @@ class BlockTraining:
         def add(first: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
             x, y = self._examples(block, positions[first : first + at_once])
             y, outputs = self.client.labels(y, assignment), setup.network.outputs(weights, x)
-            return total + tf.reduce_sum(setup.loss.per_example(y, outputs))
+            copies = (
+                y[:, -1]
+                if setup.schema.mean_weight and not setup.schema.has_relative_errors
+                else 1.0
+            )
+            return total + tf.reduce_sum(copies * setup.loss.per_example(y, outputs))
 
         total = loop(0, assignment.size, add, tf.constant(0.0), at_once)
         return total / tf.cast(assignment.size, tf.float32)

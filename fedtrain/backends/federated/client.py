@@ -121,7 +121,8 @@ class LocalTraining:
         weights, statistics = after[: len(gradients)], after[len(gradients) :]
 
         if settings.stability_guard:
-            mean_squared_norm = tf.reduce_sum(stability.squared_norms(batch.x) * batch.shares)
+            norms = stability.curvatures(setup.schema, stability.squared_norms(batch.x), batch.y)
+            mean_squared_norm = tf.reduce_sum(norms * batch.shares)
             gradients = _times(stability.factor(mean_squared_norm, rate), gradients)
         if settings.clip_norm:
             norm = tf.maximum(self.norm(gradients), settings.clip_norm)

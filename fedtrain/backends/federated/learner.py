@@ -53,6 +53,7 @@ class FederatedData(NamedTuple):
     Attributes:
       targets: what the loss takes for each row.
       validation_clients: the number of each validation row's client, or -1.
+      mean_weights: as in `Dataset`.
     """
 
     x: np.ndarray
@@ -63,20 +64,32 @@ class FederatedData(NamedTuple):
     validation: np.ndarray
     validation_clients: np.ndarray
     class_weights: np.ndarray
+    mean_weights: np.ndarray
 
     @classmethod
     def of(cls, data: Dataset) -> FederatedData:
+        """The rows' weights average 1 within each client, whose own weight makes up for that."""
         assert data.clients is not None
         return cls(
             data.x,
             data.y,
-            data.targets,
+            _reweighted(data.targets, data.clients, 1 / data.mean_weights),
             data.clients.rows,
             data.clients.starts,
             data.validation,
             data.client_numbers(data.validation_owners, len(data.validation)),
             data.class_weights,
+            data.mean_weights,
         )
+
+
+def _reweighted(targets: np.ndarray, clients: Clients, factors: np.ndarray) -> np.ndarray:
+    """Returns the targets, with the weights of each client's rows multiplied by its factor."""
+    if not len(factors):
+        return targets
+    targets = targets.copy()
+    targets[clients.rows, -1] *= np.repeat(factors, clients.sizes)
+    return targets
 
 
 class ClientSizes(NamedTuple):
@@ -84,6 +97,7 @@ class ClientSizes(NamedTuple):
 
     sizes: np.ndarray
     class_weights: np.ndarray
+    mean_weights: np.ndarray = np.zeros(0)
 
 
 class Learner:
@@ -133,7 +147,9 @@ class Learner:
         algorithm = self.setup.algorithm
         sample = algorithm.sample if "sample" in algorithm.overridden else None
         self.secret_draws = SecretDraws(config.noise_seed)
-        self.planner = Planner(config.select(PlanSettings), clients, self.secret_draws, sample)
+        self.planner = Planner(
+            config.select(PlanSettings), clients, self.secret_draws, sample, data.mean_weights
+        )
         self.combination = config.select(compatibility.Combination)
         self.engine = compatibility.choose_engine(self.combination, self.setup, on_cluster)
 
@@ -153,7 +169,7 @@ class Learner:
             self.schema,
             self.network,
             variables,
-            Loss(task, self._class_weights, config.loss, bool(self.schema.mean_weight)),
+            Loss(task, self._class_weights, config.loss, self.schema.weighs_rows),
             algorithm,
             find_properties(algorithm, specs_of(weights), batch),
         )
@@ -173,7 +189,7 @@ class Learner:
     def _squared_norms(self) -> np.ndarray:
         norms, rows = np.zeros(len(self.data.x), np.float32), self.clients.rows
         norms[rows] = stability.squared_norms_of_rows(self.schema, self.data.x, rows)
-        return norms
+        return stability.curvatures(self.schema, norms, self.data.targets)
 
     def check_model(self, data: Dataset) -> checks.ModelChecks:
         settings = self._config.select(models.ModelSettings)
@@ -260,7 +276,11 @@ class Learner:
         config, data = self._config, self.data
         options = {n: v for n, v in config.applicable().items() if n in (*_FINETUNING, *_LENGTH)}
         if pooled:
-            data = data._replace(client_starts=np.array([0, len(data.client_rows)]))
+            data = data._replace(
+                targets=_reweighted(data.targets, self.clients, data.mean_weights),
+                client_starts=np.array([0, len(data.client_rows)]),
+                mean_weights=np.zeros(0),
+            )
             options["local_steps"] = (
                 config.local_steps and config.local_steps * config.clients_per_round
             )

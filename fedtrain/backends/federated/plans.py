@@ -10,6 +10,7 @@ import heapq
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedtrain.algorithms.schedules import Schedule
 from fedtrain.data.clients import Batches, Clients, draw_batches
@@ -73,8 +74,12 @@ class Planner:
         clients: Clients | np.ndarray,
         secret_draws: SecretDraws,
         sample: Sampler | None = None,
+        mean_weights: ArrayLike = (),
     ) -> None:
-        """`clients` is just an array of sizes at a coordinator, whose sites draw the batches."""
+        """`clients` is just an array of sizes at a coordinator, whose sites draw the batches.
+
+        If the rows have weights, a client counts as its size times its one of `mean_weights`.
+        """
         self._settings = settings
         self._clients = clients
         self._secret_draws = secret_draws
@@ -83,7 +88,8 @@ class Planner:
         self.sizes = clients.sizes if isinstance(clients, Clients) else clients.copy()
         self.sizes.flags.writeable = False  # An algorithm's `sample` gets this array.
         by_size = settings.weighting == "examples"
-        self.weights = (self.sizes if by_size else np.ones(len(clients))).astype(np.float32)
+        copies = self.sizes * mean_weights if np.size(mean_weights) else self.sizes
+        self.weights = (copies if by_size else np.ones(len(clients))).astype(np.float32)
         order = seeds.generator(settings.seed, seeds.FAULTS).permutation(len(clients))
         self.faulty = order < round(settings.faulty_clients * len(clients))
         # None stands for full batches, whose size differs from client to client.

@@ -36,9 +36,7 @@ class ParameterServerBackend(Backend):
         # Sharded variables cannot be loaded without a cluster, so the export is made from this one.
         settings = config.select(ModelSettings)
         self._model = build_model(settings, data.schema)
-        loss = Loss(
-            data.schema.task, data.class_weights, config.loss, bool(data.schema.mean_weight)
-        )
+        loss = Loss(data.schema.task, data.class_weights, config.loss, data.schema.weighs_rows)
         self.checks = check_model(self._model, settings, data, loss)
 
     def train(

@@ -54,7 +54,7 @@ class _Coordinator:
         self._forward = Forward(self._local, job.schema)
         self._scoring = Scoring(job.schema.task, config.select(ScoringSettings))
         self._loss = Loss(
-            job.schema.task, job.arrays["class_weights"], config.loss, bool(job.schema.mean_weight)
+            job.schema.task, job.arrays["class_weights"], config.loss, job.schema.weighs_rows
         )
         with strategy.scope():
             optimizer = central.make_optimizer(config.select(central.OptimizerSettings))

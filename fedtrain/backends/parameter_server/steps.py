@@ -94,10 +94,13 @@ def several_steps(
     """Returns a function of (iterator, count) that takes steps and concatenates their outputs."""
     step = _step_function(job, strategy, loss)
 
+    def norms(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        return stability.curvatures(job.schema, stability.squared_norms(x), y)
+
     def on_worker(x: tf.Tensor, y: tf.Tensor) -> Outputs:
         optimizer = sharded.optimizer
         if job.config.stability_guard:
-            optimizer = central.guarded(optimizer, stability.squared_norms(x))
+            optimizer = central.guarded(optimizer, norms(x, y))
         with layers.drawing_from(sharded.model, FreshDraws()):
             return step(sharded.model, optimizer, x, y)
 
@@ -108,7 +111,7 @@ def several_steps(
             raise UserError('--step_fn must return a dict with the batch\'s mean "loss".')
         outputs = {**outputs, "loss": tf.reduce_mean(outputs["loss"]), EXAMPLES: tf.shape(y)[0]}
         if job.config.stability_guard:
-            outputs[SQUARED_NORM] = tf.reduce_mean(stability.squared_norms(x))
+            outputs[SQUARED_NORM] = tf.reduce_mean(norms(x, y))
         tensors = {name: tf.convert_to_tensor(value) for name, value in outputs.items()}
         return {name: t[None] if t.shape.rank == 0 else t for name, t in tensors.items()}
 

@@ -22,6 +22,7 @@ from fedtrain.data.readers import (
     joining,
     layouts,
     leaf,
+    statistics_packages,
     text_files,
     typed_tables,
     workbooks,
@@ -45,7 +46,12 @@ READERS: dict[str, Callable[[Path, Reading], Examples | Table]] = {
     ".npz": arrays.read_npz,
     ".npy": arrays.read_npy,
     ".json": leaf.read_leaf,
+    **dict.fromkeys(statistics_packages.FUNCTIONS, statistics_packages.read_package),
 }
+_NOT_READ = (
+    ".pkl", ".pickle", ".xls", ".xlsb", ".ods", ".rds", ".rda", ".rdata", ".mat", ".mdb", ".accdb",
+    ".sqlite", ".feather", ".h5", ".sas7bcat", ".jmp", ".pdf", ".docx",
+)  # fmt: skip
 
 # The settings that a reader of files may look at. The others are applied to what it returns.
 _OPTIONS = (
@@ -169,7 +175,7 @@ def _read_layout(layout: Layout, settings: Reading) -> Examples | Table:
 def _read_file(path: Path, settings: Reading) -> Examples | Table:
     if idx.is_images(path):
         return idx.read_pair(path, settings)
-    if files.suffix(path) in (".pkl", ".pickle", ".xls", ".ods"):
+    if files.suffix(path) in _NOT_READ:
         raise UserError(f"{path} is of a kind that is not read; save it as CSV, Parquet or .xlsx.")
     with files.reading(path):
         return READERS.get(files.suffix(path), text_files.read_text)(path, settings)

@@ -35,7 +35,8 @@ def is_example(path: Path) -> bool:
 def from_files(paths: Sequence[Path], classes: Sequence[str] | None, settings: Reading) -> Examples:
     """Reads one example from each file. `classes` are labels, even if they are numbers."""
     labels = pd.Series(classes, dtype="category") if classes else None
-    return Examples(_stacked(paths, settings), labels, locate=lambda row: str(paths[row]))
+    x = _stacked(paths, settings)
+    return Examples(x, labels, locate=lambda row: str(paths[row]), is_of_single_files=True)
 
 
 def from_manifest(table: Table, settings: Reading) -> Examples | None:
@@ -78,15 +79,17 @@ def _stacked(paths: Sequence[Path], settings: Reading) -> np.ndarray:
     images = [path for path in paths if path.suffix.lower() != ".npy"]
     in_colour = wanted[-1] == 3 if wanted else any(map(_is_in_colour, images))
     with_pages: dict[str, None] = {}
-    first = _read(paths[0], in_colour, with_pages)
+    first = _read(paths[0], in_colour, wanted, with_pages)
 
     def each() -> Iterator[np.ndarray]:
         for path in paths:
-            example = _read(path, in_colour, with_pages)
+            example = _read(path, in_colour, wanted, with_pages)
             if (example.shape, example.dtype) != (first.shape, first.dtype):
                 raise UserError(
                     f"{path} holds {example.dtype} of shape {example.shape}, but {paths[0]} holds "
                     f"{first.dtype} of shape {first.shape}; make all the examples alike."
+                    + " To resize images, set --input_shape=HEIGHT,WIDTH,3."
+                    * (path in images)
                 )
             yield example[None]
 
@@ -116,7 +119,9 @@ def _is_in_colour(path: Path) -> bool:
         return image.mode == "P" or Image.getmodebase(image.mode) != "L"
 
 
-def _read(path: Path, in_colour: bool, with_pages: dict[str, None]) -> np.ndarray:
+def _read(
+    path: Path, in_colour: bool, wanted: tuple[int, ...], with_pages: dict[str, None]
+) -> np.ndarray:
     """Reads one example. If it is an image with several pages, it is added to `with_pages`."""
     with files.reading(path):
         if path.suffix.lower() == ".npy":
@@ -126,9 +131,19 @@ def _read(path: Path, in_colour: bool, with_pages: dict[str, None]) -> np.ndarra
                 # A camera's JPEG may hold its own preview as a second frame.
                 if getattr(image, "is_animated", False) and image.format != "MPO":
                     with_pages[f"{path.parent.name}/{path.name}"] = None
-                values = _pixels(image, in_colour)
+                values = _resized(_pixels(image, in_colour), wanted)
         example = arrays.as_features(values[None], path)[0]
         return example.reshape(arrays.natural_shape(example.shape))
+
+
+def _resized(pixels: np.ndarray, wanted: tuple[int, ...]) -> np.ndarray:
+    """Stretches an image to the `wanted` shape, if that is an image's of another size."""
+    is_an_image = len(wanted) > 1 and wanted[2:] in ((), (1,), (3,)) and min(wanted[:2]) > 1
+    if not is_an_image or pixels.shape[:2] == wanted[:2] or min(pixels.shape[:2]) == 1:
+        return pixels
+    limits.EXAMPLE_VALUES.check(math.prod(wanted), "--input_shape")
+    image = Image.fromarray(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32))
+    return np.asarray(image.resize((wanted[1], wanted[0]), Image.Resampling.BILINEAR))
 
 
 @overridable

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import os
 from pathlib import Path
 
@@ -12,8 +11,6 @@ import pandas as pd
 
 from fedtrain.data.examples import Examples, Table, joined_locator, repeated
 from fedtrain.errors import UserError, listing
-
-log = logging.getLogger(__name__)
 
 
 def joined(parts: list[Examples | Table], paths: list[Path]) -> Examples | Table:
@@ -36,7 +33,6 @@ def joined(parts: list[Examples | Table], paths: list[Path]) -> Examples | Table
             )
     root = os.path.commonpath([path.absolute() for path in paths])
     lengths = [len(part) for part in parts]
-    _warn_of_copies(paths, lengths)
     origin = repeated([os.path.relpath(path, root) for path in paths], lengths)
     locate = joined_locator([part.locate for part in parts], lengths)
     if not tables:
@@ -59,16 +55,6 @@ def _with_the_same_names(tables: list[Table]) -> list[Table]:
         names = list(dict.fromkeys(name for table in tables for name in table.frame))
         return [table.with_zeros_for(names) for table in tables]
     return [table.named_like(tables[0].frame.columns) for table in tables]
-
-
-def _warn_of_copies(paths: list[Path], lengths: list[int]) -> None:
-    seen: dict[tuple[Path, str, int], Path] = {}
-    for path, length in zip(paths, lengths, strict=True):
-        stem = path.name.removesuffix(".gz").rpartition(".")[0]
-        if (earlier := seen.setdefault((path.parent, stem, length), path)) != path and stem:
-            log.warning(
-                "%s and %s look like one table saved twice, but both are read.", earlier, path
-            )
 
 
 def _form(part: Examples | Table) -> set[str]:

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from fedtrain.data import builtin
-from fedtrain.data.readers import example_files, files, idx
+from fedtrain.data.readers import example_files, files, idx, statistics_packages
 from fedtrain.errors import UserError, listing, suggestion
 from fedtrain.system.overrides import overridable
 
@@ -24,7 +24,7 @@ TABLE_ENDINGS = (
     ".json",
 )  # fmt: skip
 # These are often a second copy of the data, and so are read only from a folder with nothing else.
-_FURTHER_ENDINGS = (".arff", ".libsvm", ".svm")
+_FURTHER_ENDINGS = (".arff", ".libsvm", ".svm", *statistics_packages.FUNCTIONS)
 _UNREAD_ENDINGS = (".txt", ".dat", ".xls", ".ods")
 _PARTITION = re.compile("([^=]+)=(.*)")
 
@@ -118,7 +118,7 @@ def _in_folder(folder: Path) -> Layout:
     if paths := paths or [path for path in own if files.suffix(path) in _FURTHER_ENDINGS]:
         return Layout(folder, paths)
     raise UserError(
-        f"{folder} holds no {listing(TABLE_ENDINGS + _FURTHER_ENDINGS, 20)} file; name the files "
+        f"{folder} holds no {listing(TABLE_ENDINGS + _FURTHER_ENDINGS, 30)} file; name the files "
         f"by a glob, such as '{glob.escape(str(folder))}/**/*.csv'."
     )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -14,8 +15,12 @@ from fedtrain.data.examples import Table
 from fedtrain.data.readers import arff, files, libsvm
 from fedtrain.data.reading import Reading
 from fedtrain.errors import UserError
+from fedtrain.system.overrides import overridable
+
+log = logging.getLogger(__name__)
 
 _TOP_LINES = 50
+_MARKS = ",;|"
 
 
 def read_text(path: Path, settings: Reading) -> Table:
@@ -24,18 +29,20 @@ def read_text(path: Path, settings: Reading) -> Table:
 
     with (
         _file_for_a_copy_of(path, settings) as copy,
+        _file_for_a_copy_of(path, settings) as stripped,
         _file_for_a_copy_of(path, settings) as with_commas,
     ):
         _write(copy, _checked_pieces(path, settings), path)
-        with copy.open(encoding="utf-8") as text:
-            top = list(itertools.islice(filter(str.strip, text), _TOP_LINES))
-        if not top:
+        if not (top := _top_of(copy)):
             raise UserError(f"{path} is empty; check --data.")
         if not (settings.separator or settings.column_names):
             if arff.is_arff(copy):
                 return arff.read_arff(copy, path)
             if libsvm.is_libsvm(top):
                 return libsvm.read_libsvm(copy, path)
+        if not settings.separator and (lines := _without_mark_at_the_ends(copy, top, path)):
+            _write(stripped, lines, path)
+            copy, top = stripped, _top_of(stripped)
         separator = delimited.separator_of(copy, top, path, settings)
         if separator == delimited.SPACES:
             _write(with_commas, delimited.with_commas(copy), path)
@@ -43,6 +50,33 @@ def read_text(path: Path, settings: Reading) -> Table:
         with _writing_a_copy_of(path):
             delimited.mark_end(copy)
         return delimited.read_delimited(copy, separator, path, settings)
+
+
+def _top_of(copy: Path) -> list[str]:
+    with copy.open(encoding="utf-8") as text:
+        return list(itertools.islice(filter(str.strip, text), _TOP_LINES))
+
+
+@overridable
+def _without_mark_at_the_ends(copy: Path, top: list[str], path: Path) -> Iterator[str] | None:
+    """Returns the lines without the ; that ends each, if another mark stands between the cells.
+
+    A spreadsheet adds those when it has taken each line of a file for one cell.
+    """
+    mark, rows = top[-1].rstrip()[-1], [line.rstrip() for line in top]
+    header = rows[0].rstrip(mark)
+    if mark not in _MARKS or mark in header or not any(other in header for other in _MARKS + "\t"):
+        return None
+    ending = [row.endswith(mark) for row in rows]
+    if not all(ending[1:]) or (not ending[0] and any(mark in row.rstrip(mark) for row in rows)):
+        return None
+    log.info("The %r at the end of the lines of %s is left out.", mark, path)
+
+    def lines() -> Iterator[str]:
+        with copy.open(encoding="utf-8") as text:
+            yield from (line.rstrip("\n ").rstrip(mark) + "\n" for line in text)
+
+    return lines()
 
 
 @contextlib.contextmanager
@@ -65,17 +99,24 @@ def _file_for_a_copy_of(path: Path, settings: Reading) -> Iterator[Path]:
 
 def _checked_pieces(path: Path, settings: Reading) -> Iterator[str]:
     """Yields a file's text without its final blank lines, which in one column would be rows."""
-    blank = ""
+    blank, lines = "", 0
     with files.open_text(path, settings.encoding) as text:
         for piece in files.pieces_of_lines(text, path):
             if "\0" in piece:
-                raise UserError(
-                    f"{path} is not plain text; if it is UTF-16, set --encoding=utf-16."
-                )
+                _refuse_nul(piece, lines, path)
+            lines += piece.count("\n")
             if filled := piece.rstrip("\n "):
                 yield blank + filled
                 blank = ""
             blank += piece[len(filled) :]
+
+
+def _refuse_nul(piece: str, lines_before: int, path: Path) -> None:
+    """In UTF-16 every other byte is NUL from the first line on. Otherwise the line is named."""
+    line = lines_before + piece.count("\n", 0, piece.index("\0")) + 1
+    if line == 1 and piece[:200].count("\0") > 2:
+        raise UserError(f"{path} is not plain text; if it is UTF-16, set --encoding=utf-16.")
+    raise UserError(f"{path}, line {line} holds a NUL character; remove it.")
 
 
 def _write(copy: Path, pieces: Iterable[str], path: Path) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import logging
+import statistics
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 from xml.etree import ElementTree
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from openpyxl.worksheet.worksheet import Worksheet
 
 log = logging.getLogger(__name__)
+
+_TOP_ROWS = 50
 
 
 def read_workbook(path: Path, settings: Reading) -> Table:
@@ -71,7 +75,19 @@ def _sheet(book: Workbook, path: Path, settings: Reading) -> Worksheet:
         return filled[settings.sheet]
     if settings.sheet is None and len(filled) <= 1:
         return next(iter(filled.values()), book.worksheets[0])
+    fitting = [s for s in filled.values() if settings.are_wanted_among(_header(s))]
+    if settings.sheet is None and len(fitting) == 1:
+        log.info("Of %s, the sheet %r is read; see --sheet.", path, fitting[0].title)
+        return fitting[0]
     raise UserError(f"{path} has the sheets {listing(filled)}; choose one with --sheet.")
+
+
+def _header(sheet: Worksheet) -> list[str]:
+    """Returns the first row that is no title. A list of variables has their names in a column."""
+    rows = ([str(v) for v in row if v is not None] for row in sheet.values)
+    top = list(itertools.islice(filter(None, rows), _TOP_ROWS))
+    most_in_a_title = min(statistics.median(map(len, top)) / 2, 2)
+    return next(row for row in top if len(row) > most_in_a_title)
 
 
 def _values(sheet: Worksheet, path: Path) -> np.ndarray:

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import functools
 import numbers
+import string
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -21,11 +22,11 @@ from fedtrain.system.overrides import overridable
 
 # The export's graph uses these words and patterns too. Arrow and TensorFlow both run RE2.
 # The words are compared in lower case.
-MISSING = ("", "na", "n/a", "nan", "null", "?", "#n/a", "<na>", "\\n", "nat")
+_MISSING = ("", "na", "n/a", "nan", "null", "?", "#n/a", "<na>", "\\n", "nat")
 TRUE = ("true", "yes", "y", "t")
 FALSE = ("false", "no", "n", "f")
 # Among words these can be answers ("none"); among numbers or dates they cannot.
-BLANKS = (*MISSING, "none", "nil", "missing", "n.a.", "-", "--", ".", "\u2013", "\u2014",
+_BLANKS = ("none", "nil", "missing", "n.a.", "-", "--", ".", "\u2013", "\u2014",
            "#div/0!", "#value!", "#num!", "#ref!", "#null!", "#name?")  # fmt: skip
 # These undo differences that nobody can see: marks without width, and kinds of space and line end.
 INVISIBLE = (
@@ -35,6 +36,22 @@ INVISIBLE = (
     (r"^[\s\x0b\x1c-\x1f\x85]+|[\s\x0b\x1c-\x1f\x85]+$", ""),
 )
 WHOLE_NUMBER = (r"^(-?\d+)\.0+$", r"\1")  # Some programs save 3 as 3.0.
+
+
+def missing_words() -> tuple[str, ...]:
+    """Returns the lower-case cells that mean a missing value in any column."""
+    return (*_MISSING, *_marks_of_statistics_packages())
+
+
+def blank_words() -> tuple[str, ...]:
+    """Returns the lower-case cells that mean a missing value among numbers or dates."""
+    return (*missing_words(), *_BLANKS)
+
+
+@overridable
+def _marks_of_statistics_packages() -> tuple[str, ...]:
+    """SAS and Stata write a full stop, with a letter for each reason, and SPSS writes #NULL!."""
+    return (".", "._", *(f".{letter}" for letter in string.ascii_lowercase), "#null!")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +106,7 @@ class Cells:
 
     @functools.cached_property
     def blank(self) -> np.ndarray:
-        return self.among(BLANKS)
+        return self.among(blank_words())
 
     @functools.cached_property
     def rows(self) -> np.ndarray:
@@ -133,12 +150,19 @@ class Cells:
 
     def texts(self) -> pd.Categorical:
         """Returns the column as texts, with "" for a missing one."""
-        return self.categorical(self.distinct.mask(self.among(MISSING), ""))
+        return self.categorical(self.distinct.mask(self.among(missing_words()), ""))
 
-    def categories(self) -> pd.Categorical:
+    def categories(self, keeps_zeros: bool = False) -> pd.Categorical:
         """Returns the column as categories, with "" for a missing one and 3 for 3.0."""
         tidy = self.distinct.str.replace(*WHOLE_NUMBER, regex=True)
-        return self.categorical(tidy.mask(self.among(MISSING), ""))
+        tidy = self.distinct if keeps_zeros else tidy
+        return self.categorical(tidy.mask(self.among(missing_words()), ""))
+
+    @overridable
+    def differ_in_final_zeros(self) -> bool:
+        """Whether there are codes such as 250.0 beside 250.00. 3 and 3.0 are no such pair."""
+        whole = self.distinct[matching(self.distinct, r"-?\d+(\.0+)?")].str.removesuffix(".0")
+        return bool(rewritten(whole.drop_duplicates(), [WHOLE_NUMBER]).duplicated().any())
 
 
 def _factorized(column: pd.Series) -> tuple[np.ndarray, pd.Index]:
@@ -222,7 +246,7 @@ def plain_numbers(column: pd.Series, missing_values: tuple[str, ...] = ()) -> np
         return column.to_numpy(np.float64, na_value=np.nan)
     if column.dtype != TEXT:
         return None
-    blanks = [*BLANKS, *as_compared(missing_values)] if missing_values else BLANKS
+    blanks = [*blank_words(), *as_compared(missing_values)] if missing_values else blank_words()
 
     def parsed(part: pd.Series) -> np.ndarray:
         cells = pc.utf8_trim_whitespace(pa.array(part))

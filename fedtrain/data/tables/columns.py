@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import time
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -45,11 +46,11 @@ class ColumnReader:
         )
         self._numerals = functools.cache(lambda name: numerals.Numerals(self.cells(name)))
         self._dates = functools.cache(lambda name: dates.Dates(self.cells(name).distinct))
-        self._plain = functools.cache(lambda name: cells.plain_numbers(frame[name], missing))
+        self.plain_numbers = functools.cache(lambda name: cells.plain_numbers(frame[name], missing))
         self.cell_counts = functools.cache(self._cell_counts)
 
     def _cell_counts(self, name: str) -> CellCounts:
-        column, plain = self._table.frame[name], self._plain(name)
+        column, plain = self._table.frame[name], self.plain_numbers(name)
         if plain is None:
             order = self._trained[name].date_order if name in self._trained else ""
             order = order if self._settings.date_order == "auto" else self._settings.date_order
@@ -84,7 +85,22 @@ class ColumnReader:
             for name in dict.fromkeys([*names, *neighbours])
         }
         resolved = formats.resolve(by_column, self._settings, self._trained)
-        return {name: resolved[name] for name in names}
+        return {name: self._refined(name, resolved[name]) for name in names}
+
+    def _refined(self, name: str, known: ColumnFormat) -> ColumnFormat:
+        """Adds what only all of a column's distinct values together can show."""
+        if known.kind == "category" and name not in self._trained:
+            return dataclasses.replace(known, keeps_zeros=self.cells(name).differ_in_final_zeros())
+        is_time = name in self._settings.time_column and name not in self._settings.numeric_columns
+        if known.kind == "number" and is_time and name not in self._trained:
+            plain = self.plain_numbers(name)
+            order = None if plain is None else dates.order_of_digits(plain)
+            return (
+                known
+                if order is None
+                else ColumnFormat("date", date_order=order, missing_values=known.missing_values)
+            )
+        return known
 
     def _for_neighbour(self, name: str) -> ColumnReader:
         """Returns the reader for a column that only serves as evidence of the file's formats.
@@ -103,7 +119,7 @@ class ColumnReader:
             return self.numbers(name, known)
         column = self.cells(name)
         if known.kind == "date":
-            return column.categorical(dates.in_iso(self._seconds(name, known)))
+            return column.categorical(dates.in_iso(*self._instants(name, known)))
         if known.kind == "boolean":
             true = column.among((*cells.TRUE, "1", "1.0"))
             false = column.among((*cells.FALSE, "0", "0.0"))
@@ -113,11 +129,11 @@ class ColumnReader:
         if known.kind in ("text", "tokens", "embedding"):
             return column.texts()
         self._warn_of_numbers_as_categories(name)
-        return column.categories()
+        return column.categories(known.keeps_zeros)
 
     def numbers(self, name: str, known: ColumnFormat) -> np.ndarray:
         """The column as float64, with NaN where it is missing."""
-        plain, text = self._plain(name), self._table.frame[name]
+        plain, text = self.plain_numbers(name), self._table.frame[name]
         # 3.750 may mean 3750, so the fast parse holds only if the decimal mark is surely a point.
         is_doubtful = known.decimal != "point" or self._has_changed(name, known)
         with_points = (_have_a_point(part).any() for part in large_frames.pieces(text))
@@ -151,6 +167,11 @@ class ColumnReader:
             values = np.where(np.isnan(lengths), values, lengths)
         values[column.distinct.isin(known.stray_words).to_numpy(bool)] = np.nan
         self._report_unreadable(column, ~np.isnan(values), known)
+        if count := column.count(at_limit := found.at_limit & ~np.isnan(values)):
+            log.warning(
+                "%s is a limit; %d such cell(s) count as the number that they state.",
+                column.first(at_limit), count,
+            )  # fmt: skip
         is_bare = (found.units == "") & (np.abs(values) > 1)
         is_bare &= ~column.are_numbers & ~np.isin(values, numerals.named_numbers(self._missing))
         if cell_counts.numbers["%"] and is_bare.any():
@@ -179,27 +200,23 @@ class ColumnReader:
             accepted = self._settings.accept_differences
             differences.refuse_unless_accepted(name, f"Column {name!r} {problem}", accepted)
 
-    def _seconds(self, name: str, known: ColumnFormat) -> np.ndarray:
+    def _instants(self, name: str, known: ColumnFormat) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each distinct cell's seconds since 1970, and its offset from UTC."""
         column, found = self.cells(name), self._dates(name)
-        if known.date_order != "ymd":
+        if known.date_order not in ("ymd", "yw"):
             self._check_convention(name, found.only, found.two_ways, known, "date_order")
-        seconds, is_placeholder, is_short = found.read(known.date_order, known.first_year)
+        seconds, offsets, is_placeholder, is_short = found.read(known.date_order, known.first_year)
         self._report_unreadable(column, ~np.isnan(seconds) | is_placeholder, known)
         if is_placeholder.any():
             log.warning(
                 "%s stands for no date; %d such cell(s) count as missing.",
                 column.first(is_placeholder), column.count(is_placeholder),
             )  # fmt: skip
-        if is_short.any() and not known.first_year:
-            log.warning(
-                "%s has a year of two digits, and is read as %s. Such years count from %d; set "
-                "--first_year to the earliest that can occur.",
-                column.first(is_short),
-                dates.in_iso(seconds[[column.codes[is_short[column.codes].argmax()]]])[0][:10],
-                dates.FIRST_YEAR,
-            )  # fmt: skip
         named = dates.named_dates(self._missing, known.date_order, known.first_year)
-        return np.where(np.isin(seconds, named), np.nan, seconds)
+        seconds = np.where(np.isin(seconds, named), np.nan, seconds)
+        if (is_short := is_short & ~np.isnan(seconds)).any() and not known.first_year:
+            _check_short_years(column, seconds, is_short)
+        return seconds, offsets
 
     def _has_changed(self, name: str, known: ColumnFormat, flag: str = "decimal") -> bool:
         """Whether this file's own cells have overruled the convention of training."""
@@ -294,6 +311,20 @@ def column_reader(
     return ColumnReader(table, settings, trained)
 
 
+def _check_short_years(column: Cells, seconds: np.ndarray, is_short: np.ndarray) -> None:
+    """Refuses years of two digits if one would lie years ahead, and otherwise warns of them."""
+    is_ahead = is_short & dates.lie_years_ahead(seconds, time.time())
+    shown = is_ahead if is_ahead.any() else is_short
+    date = dates.in_iso(seconds[[column.codes[shown[column.codes].argmax()]]])[0][:10]
+    message = (
+        f"{column.first(shown)} has a year of two digits, and is read as {date}. Such years count "
+        f"from {dates.FIRST_YEAR}; set --first_year to the earliest that can occur."
+    )
+    if is_ahead.any():
+        refuse_in_a_new_run(message)
+    log.warning("%s", message)
+
+
 def _are_mostly_above_1(values: np.ndarray) -> bool:
     return (np.abs(values) > 1).sum() > (np.abs(values) <= 1).sum()
 
@@ -304,7 +335,7 @@ def _have_a_point(texts: pd.Series) -> np.ndarray:
 
 def _hold_a_word_for_none(texts: pd.Series) -> bool:
     blanks = texts.dropna().str.strip().str.lower()
-    return bool((blanks.isin(cells.BLANKS) & ~blanks.isin(cells.MISSING)).any())
+    return bool((blanks.isin(cells.blank_words()) & ~blanks.isin(cells.missing_words())).any())
 
 
 def _show_a_point(plain: pd.Series) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from fedtrain.data import large_frames, limits
+from fedtrain.data import limits
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.schema import Schema
 from fedtrain.data.statistics import present_numbers
@@ -58,19 +58,9 @@ def refuse_similar_classes(labels: pd.Series) -> None:
 
 
 def identifiers(examples: Examples) -> Iterator[str]:
-    """Yields the columns that number or name the rows. They are useless, or leak the labels."""
-    features, formats = examples.features, examples.formats
-    if len(features) < 20:
-        return
-    for name, column in ((name, features[name]) for name in formats):
-        if formats[name].kind == "category":
-            suspect = len(column.cat.categories) > 0.5 * len(column)
-        else:
-            parts = large_frames.pieces(column)
-            is_whole = formats[name].kind == "number" and all((p % 1 == 0).all() for p in parts)
-            is_dense = is_whole and column.max() - column.min() < 2 * len(column)
-            suspect = is_dense and column.nunique() > 0.95 * len(column)
-        if suspect:
+    """Yields the categories that differ in most rows, although not in all."""
+    for name in (name for name, known in examples.formats.items() if known.kind == "category"):
+        if 10 < 0.5 * len(examples) < len(examples.features[name].cat.categories):
             yield name
 
 

@@ -22,7 +22,7 @@ from fedtrain.tasks import tokens
 
 _MOSTLY = 0.9  # If this share of a column is numbers or dates, its other cells count as missing.
 _PROSE_WORDS, _FEWEST_TEXTS = 4, 20
-_MOST_STRAY_WORDS = 100
+_MOST_STRAY_WORDS, _MOST_LIMITS_NAMED = 100, 4
 # A letter stands for a truth value only beside its own counterpart: n and f are two categories.
 _BOOLEANS = [{"true", "false", "yes", "no", *letters} for letters in ("yn", "tf")]
 
@@ -36,6 +36,7 @@ class CellCounts:
     Attributes:
       filled: the cells that are not blank.
       numbers: those that are numbers, by the unit beside them.
+      limits: the numbers that are written as a limit, by their text.
       words: the cells that are surely no number, date or duration, by their text.
       marks: the decimal marks that some cell shows beyond doubt.
       orders: the orders of day and month that some cell shows beyond doubt.
@@ -45,6 +46,7 @@ class CellCounts:
 
     filled: int = 0
     numbers: Counts = dataclasses.field(default_factory=Counts)
+    limits: Counts = dataclasses.field(default_factory=Counts)
     durations: int = 0
     dates: int = 0
     words: Counts = dataclasses.field(default_factory=Counts)
@@ -58,12 +60,16 @@ class CellCounts:
         """Counts a column's cells. If `order` is auto, a date in either order is a date."""
         is_duration, blank = ~np.isnan(numerals.seconds(column)), column.blank
         is_number = numbers.matches & ~is_duration
-        seconds, is_placeholder, _ = dates.read("ymd" if order == "ymd" else "dmy", 0)
-        is_date = ~np.isnan(seconds) | is_placeholder | dates.only["mdy"]
+        if not column.count(is_number & ~numbers.at_limit):  # Then they are bands, such as <50K.
+            is_number &= ~numbers.at_limit
+        found = dates.read(order if order in ("ymd", "yw") else "dmy", 0)
+        is_date = ~np.isnan(found.seconds) | found.is_placeholder | dates.only["mdy"]
+        is_date &= ~dates.are_digits  # Only a --time_column is known to be a date by its digits.
         is_surely_number = is_number & ~numbers.in_words_other_than("")
         return cls(
             filled=column.count(~blank),
             numbers=column.counts(numbers.units, is_number),
+            limits=column.counts(column.distinct, is_number & numbers.at_limit),
             durations=column.count(is_duration),
             dates=column.count(is_date),
             words=column.counts(
@@ -71,7 +77,7 @@ class CellCounts:
             ),
             marks=frozenset(mark for mark, which in numbers.only.items() if which.any()),
             orders=frozenset(order for order, which in dates.only.items() if which.any()),
-            has_none=bool((blank & ~column.among(cells.MISSING)).any()),
+            has_none=bool((blank & ~column.among(cells.missing_words())).any()),
         )
 
     def stray_words(self, unit: str) -> tuple[str, ...]:
@@ -151,7 +157,7 @@ def resolve(
         name: dataclasses.replace(
             known,
             decimal=decimals.get(name, ""),
-            date_order=date_orders.get(name, ""),
+            date_order="yw" if known.date_order == "yw" else date_orders.get(name, ""),
             first_year=(settings.first_year or known.first_year) * (known.kind == "date"),
             missing_values=tuple(dict.fromkeys([*known.missing_values, *settings.missing_values])),
         )
@@ -162,7 +168,8 @@ def resolve(
 def _on_its_own(name: str, cell_counts: CellCounts, settings: Reading) -> ColumnFormat:
     if name in settings.text_columns:
         return ColumnFormat("text")
-    kind = "category" if name in settings.categorical_columns else cell_counts.kind
+    kind = "number" if name in settings.numeric_columns else cell_counts.kind
+    kind = "category" if name in settings.categorical_columns else kind
     if kind not in ("number", "date"):
         return ColumnFormat(kind)
     unit = cell_counts.unit if kind == "number" and not cell_counts.is_duration else ""
@@ -171,6 +178,8 @@ def _on_its_own(name: str, cell_counts: CellCounts, settings: Reading) -> Column
         unit=unit,
         is_duration=kind == "number" and cell_counts.is_duration,
         stray_words=cell_counts.stray_words(unit),
+        limits=tuple(text for text, _ in cell_counts.limits.most_common(_MOST_LIMITS_NAMED)),
+        at_limits=cell_counts.limits.total(),
     )
 
 

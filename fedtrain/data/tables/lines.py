@@ -15,14 +15,16 @@ from fedtrain.data import large_frames, spill
 from fedtrain.data.examples import Table
 from fedtrain.data.reading import Reading
 from fedtrain.data.schema import Schema
-from fedtrain.data.tables.cells import BLANKS, TEXT, Cells, as_text, tidied
+from fedtrain.data.tables.cells import TEXT, Cells, as_text, blank_words, tidied
 from fedtrain.errors import UserError
 from fedtrain.system.overrides import overridable
 
 log = logging.getLogger(__name__)
 
 _TOP_ROWS, _FEWEST_ROWS = 50, 4
-_NUMERIC = re.compile(r"[-+\u2212('$\u20ac\u00a3\u00a5 ]*[.,]?\d|-?P[\dT-]|[-+]?[Ii]nf")
+_NUMERIC = re.compile(
+    r"[-+\u2212('$\u20ac\u00a3\u00a5<>=\u2264\u2265 ]*[.,]?\d|-?P[\dT-]|[-+]?[Ii]nf"
+)
 _TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum|average|mean):?")
 
 
@@ -51,7 +53,7 @@ def without_empty_rows(table: Table) -> Table:
 @overridable
 def refuse_in_training(table: Table, settings: Reading) -> None:
     """Refuses a first row of units or a last row of totals, judging by the other rows."""
-    missing = {*BLANKS, *(value.lower() for value in settings.missing_values)}
+    missing = {*blank_words(), *(value.lower() for value in settings.missing_values)}
     declared = {*settings.categorical_columns, *settings.text_columns}
     recurs = functools.partial(_recurs, table)
 
@@ -98,7 +100,12 @@ def refuse_for_model(table: Table, schema: Schema, settings: Reading) -> None:
         words = []
         for name, cell in first.items():
             known = columns[name].format
-            missing = (*BLANKS, *known.stray_words, *known.missing_values, *settings.missing_values)
+            missing = (
+                *blank_words(),
+                *known.stray_words,
+                *known.missing_values,
+                *settings.missing_values,
+            )
             is_missing = cell.lower() in map(str.lower, missing)
             if known.kind == "number" and not is_missing and not _NUMERIC.match(cell):
                 words.append(cell)

@@ -1,4 +1,4 @@
-"""Numbers as people write them: 1,234.5, 1.234,5, 1 234, $5, 12%, (3), 3-, 40 mm, 1:30:00."""
+"""Numbers as people write them: 1,234.5, 1.234,5, 1 234, $5, 12%, (3), 3-, 40 mm, <2.5, 1:30."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from fedtrain.data.tables.cells import (
     spread,
     tidied,
 )
+from fedtrain.system.overrides import overridable
 
 _SIGNS = r"\p{Sc}%"
 _WORD = r"[\pL°][\pL°/. ]*[23]?"
@@ -27,6 +28,8 @@ _WITH_COMMA = r"[+-]?((\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?|,\d+)" + _EXPONENT
 _INFINITY = "(?i:[+-]?inf(inity)?)"
 # A leading apostrophe is a spreadsheet's, and brackets or a final minus are an accountant's.
 _NEGATIVES = (("\u2212", "-"), ("^'", ""), (r"^(.*\d)-$", r"-\1"), (r"^\((.*)\)$", r"-\1"))
+# A laboratory writes <2.5 for a value beyond what it can measure, and a register 90+ for an age.
+_LIMITS = (("^([<>]=?|=[<>]|[\u2264\u2265\u2266\u2267\u2a7d\u2a7e]) ?", ""), (r"(\d) ?\+$", r"\1"))
 _CLOCK = r"\d+:[0-5]\d(:[0-5]\d(\.\d+)?)?"
 _DURATION = rf"-?(\d+ days?(,? \+?{_CLOCK})?|{_CLOCK})|-?P(-?\d+D|(-?\d+D)?T([\d.]+[HMS])+)"
 
@@ -36,6 +39,7 @@ class Numerals:
 
     Attributes:
       matches: which cells are numbers, under either decimal mark.
+      at_limit: which of those are written as a limit, such as <2.5. They count as that number.
       units: the sign or word beside each number, or "".
       only: by decimal mark, the cells that can be read with that mark alone.
       two_ways: the cells whose value depends on the mark, as that of 1,234 or 3.750 does.
@@ -44,7 +48,9 @@ class Numerals:
     def __init__(self, cells: Cells) -> None:
         infinite = matching(cells.distinct, _INFINITY)
         self._candidates = candidates = short_with_a_digit(cells.distinct) | infinite
-        text = rewritten(tidied(cells.distinct[candidates], "NFKC"), _NEGATIVES)
+        written = tidied(cells.distinct[candidates], "NFKC")
+        bare = _without_limits(written)
+        text = rewritten(bare, _NEGATIVES)
         units, has_more = (
             np.full(len(text), "", object),
             ~matching(text, r"[-+\d.,]*(\d[eE][-+]?\d+)?"),
@@ -61,6 +67,7 @@ class Numerals:
         two_ways = point & comma & is_text & matching(text, ".*[.,].*")
         self.units = spread(np.where(point | comma, units, ""), candidates, "")
         self.matches = spread(point | comma, candidates, False)
+        self.at_limit = self.matches & spread((bare != written).to_numpy(bool), candidates, False)
         self.two_ways = spread(two_ways, candidates, False)
         self.only = {
             "point": spread(point & ~comma & is_text, candidates, False),
@@ -78,6 +85,11 @@ class Numerals:
         text = rewritten(self._text, rules).mask(self._as_given, self._text)
         values = pc.cast(pa.array(text), pa.float64()).to_numpy(zero_copy_only=False)
         return spread(values, self._candidates, np.nan) / np.where(self.units == "%", 100, 1)
+
+
+@overridable
+def _without_limits(texts: pd.Series) -> pd.Series:
+    return rewritten(texts, _LIMITS)
 
 
 def _without_units(text: pd.Series) -> tuple[pd.Series, np.ndarray]:

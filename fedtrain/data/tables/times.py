@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,11 +16,28 @@ from fedtrain.data.tables import dates
 from fedtrain.data.tables.cells import TEXT, rewritten
 from fedtrain.data.tables.columns import ColumnReader
 from fedtrain.errors import UserError, listing
+from fedtrain.system.overrides import overridable
 
 Formats: TypeAlias = dict[str, ColumnFormat]
 
-_FIELDS = ("year", "month", "day", "hour", "minute", "second")
-# The categories of each part of a date. The hour is that of UTC if the date names its zone.
+# For each part of a time, this has the pattern of its column's name.
+_PARTS = {
+    "year": "year|yr|yyyy|yy|y",
+    "quarter": "quarter|qtr|q",
+    "month": "month|mon|mo|mth|mnth|mm|m",
+    "week": "(iso ?)?(week|wk)|ww|w",
+    "day of year": "day ?of ?year|doy|yday",
+    "day": "day|day ?of ?month|dom|mday|dy|dd|d",
+    "hour": "hour|hr|hh|h",
+    "minute": "minute|min|mi",
+    "second": "second|sec|ss|s",
+}
+_WAYS_TO_A_DAY = (
+    "year", "year,quarter", "year,month", "year,quarter,month", "year,week",
+    "year,day of year", "year,month,day", "year,quarter,month,day",
+)  # fmt: skip
+_CLOCK = ("hour", "minute", "second")
+# These are the categories of each part of a date, which count on the date's own clock.
 CALENDAR = {
     "hour": tuple(f"{hour:02}" for hour in range(24)),
     "weekday": ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"),
@@ -32,51 +50,118 @@ def are_dates(formats: Mapping[str, ColumnFormat]) -> bool:
     return len(formats) > 1 or any(known.kind == "date" for known in formats.values())
 
 
-def as_dates(seconds: np.ndarray) -> pd.Categorical:
-    distinct, codes = np.unique(seconds, return_inverse=True)
-    return pd.Categorical.from_codes(codes, dates.in_iso(distinct).to_numpy(object))
+class Times(NamedTuple):
+    """Each row's time, or NaN.
+
+    Attributes:
+      seconds: a plain number, or for a date the seconds since 1970 in UTC.
+      offsets: how far each date's clock is ahead of UTC, or None if none says so.
+    """
+
+    seconds: np.ndarray
+    offsets: np.ndarray | None = None
+
+    def as_dates(self) -> pd.Categorical:
+        if self.offsets is not None:
+            return pd.Categorical(dates.in_iso(*self).to_numpy(object))
+        distinct, codes = np.unique(self.seconds, return_inverse=True)
+        return pd.Categorical.from_codes(codes, dates.in_iso(distinct).to_numpy(object))
 
 
-def read(reader: ColumnReader, formats: Formats, locate: Locator) -> np.ndarray:
-    """Each row's time, or NaN. A date counts in seconds since 1970."""
+def read(reader: ColumnReader, formats: Formats, locate: Locator) -> Times:
+    """Reads the columns of --time_column."""
     names, kinds = list(formats), [known.kind for known in formats.values()]
     if kinds == ["number"]:
-        return reader.numbers(names[0], formats[names[0]])
-    if kinds.count("date") == 1 and len(kinds) <= 2:
-        date = names.pop(kinds.index("date"))
-        seconds = dates.seconds_of(reader.read(date, formats[date]))
-        return seconds + sum(_time_of_day(reader, name) for name in names)
-    if set(kinds) != {"number"} or len(kinds) > len(_FIELDS):
-        found = ", ".join(f"{name!r} holds {known.kind}" for name, known in formats.items())
+        return Times(reader.numbers(names[0], formats[names[0]]))
+    if kinds.count("date") != 1 or len(kinds) > 2:
+        return Times(_from_parts(reader, formats, locate))
+    date = names.pop(kinds.index("date"))
+    seconds, offsets = dates.seconds_and_offsets(reader.read(date, formats[date]))
+    for name in names:
+        if formats[name].kind == "number" and not formats[name].is_duration:
+            _refuse_unless_hours(name)
+        of_day, own = _time_of_day(reader, name)
+        seconds, offsets = seconds + of_day, np.where(np.isnan(own), offsets, own)
+    return Times(seconds, None if np.isnan(offsets).all() else offsets)
+
+
+def _part_named(name: str) -> str:
+    """Returns the part of a time that a name such as yr or admission_month stands for, if any."""
+    words = loosely(re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", " ", name))
+    for pattern in ("({})s?( (no|nr|num|number))?", r".+ ({})(?<=\w\w\w)", r"({})(?<=\w\w\w) .+"):
+        matches = (part for part, own in _PARTS.items() if re.fullmatch(pattern.format(own), words))
+        if part := next(matches, ""):
+            return part
+    return ""
+
+
+@overridable
+def _refuse_unless_hours(name: str) -> None:
+    if _part_named(name) != "hour" and "time" not in loosely(name):
         raise UserError(
-            f"--time_column must name a date, a number, a date and a time of day, or the numbers "
-            f"{','.join(_FIELDS)} as far as they go; but {found}."
+            f"--time_column has {name!r} beside a date. If its numbers are hours, call it hour."
         )
-    if sorted(map(loosely, names)) == sorted(_FIELDS[: len(names)]):
-        names.sort(key=lambda name: _FIELDS.index(loosely(name)))
-    given = [reader.numbers(name, formats[name]) for name in names]
-    rest = [np.full(len(given[0]), float(k < 3)) for k in range(len(given), 8)]
+
+
+@overridable
+def _columns_by_part(names: list[str]) -> dict[str, str]:
+    found = {_part_named(name): name for name in names}
+    day = ",".join(part for part in _PARTS if part in found and part not in _CLOCK)
+    clock = tuple(part for part in _CLOCK if part in found)
+    is_whole = clock == _CLOCK[: len(clock)] and ("day" in day or not clock)
+    if "" in found or len(found) < len(names) or day not in _WAYS_TO_A_DAY or not is_whole:
+        cause = f"{found['']!r} is no such part" if "" in found else f"{listing(names)} do not"
+        raise UserError(
+            "--time_column must name a date, a number, a date and a time of day, or parts that "
+            f"make up a time, from the year down ({', '.join(_PARTS)}); but {cause}. Correct the "
+            "flag, or rename the column."
+        )
+    return found
+
+
+def _from_parts(reader: ColumnReader, formats: Formats, locate: Locator) -> np.ndarray:
+    columns = _columns_by_part(list(formats))
+    given = {part: _numbers_of(part, reader, name, formats[name]) for part, name in columns.items()}
+    one = np.ones(len(given["year"]))
+    month = given.get("month", 3 * given.get("quarter", one) - 2)
+    month = dates.WEEKS * one if "week" in given else month
+    fields = [given["year"], month, given.get("day", given.get("week", one))]
+    fields += [given.get(part, 0 * one) for part in (*_CLOCK, "half of the day", "offset")]
+    days = given.get("day of year", one) - 1
     with np.errstate(invalid="ignore"):
-        seconds = dates.seconds_since_1970([*given, *rest], dates.FIRST_YEAR, np.where)
-    is_wrong = (np.isnan(seconds) | (np.array(given[:5]) % 1 != 0).any(0)) & ~np.isnan(sum(given))
-    if is_wrong.any():
-        row = int(is_wrong.argmax())
-        found = ", ".join(f"{field} {values[row]:g}" for field, values in zip(_FIELDS, given))
-        raise UserError(
-            f"{locate(row)}: {found} is no time. Correct it, or give --time_column in that order."
-        )
+        seconds = dates.seconds_since_1970(fields, dates.FIRST_YEAR, np.where) + 86400 * days
+    is_wrong = np.isnan(seconds) | (days < 0) | (days > 365)
+    is_wrong |= np.any([values % 1 != 0 for part, values in given.items() if part != "second"], 0)
+    for row in np.flatnonzero(is_wrong & ~np.isnan(sum(given.values())))[:1]:
+        found = ", ".join(f"{part} {given[part][row]:g}" for part in _PARTS if part in given)
+        raise UserError(f"{locate(int(row))}: {found} is no time; correct it.")
     return seconds
 
 
-def _time_of_day(reader: ColumnReader, name: str) -> np.ndarray:
-    """Parses a column of times such as 18:30, 6:30 pm, 18.30.00 or 18, as seconds."""
+def _numbers_of(part: str, reader: ColumnReader, name: str, known: ColumnFormat) -> np.ndarray:
+    """Reads a part of a time. A month may be written as Jan, and a quarter as Q1."""
+    if known.kind == "number":
+        return reader.numbers(name, known)
+    column = reader.cells(name)
+    seconds = dates.Dates(("2000 " + column.distinct).astype(TEXT)).read("", 0).seconds
+    seconds = seconds if part in ("month", "quarter") else seconds * np.nan
+    if column.count(is_wrong := np.isnan(seconds) & ~column.blank):
+        raise UserError(f"{column.first(is_wrong)} is no {part}; correct it.")
+    with np.errstate(invalid="ignore"):
+        return (calendar_indices("month", seconds) // (1 if part == "month" else 3) + 1)[
+            column.codes
+        ]
+
+
+def _time_of_day(reader: ColumnReader, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Parses times such as 18:30, 6:30 pm, 18.30.00 or 18. Returns their seconds and offsets."""
     column = reader.cells(name)
     rules = [(r"^(\d\d?)(\.0)?$", r"\1:00"), (r"^(\d\d?)\.(\d\d)\.(\d\d)$", r"\1:\2:\3")]
     texts = "1970-01-01 " + rewritten(column.distinct, rules)
-    seconds, _, _ = dates.Dates(texts.astype(TEXT)).read("", 0)
+    seconds, offsets, _, _ = dates.Dates(texts.astype(TEXT)).read("", 0)
     if column.count(is_wrong := np.isnan(seconds) & ~column.blank):
         raise UserError(f"{column.first(is_wrong)} is no time of day, such as 18:30; correct it.")
-    return np.where(column.blank, np.nan, seconds)[column.codes]
+    return np.where(column.blank, np.nan, seconds)[column.codes], offsets[column.codes]
 
 
 def with_calendar(formats: Formats, time_formats: Formats) -> Formats:
@@ -118,8 +203,8 @@ def calendar_indices(part: str, seconds: dates.Numbers) -> dates.Numbers:
 
 
 def calendar_column(name: str, typed_dates: pd.Series | pd.Categorical) -> pd.Categorical:
-    part = part_of(name)
+    part, (seconds, offsets) = part_of(name), dates.seconds_and_offsets(typed_dates)
     with np.errstate(invalid="ignore"):
-        indices = np.nan_to_num(calendar_indices(part, dates.seconds_of(typed_dates)), nan=-1)
+        indices = np.nan_to_num(calendar_indices(part, seconds + np.nan_to_num(offsets)), nan=-1)
     column = pd.Categorical.from_codes(indices.astype(int) + 1, ("", *CALENDAR[part]))
     return column.remove_unused_categories()

@@ -16,6 +16,11 @@ from fedtrain.runs.directory import RunDirectory
 from fedtrain.sites.messages import Checked
 from fedtrain.sites.terms import digests_of
 
+_REPEATING: dict[Part, str] = {
+    "validation": "validated_on_training_rows",
+    "test": "tested_on_training_rows",
+}
+
 
 class Member(Checked):
     """One of a run's sites. Its `digest` is of its rows, under a key that only the site has."""
@@ -23,6 +28,7 @@ class Member(Checked):
     digest: str
     rows: dict[Part, int]
     has_test_set: bool
+    mean_weight: float | None = None
 
 
 class Agreement(Checked):
@@ -33,6 +39,7 @@ class Agreement(Checked):
       sites: they are in the order of their names, which gives each its number as a client.
       encoding: the `Schema`.
       class_counts: None where a class has fewer training rows than `min_count`.
+      weighted_counts: each class's total weight, if balanced class weights follow from that.
     """
 
     run_id: str
@@ -41,6 +48,7 @@ class Agreement(Checked):
     typing: DataTypes
     encoding: dict[str, pydantic.JsonValue]
     class_counts: list[int | None]
+    weighted_counts: list[float] = []
     min_count: int = 1
     warnings: list[ClientWarning] = []
 
@@ -65,8 +73,16 @@ class Agreement(Checked):
             {part: sum(member.rows[part] for member in self.sites.values()) for part in PARTS},
             np.array([member.rows["train"] for member in self.sites.values()]),
             self.class_counts,
-            schema.task.class_weights(config.class_weights, counts),
+            schema.task.class_weights(
+                config.class_weights, np.array(self.weighted_counts or counts)
+            ),
             self.warnings,
             {name: member.rows for name, member in self.sites.items()},
             {"agreement": self.model_dump(mode="json")},
+            tuple(m.mean_weight / schema.mean_weight for m in self.sites.values() if m.mean_weight),
+            [
+                part
+                for part, code in _REPEATING.items()
+                if any(w.code == code for w in self.warnings)
+            ],
         )

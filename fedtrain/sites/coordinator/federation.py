@@ -11,12 +11,11 @@ import logging
 import secrets
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-import numpy as np
-
 from fedtrain.answers import AnswerType
 from fedtrain.config import Config
 from fedtrain.config.sites import SERVE_OPTIONS, SiteSettings
-from fedtrain.data import defaults, loading, windows
+from fedtrain.data import defaults, frequencies, loading, windows
+from fedtrain.data.frequencies import Frequency
 from fedtrain.data.readers import libsvm
 from fedtrain.data.reading import Reading
 from fedtrain.data.rows import PARTS
@@ -46,6 +45,7 @@ from fedtrain.sites.messages import Ask, Encoding, Payload, Refusal, Reply, Setu
 from fedtrain.sites.terms import terms_of
 from fedtrain.system.signals import StopSignals
 from fedtrain.tasks import small_counts
+from fedtrain.tasks.base import LabelStatistics
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +128,7 @@ class SitesFederation(Federation):
         self._sizes = self._greet_and_wait(PartSizes(), len(self._names))
         time_formats = next(iter(own_types.values())).time_formats
         request.check_parts(self.config, self._sizes)
-        step = _common_step(self._sizes, times.are_dates(time_formats))
+        frequency = _common_frequency(self._sizes, times.are_dates(time_formats))
         classes = {site: own.classes for site, own in own_types.items()}
         self._warnings = [w for site, own in self._sizes.items() for w in own.warnings_of(site)]
         self._warnings += comparison.compare_sites(self, types, classes)
@@ -138,15 +138,21 @@ class SitesFederation(Federation):
                 warning.client, warning.text, warning.code != "accepted_difference"
             )
         reading = loading.remembered(self.config.select(Reading))
-        return types, FileConventions(reading, None, time_formats, step)
+        return types, FileConventions(reading, None, time_formats, frequency)
 
-    def encode_rows(self, schema: Schema, class_counts: np.ndarray) -> None:
+    def encode_rows(self, schema: Schema, labels: LabelStatistics) -> None:
         assert self._types is not None
+        class_counts, weighted = (
+            schema.task.class_counts(labels),
+            schema.task.weighted_counts(labels),
+        )
+        is_balanced = schema.mean_weight and self.config.class_weights == ("balanced",)
         members = {
             site: Member(
                 digest=self._digests[site],
                 rows={part: own.rows.get(part) or 0 for part in PARTS},
                 has_test_set=own.has_test_set,
+                mean_weight=own.mean_weights.get("train"),
             )
             for site, own in self._sizes.items()
         }
@@ -160,6 +166,9 @@ class SitesFederation(Federation):
             typing=self._types,
             encoding=json.loads(json.dumps(schema.to_dict())),
             class_counts=small_counts.shown(class_counts, self.min_count if is_small else 1),
+            weighted_counts=[float(f"{w:.2g}") if is_small else w for w in weighted]
+            if is_balanced
+            else [],
             min_count=self.min_count,
             warnings=self._warnings,
         )
@@ -203,6 +212,7 @@ class SitesFederation(Federation):
                 encoding=self._agreement.encoding,
                 class_weights=self.study.class_weights.tolist(),
                 number=names.index(site),
+                mean_weights=self.study.mean_weights[names.index(site) :][:1],
             )
             setup = Setup(
                 terms=terms, types=self._types, digest=digests.get(site), encoding=encoding
@@ -303,10 +313,12 @@ def _delivered(run: RunDirectory) -> list[str]:
     return storage.read_json(run.delivered).get("sites", []) if run.delivered.exists() else []
 
 
-def _common_step(sizes: Mapping[str, OwnSizes], is_dated: bool) -> float:
-    """Returns the usual time between two rows of a forecast, which must be alike at all sites."""
-    steps = {site: own.step for site, own in sizes.items()}
+def _common_frequency(sizes: Mapping[str, OwnSizes], is_dated: bool) -> Frequency | None:
+    """Returns how often a forecast's rows come. Their step must be alike at all sites."""
+    each = {site: own.frequency for site, own in sizes.items() if own.frequency.step}
+    if not (steps := {site: own.step for site, own in each.items()}):
+        return None
     if max(steps.values()) > windows.LONGEST_PAUSE * min(steps.values()):
         found = {site: windows.format_step(step, is_dated) for site, step in steps.items()}
         Conflict.check("The time between two rows is", found)
-    return float(np.median(list(steps.values())))
+    return frequencies.common(list(each.values()))

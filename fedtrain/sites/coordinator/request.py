@@ -14,6 +14,7 @@ from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
 from fedtrain.federation.base import Conflict
 from fedtrain.federation.part_sizes import OwnSizes
+from fedtrain.migrations import reading
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.sites.messages import FEWEST_IN_A_SUM
 from fedtrain.system.refusals import refuse_in_a_new_run
@@ -78,7 +79,7 @@ def with_defaults(config: Config, earlier: Schema | None, run: RunDirectory | No
     """Resolves the defaults that need no site. `earlier` is the schema of a --warm_start."""
     config = config.with_defaults(clients_per_round=run and run.stored_setting("clients_per_round"))
     if earlier:
-        if earlier.conventions:
+        if not reading.can_be_read_anew(earlier):
             raise UserError(
                 f"--warm_start names {config.warm_start}, whose cells are read as an earlier "
                 "release did, and sites cannot do that. Train it anew, or continue it with train."

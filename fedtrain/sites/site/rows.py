@@ -16,10 +16,11 @@ from fedtrain.data import builtin, defaults, differences, loading, readers, rows
 from fedtrain.data.clients import Clients
 from fedtrain.data.dataset import Dataset
 from fedtrain.data.examples import Examples, Table
+from fedtrain.data.frequencies import Frequency
 from fedtrain.data.labelling import Labelled, labelled
 from fedtrain.data.readers import libsvm
 from fedtrain.data.reading import ColumnFormat, Reading
-from fedtrain.data.rows import PARTS, Rows
+from fedtrain.data.rows import PARTS, Part, Rows
 from fedtrain.data.schema import Schema
 from fedtrain.data.statistics import SCALAR_KINDS
 from fedtrain.data.tables import data_warnings, texts
@@ -27,6 +28,7 @@ from fedtrain.errors import UserError, listing
 from fedtrain.federation.base import DataTypes, Refused
 from fedtrain.federation.client import Client
 from fedtrain.sites.messages import Encoding
+from fedtrain.tasks import small_counts
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +75,12 @@ class Files:
             raise Refused("The coordinator has not set --label; ask it to.", "no_column")
         reading = dataclasses.replace(reading, label=label)
         _require(source, list(reading.labels_among(source.frame.columns)), "the run's --label")
-        named = [*reading.categorical_columns, *reading.text_columns, *reading.time_column]
+        named = [
+            *reading.categorical_columns,
+            *reading.numeric_columns,
+            *reading.text_columns,
+            *reading.time_column,
+        ]
         _require(source, [*named, *filter(None, [reading.weight_column])], "the run names it")
         _require(source, [*filter(None, [reading.subject_column])], "--subject_column")
         return _ignoring_what_there_is(source, reading)
@@ -107,10 +114,13 @@ def _require(table: Table, names: list[str], role: str) -> None:
 
 
 def _typed(
-    source: Source, formats: Mapping[str, ColumnFormat], reading: Reading, step: float | None = None
+    source: Source,
+    formats: Mapping[str, ColumnFormat],
+    reading: Reading,
+    frequency: Frequency | None = None,
 ) -> Labelled:
     examples = loading.for_training(source, _ignoring_what_there_is(source, reading), dict(formats))
-    return labelled(dataclasses.replace(examples, clients=None, files=None), reading, step)
+    return labelled(dataclasses.replace(examples, clients=None, files=None), reading, frequency)
 
 
 def type_rows(client: Client, files: Files, types: DataTypes) -> None:
@@ -119,15 +129,16 @@ def type_rows(client: Client, files: Files, types: DataTypes) -> None:
     # Sites in other countries write 1,250 or 01/02/2024 for other values, so a site goes by its own
     # cells and flags here, and never by the other sites'.
     formats = {
-        n: dataclasses.replace(f, decimal="", date_order="") for n, f in types.columns.items()
+        n: dataclasses.replace(f, decimal="", date_order="yw" * (f.date_order == "yw"))
+        for n, f in types.columns.items()
     }
-    examples, _, step = _typed(files.source, formats, reading)
+    examples, _, frequency = _typed(files.source, formats, reading)
     examples = _with_known_labels(examples, types) if types.classes else examples
     if files.test is not None and client.config.folds:
         raise UserError("--folds would be ignored: this site has a test set. Leave that out.")
     config = defaults.with_task(client.config, types.task, files.test is not None)
     config = config if files.test is None else dataclasses.replace(config, test_fraction=0.0)
-    client.rows = Rows(reading, examples, rows.split(examples, config), examples, step)
+    client.rows = Rows(reading, examples, rows.split(examples, config), examples, frequency)
     if client.count_subjects() < client.min_count:
         raise Refused(
             f"The site has {client.count_subjects()} subject(s) to train on, which is fewer than "
@@ -150,6 +161,27 @@ def type_rows(client: Client, files: Files, types: DataTypes) -> None:
             )  # fmt: skip
             split = dataclasses.replace(client.rows.split, **{str(part): np.zeros(0, np.int64)})
             client.rows = dataclasses.replace(client.rows, split=split)
+    for part in PARTS:
+        _hide_rare_labels(client, part)
+
+
+def _hide_rare_labels(client: Client, part: Part) -> None:
+    """Makes one of several labels unknown in a part where too few subjects have it."""
+    examples, own = client.rows.part(part)
+    if not isinstance(examples.labels, np.ndarray):
+        return
+    counts = [client.count_subjects(~np.isnan(each), part) for each in examples.labels[own].T]
+    if not (is_rare := small_counts.are_small(counts, client.min_count)).any():
+        return
+    names = np.array(examples.label_names or range(len(counts)))[is_rare]
+    log.warning("Too few %s rows have the label %s, so it counts as unknown.", part, listing(names))
+    labels = examples.labels.copy()
+    labels[np.ix_(own, is_rare)] = np.nan
+    changed = dataclasses.replace(examples, labels=labels)
+    holders = [
+        name for name in ("examples", "test_examples") if getattr(client.rows, name) is examples
+    ]
+    client.rows = dataclasses.replace(client.rows, **dict.fromkeys(holders, changed))  # type: ignore[arg-type]
 
 
 def _held_out(client: Client, source: Source | None, flag: str) -> Examples | None:
@@ -161,7 +193,7 @@ def _held_out(client: Client, source: Source | None, flag: str) -> Examples | No
         return None
     own, train = client.rows.part("train")
     reading = dataclasses.replace(client.rows.reading, weight_column=None)
-    found = _typed(source, own.formats, reading, client.rows.step).examples
+    found = _typed(source, own.formats, reading, client.rows.frequency).examples
     ours, its = own.features, found.features
     are_arrays = isinstance(ours, np.ndarray) and isinstance(its, np.ndarray)
     if ours.shape[1:] != its.shape[1:] or (are_arrays and ours.dtype != its.dtype):
@@ -218,6 +250,7 @@ def encode_rows(client: Client, agreed: Encoding, population: int) -> None:
         pd.Categorical(np.full(len(split.test), number)),
         pd.Categorical(np.full(len(split.validation), number)),
         np.array(agreed.class_weights, np.float32),
+        np.repeat(agreed.mean_weights, population),
     )
 
 

@@ -17,6 +17,7 @@ from fedtrain.errors import RunError, UserError, first_line, printable
 from fedtrain.federation import catalog
 from fedtrain.federation.base import NoAnswer, Refused
 from fedtrain.federation.client import Client
+from fedtrain.migrations import reading
 from fedtrain.runs import storage
 from fedtrain.sites import messages, wire
 from fedtrain.sites.flower import masking
@@ -27,7 +28,7 @@ from fedtrain.sites.site import approval, rows
 from fedtrain.sites.site.folder import AuditLine, SiteFolder
 from fedtrain.sites.site.gate import Answer, DisclosureRules, Gate
 from fedtrain.sites.site.policy import Policy, refusing
-from fedtrain.system import refusals
+from fedtrain.system import overrides, refusals
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +124,7 @@ class Site:
             raise RunError("The coordinator asked about a run that it has not set up.")
         if self._gate.masks and masking.takes_vectors(payload.masking):
             self._gate.masks.check_in_step(payload.masking)
-        with refusals.waived_if(setup.terms.has_begun):
+        with refusals.waived_if(setup.terms.has_begun), reading.for_study(setup.terms.conventions):
             client = self._client_for(setup)
             if question.purpose != self._told:
                 log.info("Asked %s.", question.purpose)
@@ -173,7 +174,7 @@ class Site:
 
     def _read(self, config: Config) -> rows.Files:
         """Reads the site's files once, unless another study needs them read in another way."""
-        key = (config.label, config.input_shape, config.text_columns)
+        key = (config.label, config.input_shape, config.text_columns, overrides.active())
         if self._files is None or self._files[0] != key:
             self._files = (key, rows.Files.read(config, self._policy.ignored_columns))
         return self._files[1]

@@ -389,7 +389,9 @@ def _loss_of_each_output(
     for r in range(len(batch)):
         for j in range(count):
             output, target = outputs[r, j], data.targets[batch[r], j]
-            if rule.task == _REGRESSION:
+            if np.isnan(target):  # This label is not known.
+                deltas[r, j] = _ZERO
+            elif rule.task == _REGRESSION:
                 error = output + target if flips else output - target
                 loss += float(error * error)
                 deltas[r, j] = (error + error) / np.float32(count)
@@ -444,7 +446,8 @@ def _find_deltas(
     if rule.stability_guard:
         squares = _ZERO
         for r in range(size):
-            squares += _sum_of_squares(values[0, r, : layers.widths[0]])
+            weight = data.targets[batch[r], -1] if rule.has_row_weights else _ONE
+            squares += weight * _sum_of_squares(values[0, r, : layers.widths[0]])
         factor /= max(np.float32(2) * rule.rate * squares / np.float32(size), _ONE)
     if rule.task == _CLASSIFICATION:
         loss = _softmax_loss(data, rule, workspace, batch, count, flips)

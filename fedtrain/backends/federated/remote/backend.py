@@ -67,7 +67,7 @@ class RemoteBackend(Backend):
     def __init__(self, federation: Federation) -> None:
         self.config, self._federation, study = federation.config, federation, federation.study
         assert study.client_sizes is not None
-        clients = ClientSizes(study.client_sizes, study.class_weights)
+        clients = ClientSizes(study.client_sizes, study.class_weights, np.array(study.mean_weights))
         self._learner = learner = RemoteLearner(self.config, federation.schema, clients)
         settings = self.config.select(ModelSettings)
         self.checks = checks.check_without_rows(learner.network.model, settings, federation.schema)
