@@ -52,13 +52,12 @@ def refuse_copied_files(examples: Examples) -> None:
     ]
     rows = rows[rows.file.isin(judged) & rows.row.duplicated(keep=False)]
     rows = rows.assign(first=rows.groupby("row").file.transform("first"))
-    for (first, file), count in (
-        rows[rows.file != rows["first"]].value_counts(["first", "file"]).items()
-    ):
+    shared = rows[rows.file != rows["first"]].value_counts(["first", "file"])
+    for (first, file), count in shared.items():
         if count > _MOSTLY * min(distinct[first], distinct[file]):
             refuse_in_a_new_run(
-                f"{files.categories[first]} and {files.categories[file]} have {count * every:,} rows in "
-                "common, so the test would repeat training. Remove one of the two."
+                f"{files.categories[first]} and {files.categories[file]} have {count * every:,} "
+                "rows in common, so the test would repeat training. Remove one of the two."
             )
 
 

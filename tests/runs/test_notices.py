@@ -26,7 +26,7 @@ def said_of(losses, part="validation", options=None, **flags):
     config = fedtrain.Config.from_options(**flags)
     summary = {"guard_factor": None, "privacy": None, "stopped_early": False}
     history = [{part: {"loss": loss}} for loss in losses]
-    summary["options"] = options or {}
+    summary |= {"options": options or {}, "data": {"on_training_rows": []}}
     return " ".join(notices.announced(config, RunDirectory("run"), summary, history))
 
 

@@ -75,7 +75,7 @@ def test_flags_choose_the_columns(frame):
     data, config = prepare(
         fedtrain.Config.from_options(
             data=frame, label="y", model="wide_deep", num_buckets=4, embedding_width=3,
-            crosses="size (cm):colour:code", **ESTIMATOR,
+            crosses="size (cm):colour:code", categorical_columns="code", **ESTIMATOR,
         )
     )  # fmt: skip
     columns = make_columns(config.select(ColumnSettings), data.schema)
