@@ -42,6 +42,7 @@ def cases(folder: Path, fashion_mnist: str) -> dict[str, tuple[dict, list[dict],
         {"backend": "parameter_server", "model": "mlp"},
     ]
     raw = {"data": folder / "penguins/penguins-raw.csv", "label": "Species"}
+    raw["subject_column"] = "Individual ID"
     bank = {"data": folder / "bank-marketing/bank.csv", "label": "y"}
     iris = {"data": folder / "iris/Iris.csv", "label": "Species", "ignore_columns": "Id"}
     sms = {"data": folder / "sms-spam/SMSSpamCollection", "column_names": "y,text", "label": "y"}

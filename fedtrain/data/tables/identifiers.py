@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -73,7 +74,7 @@ def refuse_repeated(table: Table, names: Iterable[str], settings: Reading) -> li
         if pd.Index(keys[~column.blank[column.codes]]).is_unique:
             unique.append(name)
             continue
-        flag = flag_text((name,))
+        flag = shlex.quote(flag_text((name,)))
         refuse_in_a_new_run(
             f"Column {name!r} looks like an identifier, and some of its {len(values):,} values "
             "have several rows. A model could learn them by heart, which flatters the test. If it "
