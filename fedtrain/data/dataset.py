@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fedtrain.config import Config
-from fedtrain.data import defaults, loading, partitions, spill
+from fedtrain.data import defaults, model_inputs, partitions, spill
 from fedtrain.data.clients import Clients
 from fedtrain.data.examples import Examples
 from fedtrain.data.rows import Rows, named_clients
@@ -111,7 +111,7 @@ class Dataset:
 
         encoder, shape = Encoder(self.schema), (len(features), *self.schema.row_shape)
         parts = (
-            encoder.store(loading.raw_inputs(features.iloc[rows], self.schema))
+            encoder.store(model_inputs.raw_inputs(features.iloc[rows], self.schema))
             for rows in spill.slices(*shape)
         )
         return spill.gathered(parts, shape, self.schema.dtype)

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedtrain.data import differences, readers, repeats, spill
+from fedtrain.data import differences, readers, repeats
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import arrays, example_files
 from fedtrain.data.reading import ColumnFormat, Reading
-from fedtrain.data.schema import ARRAY_KEY, Column, Schema
-from fedtrain.data.statistics import as_numbers
-from fedtrain.data.tables import data_warnings, identifiers, lines, sentences, texts, times
+from fedtrain.data.schema import ARRAY_KEY, Schema
+from fedtrain.data.tables import data_warnings, identifiers, lines, texts, times
 from fedtrain.data.tables.columns import ColumnReader, column_reader
 from fedtrain.errors import UserError, listing, suggestion
 from fedtrain.system.overrides import overridable
@@ -386,39 +385,3 @@ def _like_training_arrays(examples: Examples, schema: Schema) -> Examples:
             f"with astype({np.dtype(schema.dtype).name!r}), on the training data's scale."
         )
     return dataclasses.replace(examples, features=x)
-
-
-def raw_inputs(features: pd.DataFrame | np.ndarray, schema: Schema) -> dict[str, Any]:
-    """Returns features as the raw columns of `encoding.column_specs`. Texts stay Categoricals."""
-    if not schema.is_table:
-        return {ARRAY_KEY: features}
-    raw = {}
-    for column in schema.columns:
-        values = features[column.name]
-        if column.is_scalar:
-            numbers = (as_numbers(values, column.kind) - column.origin).astype(np.float32)
-            raw[column.key] = spill.by_row(numbers)
-        else:
-            raw[column.key] = (
-                _embedded(column, values) if column.encoder else pd.Series(values, copy=False).array
-            )
-    return raw
-
-
-def export_inputs(features: pd.DataFrame | np.ndarray, schema: Schema) -> dict[str, np.ndarray]:
-    """Returns features as the export takes them. Text is embedded unless the export does that."""
-    if not schema.is_table:
-        return {ARRAY_KEY: np.asarray(features)}
-    sources = {c.source_key: c.format.source for c in schema.columns if c.source_key}
-    return {key: np.asarray(features[name]) for key, name in sources.items()} | {
-        column.key: _embedded(column, features[column.name])
-        if column.encoder and not column.encoder_is_exported
-        else np.asarray(features[column.name])
-        for column in schema.given_columns
-    }
-
-
-def _embedded(column: Column, values: pd.Series) -> np.ndarray:
-    prose = pd.Categorical(values).remove_unused_categories()
-    choice = (column.encoder_revision, column.encoder_pooling)
-    return sentences.embed(column.encoder, list(prose.categories), *choice)[prose.codes]

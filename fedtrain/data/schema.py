@@ -17,7 +17,13 @@ from fedtrain.data import limits
 from fedtrain.data.examples import Examples
 from fedtrain.data.frequencies import Frequency
 from fedtrain.data.reading import ColumnFormat
-from fedtrain.data.statistics import SCALAR_KINDS, DataStatistics, as_numbers
+from fedtrain.data.statistics import (
+    SCALAR_KINDS,
+    DataStatistics,
+    as_numbers,
+    levels_differ,
+    quantiles,
+)
 from fedtrain.data.tables import sentences
 from fedtrain.errors import UserError
 from fedtrain.system.overrides import overridable
@@ -28,8 +34,6 @@ ARRAY_KEY = "x"  # A model on arrays has one input, of this name.
 BITS_PER_VALUE = 24  # float32 holds every whole number of so many bits.
 _VALUES_PER_BATCH = 2**19
 _FEWEST_STEPS_PER_DEVIATION = 1000  # float32 must tell this many values apart.
-_MOST_SPREAD_RATIO = 10
-_QUANTILES = np.linspace(0, 1, 101)
 
 
 class TextEncoder(NamedTuple):
@@ -287,7 +291,7 @@ class Schema:
             )
         columns = tuple(dataclasses.replace(c, is_label=c.name in labels) for c in self.columns)
         are_numbers = all(column.kind == "number" for column in columns if column.is_label)
-        is_relative = bool(statistics.changes.count and are_numbers and _levels_differ(statistics))
+        is_relative = bool(statistics.changes.count and are_numbers and levels_differ(statistics))
         window = Window(length, **vars(frequency), persistence=persistence, is_relative=is_relative)
         return dataclasses.replace(self, columns=columns, window=window)
 
@@ -313,7 +317,7 @@ class Schema:
                 # A cut must equal the values that lie on it, and the model gets those as float32.
                 sample = sample.astype(np.float32).astype(np.float64)
             copies = examples.copies(present) if len(present) else None
-            return dataclasses.replace(column, quantiles=tuple(_quantiles(sample, copies)))
+            return dataclasses.replace(column, quantiles=tuple(quantiles(sample, copies)))
 
         columns = tuple(completed(c) if c.is_scalar else c for c in self.columns)
         return dataclasses.replace(self, columns=columns)
@@ -350,30 +354,6 @@ class Schema:
                 },
             }
         )
-
-
-def _quantiles(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    """Returns what `np.quantile` would give for `weights` copies of each value."""
-    if weights is None:
-        return np.quantile(values, _QUANTILES)
-    order = np.argsort(values)
-    ends = np.cumsum(weights[order] / min(1, weights.min()))
-    places = _QUANTILES * (ends[-1] - 1)
-    low, high = (
-        values[order[ends.searchsorted(at, "right").clip(max=len(values) - 1)]]
-        for at in (np.floor(places), np.ceil(places))
-    )
-    return low + (high - low) * (places % 1)
-
-
-@overridable
-def _levels_differ(statistics: DataStatistics) -> bool:
-    """Whether a label's spread over all rows dwarfs that of many a stretch of its series.
-
-    A model's small errors in the common scale would then be large ones for such a stretch.
-    """
-    ratios = np.sqrt(statistics.labels.moments.variance) * statistics.inverse_spreads.mean
-    return bool(np.any(ratios > _MOST_SPREAD_RATIO))
 
 
 @overridable

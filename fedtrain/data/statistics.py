@@ -17,6 +17,7 @@ import pandas as pd
 from fedtrain.data.examples import Examples
 from fedtrain.data.reading import ColumnFormat
 from fedtrain.data.tables import cells, dates
+from fedtrain.system.overrides import overridable
 from fedtrain.tasks import tokens
 from fedtrain.tasks.base import LabelStatistics, value_counts
 from fedtrain.tasks.moments import Moments
@@ -25,6 +26,8 @@ SCALAR_KINDS = ("number", "boolean", "date")
 _NO_MOMENTS = Moments.of(np.zeros(0))
 _ROWS_AT_ONCE = 2**18
 _MOST_COPIES = 2**20
+_MOST_SPREAD_RATIO = 10
+_QUANTILES = np.linspace(0, 1, 101)
 _STRETCH, _SHORTEST_STRETCH = 64, 8
 
 
@@ -171,3 +174,27 @@ def _inverse_spreads(examples: Examples, rows: np.ndarray) -> Moments:
     stretches = pd.DataFrame(examples.labels[rows]).groupby([*owners, rows // _STRETCH])
     spreads = stretches.transform("std").where(stretches.transform("count") >= _SHORTEST_STRETCH)
     return Moments.of_known(1 / spreads.where(spreads > 0).to_numpy())
+
+
+def quantiles(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Returns what `np.quantile` would give for `weights` copies of each value."""
+    if weights is None:
+        return np.quantile(values, _QUANTILES)
+    order = np.argsort(values)
+    ends = np.cumsum(weights[order] / min(1, weights.min()))
+    places = _QUANTILES * (ends[-1] - 1)
+    low, high = (
+        values[order[ends.searchsorted(at, "right").clip(max=len(values) - 1)]]
+        for at in (np.floor(places), np.ceil(places))
+    )
+    return low + (high - low) * (places % 1)
+
+
+@overridable
+def levels_differ(statistics: DataStatistics) -> bool:
+    """Whether a label's spread over all rows dwarfs that of many a stretch of its series.
+
+    A model's small errors in the common scale would then be large ones for such a stretch.
+    """
+    ratios = np.sqrt(statistics.labels.moments.variance) * statistics.inverse_spreads.mean
+    return bool(np.any(ratios > _MOST_SPREAD_RATIO))

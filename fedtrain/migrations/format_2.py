@@ -90,7 +90,7 @@ ROWS: Overrides = {
     "Cells.differ_in_final_zeros": lambda today, cells: False,
     "order_of_digits": nothing,
     "with_open_times": lambda today, step, clock: Frequency(step),
-    "_levels_differ": nothing,
+    "levels_differ": nothing,
     "lacks_label": _lacks_any_label,
     "_without_weightless_rows": unchanged,
     "Examples.copies": nothing,

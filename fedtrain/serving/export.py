@@ -11,7 +11,7 @@ import numpy as np
 from fedtrain.bridge import layers, tf
 from fedtrain.bridge.randomness import FreshDraws
 from fedtrain.data.dataset import Dataset
-from fedtrain.data.loading import raw_inputs
+from fedtrain.data.model_inputs import raw_inputs
 from fedtrain.data.schema import ARRAY_KEY, Schema
 from fedtrain.data.tables.encoding import Encoder, raw_specs
 from fedtrain.data.tables.sentences import SavedModelEncoder

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from fedtrain.config import Config
 from fedtrain.config.options import names
-from fedtrain.data import loading, spill
+from fedtrain.data import loading, model_inputs, spill
 from fedtrain.data.examples import Examples
 from fedtrain.data.labelling import labelled
 from fedtrain.data.reading import Reading
@@ -100,7 +100,7 @@ class ExportedModel:
         if schema.task.continues_text and schema.tokenizer:
             stored = schema.tokenizer.sequences(stored.iloc[:, 0], last=True)
         elif schema.is_table:
-            stored = Encoder(schema).store(loading.raw_inputs(stored, schema))
+            stored = Encoder(schema).store(model_inputs.raw_inputs(stored, schema))
         return in_batches(
             lambda batch: expand(schema, tf.constant(schema.take(stored, batch))),
             request.rows, schema, schema.input_shape,
@@ -165,7 +165,9 @@ class ExportedModel:
     def inputs(self, examples: Examples, rows: np.ndarray) -> NamedArrays:
         """Returns the export's inputs for some rows of typed examples."""
         places = self.schema.rows_of(rows)
-        given = loading.export_inputs(examples.features.take(places.ravel(), axis=0), self.schema)
+        given = model_inputs.export_inputs(
+            examples.features.take(places.ravel(), axis=0), self.schema
+        )
         return {key: v.reshape(*places.shape, *v.shape[1:]) for key, v in given.items()}
 
     def serve(self, given: NamedArrays, name: str = exported.PRECISE_SIGNATURE) -> NamedArrays:

@@ -14,7 +14,7 @@ from fedtrain.backends.estimator.serving import PredictionGraph
 from fedtrain.backends.estimator.training import Training
 from fedtrain.bridge import tf
 from fedtrain.bridge.estimator import without_deprecation_warnings
-from fedtrain.data.loading import raw_inputs
+from fedtrain.data.model_inputs import raw_inputs
 from fedtrain.data.schema import ARRAY_KEY
 from fedtrain.data.tables.encoding import raw_specs
 from fedtrain.errors import UserError, first_line
