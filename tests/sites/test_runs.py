@@ -234,7 +234,7 @@ def test_each_study_keeps_its_model_and_a_sites_warnings_reach_the_report(new_fl
     assert_close(exported_weights("sites/east"), weights("second"), atol=0)
     codes = [[w["code"] for w in site["warnings"]] for site in summary("second")["sites"].values()]
     assert codes == [["tested_on_training_rows"], []]
-    assert "east was tested on its training rows" in Path("second/report.html").read_text()
+    assert "test rows of east are among its training rows" in Path("second/report.html").read_text()
 
 
 def test_a_run_of_format_2_continues_with_its_federation_and_its_sites_folders(new_fleet):
