@@ -44,7 +44,7 @@ def drawn(rng):
             "day": lambda: start + pd.to_timedelta([0, *rng.integers(0, 900, ROWS - 1)], "D"),
             "moment": lambda: start + pd.to_timedelta([0, *rng.integers(0, 10**7, ROWS - 1)], "s"),
             "place": lambda: rng.choice(WORDS, ROWS),
-            "code": lambda: [f"{rng.choice(WORDS[:2])}-{n % 30}" for n in range(ROWS)],
+            "code": lambda: [f"{rng.choice(WORDS[:2])}-{n % 15}" for n in range(ROWS)],
             "note": lambda: [" ".join(rng.choice(WORDS, 6)) for _ in range(ROWS)],
             "chinese": lambda: [
                 "".join(rng.choice(list("房间很好不错服务差，"), 12)) for _ in range(ROWS)
