@@ -61,3 +61,17 @@ users = {
     for k in range(7)
 }
 place("leaf/train/all.json").write_text(json.dumps({"users": list(users), "user_data": users}))
+
+rng = np.random.default_rng(0)
+trial = pd.DataFrame({"clinic": rng.choice(["north", "south", "east"], 300)})
+trial["age"], trial["marker"] = rng.integers(35, 85, 300), rng.lognormal(1, 0.6, 300).round(1)
+trial["arm"], trial["years"] = rng.choice(["drug", "placebo"], 300), rng.integers(1, 5, 300)
+risk = (trial.age - 60) / 25 + trial.marker / 5 - 0.7 * (trial.arm == "drug")
+lived = rng.exponential(40 * np.exp(-risk))
+trial["months"], trial["died"] = (
+    np.ceil(np.minimum(lived, 12 * trial.years)),
+    lived < 12 * trial.years,
+)
+trial["relapse"] = rng.logistic(size=300) < risk - 0.5
+trial["falls"] = rng.poisson(trial.years * np.exp(risk - 1))
+trial.to_csv(place("trial.csv"), index=False)

@@ -12,13 +12,24 @@ from fedtrain.version import __version__
 
 if TYPE_CHECKING:
     from fedtrain.algorithms.base import Algorithm, Report
-    from fedtrain.api import invite, join, learning_process, load_model, serve, sweep, train
+    from fedtrain.api import (
+        describe,
+        evaluate,
+        invite,
+        join,
+        learning_process,
+        load_model,
+        serve,
+        sweep,
+        train,
+    )
     from fedtrain.backends import create_trainer
     from fedtrain.config import Config
     from fedtrain.errors import RunError, UserError
     from fedtrain.models.rollouts import rollout
     from fedtrain.models.streaming import StreamingMetrics
     from fedtrain.reports.comparison import Comparison, compare
+    from fedtrain.reports.description_page import Description
     from fedtrain.runs.callbacks import Callback
     from fedtrain.runs.result import Result
     from fedtrain.trainer import Trainer
@@ -29,6 +40,7 @@ _HOMES = {
     "Callback": "runs.callbacks",
     "Comparison": "reports.comparison",
     "Config": "config",
+    "Description": "reports.description_page",
     "Result": "runs.result",
     "RunError": "errors",
     "StreamingMetrics": "models.streaming",
@@ -36,6 +48,8 @@ _HOMES = {
     "UserError": "errors",
     "compare": "reports.comparison",
     "create_trainer": "backends",
+    "describe": "api",
+    "evaluate": "api",
     "invite": "api",
     "join": "api",
     "learning_process": "api",

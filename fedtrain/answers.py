@@ -28,7 +28,14 @@ AnswerType = TypeVar("AnswerType")
 
 @dataclasses.dataclass(frozen=True)
 class Counts:
-    """An integer array with the number of subjects in each of some groups. It is masked."""
+    """An integer array with the number of subjects in each of some groups. It is masked.
+
+    Attributes:
+      at_least: a field that `Stays`, with what the counts must reach for any sum to leave. Under
+        masks that holds for their total, and otherwise for the site's own.
+    """
+
+    at_least: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +116,7 @@ class Field(NamedTuple):
     """One field of an answer, or of an answer inside it.
 
     Attributes:
-      over: the path of the counts that its rule refers to, if there are any.
+      over: the path of the field that its rule refers to, if there is one.
     """
 
     path: Path
@@ -150,6 +157,8 @@ def fields(answer: object, path: Path = (), over: Path = ()) -> Iterator[Field]:
         if isinstance(rule, Sums | Part | Figures) and rule.over:
             needed = Stays if isinstance(rule, Figures) else Counts
             counted = (*path, rule.over) if isinstance(rules.get(rule.over), needed) else ()
+        if isinstance(rule, Counts) and rule.at_least:
+            counted = (*path, rule.at_least)
         if isinstance(rule, Sums | Figures) and not counted:
             raise Undeclared(f"{type(answer).__name__}.{name} does not name what it runs over")
         if value is not None and isinstance(rule, Part):

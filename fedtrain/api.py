@@ -10,21 +10,25 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedtrain.backends import create_trainer
+from fedtrain.backends import create_trainer, load_backend
 from fedtrain.backends.cluster import spec
 from fedtrain.config import OPTIONS, Config, sites
 from fedtrain.config.options import text
 from fedtrain.errors import RunError, UserError, first_line, suggestion
+from fedtrain.federation.base import Federation
 from fedtrain.federation.local import LocalFederation
 from fedtrain.reports.comparison import Comparison, compare
+from fedtrain.reports.description_page import Description
 from fedtrain.runs import sweeps
 from fedtrain.runs.callbacks import Callback
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.result import Result
+from fedtrain.serving.requests import as_table
 from fedtrain.shipping.model import Predictor
 from fedtrain.sites import require_flower
 from fedtrain.system import kernels, memory, references, reuse
 from fedtrain.system.refusals import refuse_in_a_new_run
+from fedtrain.tasks.metrics import Metrics
 from fedtrain.trainer import Trainer, warm_start_problems
 
 if TYPE_CHECKING:
@@ -94,14 +98,20 @@ def sweep(
 
     `run_dir` is the folder of the whole sweep. Finished runs are not repeated, and unfinished ones
     resume. A run that fails is listed in the result's `failures`; if all fail, the first error is
-    raised.
+    raised. With `federation` in place of `data`, each run is served to its sites.
     """
     if spec.parse_tf_config():
         raise UserError("A sweep cannot run under TF_CONFIG; unset it, and use --num_workers.")
     run_dir = options.pop("run_dir", None)
-    configs = sweeps.configs_by_folder(
-        grid, {name: value for name, value in options.items() if value is not None}
-    )
+    settings, options = _data_or_sites("sweep", options, OPTIONS)
+    configs = sweeps.configs_by_folder(grid, options)
+    if settings:
+        from fedtrain.sites.coordinator import request
+
+        for config in configs.values():
+            varied = {name: getattr(config, name) for name in grid}
+            request.check_options(varied, "sweep --federation")
+        configs = {name: request.for_sites(config) for name, config in configs.items()}
     folder = (RunDirectory(text(run_dir)) if run_dir else RunDirectory.new("sweep")).path
     errors: dict[Path, Exception] = {}
     with reuse.sharing():
@@ -109,7 +119,10 @@ def sweep(
             log.info("Run %d of %d: %s", number, len(configs), folder / name)
             try:
                 placed = dataclasses.replace(config, run_dir=str(folder / name))
-                create_trainer(placed, callbacks).fit()
+                if settings:
+                    _served(placed, settings, callbacks, has_successor=number < len(configs))
+                else:
+                    create_trainer(placed, callbacks).fit()
             except KeyboardInterrupt as stop:
                 stop.args = (f"Interrupted. Repeat the sweep with --run_dir={folder} to resume.",)
                 raise
@@ -152,18 +165,96 @@ def serve(*, callbacks: Sequence[Callback] = (), **options: object) -> Result:
     """Like `train`, but the clients are the sites of `federation`, each of which calls `join`."""
     settings, of_run = _for_sites("serve", options, sites.SERVE_OPTIONS, OPTIONS, ("federation",))
     from fedtrain.sites.coordinator import request
+
+    return _served(request.config_from(of_run), settings, callbacks)
+
+
+def _federation(settings: sites.SiteSettings | None, has_successor: bool = False) -> Federation:
+    if settings is None:
+        return LocalFederation()
     from fedtrain.sites.coordinator.federation import SitesFederation
 
-    config = request.config_from(of_run)
-    kernels.choose_kernels(config.model, ())
-    from fedtrain.backends.federated.remote.backend import RemoteBackend  # That loads TensorFlow.
+    return SitesFederation(settings, has_successor)
 
-    return Trainer(config, lambda: RemoteBackend, callbacks, SitesFederation(settings)).fit()
+
+def _served(
+    config: Config,
+    settings: sites.SiteSettings,
+    callbacks: Sequence[Callback],
+    has_successor: bool = False,
+) -> Result:
+    kernels.choose_kernels(config.model, ())
+    backend = load_backend(config.backend, across_sites=True)  # That loads TensorFlow.
+    return Trainer(config, lambda: backend, callbacks, _federation(settings, has_successor)).fit()
+
+
+@memory.explaining_exhaustion()
+def describe(*, group_by: str | None = None, **options: object) -> Description:
+    """Describes the columns of `data`, or of the sites of `federation`, and writes `run_dir`.
+
+    The options are the flags of the command, by name.
+    """
+    from fedtrain.studies import describing
+
+    settings, own = _data_or_sites("describe", options, ("data", *sites.DESCRIBE_OPTIONS), True)
+    asked = {name: value for name, value in own.items() if name != "run_dir"}
+    asked |= {"group_by": group_by, "federation": settings and settings.federation}
+    return describing.describe(describing.config_from(own, group_by), _federation(settings), asked)
+
+
+@memory.explaining_exhaustion()
+def evaluate(
+    run_dir: str | os.PathLike[str],
+    *,
+    group_by: str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    model: str | Callable[..., object] | None = None,
+    **options: object,
+) -> Metrics:
+    """Scores a run's model on all the rows of `data`, or of the sites of `federation`.
+
+    Args:
+      run_dir: the run, or its export.
+      group_by: a column for each of whose values the result has metrics too, under `groups`.
+      output: a folder for summary.json, clients.csv and report.html.
+      model: across sites, the run's --model if that was an object or its file has moved.
+      **options: the other flags of the command.
+    """
+    from fedtrain.studies import evaluating
+
+    settings, own = _data_or_sites("evaluate", options, ("data", *sites.EVALUATE_OPTIONS), True)
+    trained = load_model(run_dir, model)
+    if settings:
+        config = evaluating.config_for_sites(trained, own)
+    elif model is not None:
+        raise UserError("--model would be ignored: with --data the export itself runs. Remove it.")
+    else:
+        config = trained.config_for({**own, "data": as_table(own["data"], trained.schema)})
+    config = dataclasses.replace(config, purpose="evaluate", group_by=group_by)
+    folder = None if output is None else Path(output).expanduser()
+    return evaluating.evaluate(trained, config, _federation(settings), folder)
+
+
+def _data_or_sites(
+    command: str, options: Mapping[str, object], of_a_run: Collection[str], needs_one: bool = False
+) -> tuple[sites.SiteSettings | None, dict[str, object]]:
+    """Returns the settings of the sites, if there is a `federation`, and the other options."""
+    if options.get("federation") is not None:
+        settings, others = _for_sites(command, options, sites.SERVE_OPTIONS, of_a_run, ())
+        from fedtrain.sites.coordinator import request
+
+        request.check_options(others, f"{command} --federation")
+        return settings, others
+    given = {name: value for name, value in options.items() if value is not None}
+    if needs_one and "data" not in given:
+        raise UserError(f"{command} needs --data or --federation.")
+    _check_names(command, given, of_a_run, sites.SERVE_OPTIONS)
+    return None, given
 
 
 @memory.explaining_exhaustion()
 def join(**options: object) -> Path:
-    """Takes part in a served run with this site's `data`. Returns the folder of the final model."""
+    """Takes part in a served run with this site's `data`. Returns the latest model's folder."""
     own, required = sites.SITES_OWN_OPTIONS, ("invitation", "data")
     settings, of_site = _for_sites("join", options, sites.JOIN_OPTIONS, own, required)
     from fedtrain.sites.site import run
@@ -183,8 +274,15 @@ def _for_sites(
     for name in (name for name in required if options.get(name) is None):
         raise UserError(f"{command} needs --{name}.")
     settings, others = sites.set_apart(options, own)
-    for name in (name for name in others if name not in of_a_run):
-        if name in OPTIONS or name in sites.SITE_OPTIONS:
-            raise UserError(f"--{name} would be ignored by {command}. Remove it.")
-        raise UserError(f"Unknown option {name!r}.{suggestion(name, [*own, *of_a_run])}")
+    _check_names(command, others, of_a_run, own)
     return settings, others
+
+
+def _check_names(
+    command: str, given: Iterable[str], taken: Collection[str], of_sites: Collection[str]
+) -> None:
+    for name in (name for name in given if name not in taken):
+        if name in OPTIONS or name in sites.SITE_OPTIONS:
+            where = " without --federation" * (name in of_sites)
+            raise UserError(f"--{name} would be ignored by {command}{where}. Remove it.")
+        raise UserError(f"Unknown option {name!r}.{suggestion(name, [*of_sites, *taken])}")

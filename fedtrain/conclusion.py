@@ -45,16 +45,19 @@ def conclude(
     from fedtrain.serving.export import write_export
 
     config, task, k = backend.config, federation.schema.task, federation.min_count
-    if federation.has_rows:
+    if federation.has_rows and not config.is_exact_fit:
         begin_report(history, federation.data, config.step_name)
     chosen = checkpoint_to_export(run, config)
     servable, model = backend.trained_model(run, chosen)
+    task, regression = backend.trained_task(task, chosen), backend.regression(chosen)
     evaluation, validation, matrix = Evaluation(federation, model), None, {}
     if thresholds.is_chosen_later(config.threshold):
         found = evaluation.results("validation", task).sums
         task = thresholds.chosen(task, str(config.threshold), found, min_count=k)
         validation = evaluation.metrics("validation", task)
-    elif task.label_kind == "class" and not config.record_confusion_matrix:
+    elif regression and federation.study.rows["validation"]:  # Its steps are not validated.
+        validation = evaluation.metrics("validation", task)
+    elif task.label_kind == "class" and not (regression or config.record_confusion_matrix):
         matrix = {"confusion_matrix": evaluation.metrics("validation", task)["confusion_matrix"]}
     schema = dataclasses.replace(federation.schema, task=task)
     notes = export_notes(
@@ -74,11 +77,16 @@ def conclude(
     clients = client_results.test_each_client(federation, model, task)
     run.clients.unlink(missing_ok=True)
     if clients.table is not None:
-        spreadsheet.write_csv(run.clients, clients.table)
+        sizes = "train_examples" if federation.study.scores_training_rows else "test_examples"
+        spreadsheet.write_csv(run.clients, clients.table.rename(columns={"test_examples": sizes}))
     if clients.own_metrics:
         test["per_site"] = clients.own_metrics
 
-    findings = Findings(task, describe(schema, federation.study), test, clients, results.sums, rows)
+    if regression:
+        spreadsheet.write_csv(run.coefficients, regression.table)
+
+    description = describe(schema, federation.study)
+    findings = Findings(task, description, test, clients, results.sums, rows, regression)
     options = federation.command_options(identity.portable_options(config))
     last = Checkpoints(run.checkpoints).steps()[-1]
     summary = summarise(
@@ -86,6 +94,8 @@ def conclude(
     )
     summary["local_layers"] = notes.local_layers
     summary["validation"] = validation or (summary["validation"] and summary["validation"] | matrix)
+    if federation.study.scores_training_rows:
+        summary["train"], summary["test"] = test, task.score(*task.no_rows()) | {"intervals": {}}
     if summary["privacy"]:
         summary["privacy"] |= backend.privacy_spent(run, last)
     summary["timings"]["last_attempt_seconds"] = time.perf_counter() - started

@@ -11,6 +11,10 @@ class UserError(ValueError):
     """Bad input. The message names the cause and the remedy; the exit status is 2."""
 
 
+class Unfittable(UserError):
+    """The data admits no fit with these settings, which only fitting it could show."""
+
+
 class RunError(RuntimeError):
     """A run that failed under way. Its last checkpoint is kept; the exit status is 1."""
 

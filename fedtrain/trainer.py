@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING
 
 from fedtrain import conclusion
 from fedtrain.config import Config
-from fedtrain.errors import Interrupted, RunError, UserError, first_line
+from fedtrain.errors import Interrupted, RunError, Unfittable, UserError, first_line
 from fedtrain.federation import preparation
 from fedtrain.federation.base import Federation
 from fedtrain.federation.evaluation import Model
 from fedtrain.federation.local import LocalFederation
 from fedtrain.migrations import reading
 from fedtrain.reports import notices
-from fedtrain.reports.findings import describe
+from fedtrain.reports.findings import FittedRegression, describe
 from fedtrain.runs import divergence, identity, keras_compatibility, noise_key, resuming, storage
 from fedtrain.runs.callbacks import Callback, Record, RunInfo
 from fedtrain.runs.checkpoints import Checkpoint, Checkpoints
@@ -31,6 +31,7 @@ from fedtrain.runs.result import Result
 from fedtrain.serving import damage, warm_start
 from fedtrain.system import memory, references, refusals
 from fedtrain.system.signals import StopSignals
+from fedtrain.tasks import Task
 from fedtrain.tasks.metrics import Metrics
 from fedtrain.tasks.scoring import Scoring, ScoringSettings
 
@@ -72,6 +73,14 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def trained_model(self, run: RunDirectory, checkpoint: Checkpoint) -> tuple[Servable, Model]:
         """Returns the model that a checkpoint holds, for the export and for the clients to test."""
+
+    def trained_task(self, task: Task, checkpoint: Checkpoint) -> Task:
+        """Returns the task with what training has added to it, such as a baseline hazard."""
+        return task
+
+    def regression(self, checkpoint: Checkpoint) -> FittedRegression | None:
+        """Returns the coefficients with their errors, if the backend estimates any."""
+        return None
 
     def problems(self) -> Iterable[str]:
         """Yields a message for each combination of options under which a guarantee would fail."""
@@ -149,7 +158,11 @@ class Trainer:
         }
         with StopSignals() as signals, run.claimed(manifest), explaining_failures(run, self.config):
             if not finished:
-                history = self._train(backend, federation, run, signals)
+                try:
+                    history = self._train(backend, federation, run, signals)
+                except Unfittable:  # Like any refusal, it leaves the folder free for other flags.
+                    run.clear()
+                    raise
                 summary = self._conclude(backend, federation, run, history, started)
             if federation.awaits_model(run):
                 backend.hand_over(run, conclusion.checkpoint_to_export(run, config))

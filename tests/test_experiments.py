@@ -22,6 +22,23 @@ def hospitals(rng):
         Path(f"processed.{name}.data").write_text("\n".join(lines))
 
 
+def four_hospitals(rng):
+    for name in ("east", "north", "south", "west"):
+        rows = rng.integers(2, size=(100, 14))
+        rows[:, [0, 4, 7]], rows[:, 2] = rng.integers(40, 80, (100, 3)), rng.integers(1, 5, 100)
+        rows[:, -1] = (
+            rng.logistic(size=100) < (rows[:, 0] - 60) / 5
+        )  # The odds grow by 1.22 a year.
+        np.savetxt(f"processed.{name}.data", rows, "%d", ",")
+
+
+def bank(rng):
+    x = rng.normal(size=1500).round(2)
+    Path("bank-marketing").mkdir()
+    lines = (f"{value};{'yes' if rng.logistic() < 3 * value**2 - 3 else 'no'}" for value in x)
+    Path("bank-marketing/bank.csv").write_text("\n".join(["x;y", *lines]))
+
+
 def songs(rng):
     x = rng.normal(size=(200, 72))
     Path("emotions").mkdir()
@@ -64,6 +81,8 @@ CASES = {
         f"{method} +accuracy": (0.9, 1) for method in ("federated", "Estimator", "parameter server")
     }),
     "real_sites": (hospitals, ["."], 0, {"in a weight": (0, 1e-5), " to": (0, 0.6)}),
+    "study": (four_hospitals, ["."], 3, {"Rows": (400, 400), "\n  age": (0.15, 0.27)}),
+    "additive": (bank, ["."], 0, {"lines +AUC": (0.3, 0.7), "steps +AUC": (0.85, 1)}),
     "other_tasks": (songs, ["."], 0, {"fedprox +micro_f1": (0.7, 1)}),
     "tweet_sentiment": (tweets, ["."], 0, {"macro recall": (0.9, 1), "\nnegative": (3, 9)}),
     "spoken_digits": (recordings, ["."], 0, {"accuracy": (0.9, 1), " on": (4, 4)}),
@@ -73,7 +92,7 @@ CASES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_quick_mode(name, monkeypatch, capsys):
-    if name == "real_sites" and stacks.IS_PINNED:
+    if name in ("real_sites", "study") and stacks.IS_PINNED:
         pytest.skip("needs the current stack")
     make_data, arguments, figures, ranges = CASES[name]
     if make_data:

@@ -110,7 +110,7 @@ def test_binned_tallies_add_up_to_the_whole_within_their_uncertainty(classes, mi
     assert binned.pop("ece") == pytest.approx(
         exact.pop("ece"), abs=1e-6 if min_count == 1 else 0.05
     )
-    for name in ("loss", "brier"):
+    for name in ("loss", "brier", *("calibration_slope", "calibration_intercept") * (classes == 2)):
         assert binned.pop(name) == pytest.approx(exact.pop(name))
     assert binned == exact
 

@@ -13,6 +13,7 @@ LAYERS = [
     {"cli"},
     {"__init__", "api"},
     {"sites"},
+    {"studies"},
     {"backends"},
     {"trainer", "conclusion"},
     {"reports", "shipping"},
@@ -53,7 +54,7 @@ def test_layers():
 
 
 def test_backends_do_not_import_each_other():
-    backends = {"estimator", "parameter_server", "federated"}
+    backends = {"estimator", "parameter_server", "federated", "newton"}
     pairs = [
         (module[1], name[2])
         for module, name in imports()
@@ -151,8 +152,8 @@ def test_the_migrations_override_just_the_functions_that_are_marked_for_it():
 
 def test_only_tasks_and_the_lists_of_choices_name_a_task():
     naming = re.compile(
-        r'"(classification|regression|multilabel|next_token)"'
-        r"|(import|isinstance).*\b(Classification|Regression|Multilabel|NextToken)\b"
+        r'"(classification|regression|multilabel|next_token|counts)"'
+        r"|(import|isinstance).*\b(Classification|Regression|Multilabel|NextToken|Survival|EventCounts)\b"
     )
     sources = [p for p in (ROOT / "fedtrain").rglob("*.*") if p.suffix in (".py", ".html")]
     found = {p.name for p in sources if p.parent.name != "tasks" and naming.search(p.read_text())}

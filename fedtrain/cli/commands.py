@@ -59,14 +59,21 @@ def _invite(request: Request) -> None:
 def _join(request: Request) -> None:
     with contextlib.redirect_stdout(sys.stderr):
         export = fedtrain.join(**request.options)
-    console.show(f"The run has ended. The model is in {export}.")
+    console.show("The run has ended." + f" The latest model is in {export}." * export.exists())
+
+
+def _describe(request: Request) -> None:
+    console.print_description(fedtrain.describe(**request.options, **request.extras))
 
 
 def _evaluate(request: Request) -> None:
-    options = dict(request.options)
-    test = fedtrain.load_model(options.pop("run_dir")).evaluate(**options)
+    group_by, output = map(request.extras.get, ("group_by", "output"))
+    with contextlib.redirect_stdout(sys.stderr):
+        test = fedtrain.evaluate(**request.options, group_by=group_by, output=output)
+    if output:
+        print(f"The summary and the report are in {output}.", file=sys.stderr)
     if request.extras.get("json"):
-        _print_json({"test": test})
+        _print_json({"test": test} | ({"groups": test["groups"]} if "groups" in test else {}))
     else:
         console.print_metrics(test)
 
@@ -78,9 +85,9 @@ def _predict(request: Request) -> None:
     options, output = dict(request.options), request.extras.get("output")
     if output and Path(output).resolve() in readers.files_of(options["data"]):
         raise UserError("--output would overwrite --data; choose another file.")
-    kept = request.extras.get("keep_columns", ())
+    kept, at_times = (request.extras.get(name, ()) for name in ("keep_columns", "at_times"))
     model = fedtrain.load_model(options.pop("run_dir"))
-    parts = model.predict_in_parts(keep_columns=kept, **options)
+    parts = model.predict_in_parts(keep_columns=kept, at_times=at_times, **options)
     predictions = itertools.chain([next(parts)], parts)  # Bad data is refused before any writing.
     if output:
         with spreadsheet.writing(Path(output)):
@@ -134,6 +141,7 @@ def _print_comparison(comparison: fedtrain.Comparison, request: Request) -> None
 
 _COMMANDS = {
     "train": _train,
+    "describe": _describe,
     "evaluate": _evaluate,
     "predict": _predict,
     "export": _export,

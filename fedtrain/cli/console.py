@@ -11,12 +11,13 @@ from typing import Any
 from rich.cells import cell_len
 
 from fedtrain.errors import RunError, printable
-from fedtrain.reports import baselines
-from fedtrain.reports.names import by_model, in_words, test_heading
+from fedtrain.reports import baselines, evaluation_page, regressions
+from fedtrain.reports.description_page import Description
+from fedtrain.reports.names import by_model, heading, in_words, main_metrics, test_heading
 from fedtrain.runs.result import Result
 from fedtrain.tasks.metrics import figure
 
-_MOST_CLASSES_SHOWN, _MOST_ROWS_SHOWN = 12, 20
+_MOST_CLASSES_SHOWN, _MOST_ROWS_SHOWN, _MOST_LINES_SHOWN = 12, 20, 60
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:
@@ -63,7 +64,7 @@ def logging_to_stderr() -> Iterator[None]:
         logger.propagate = propagate
 
 
-def print_metrics(metrics: dict[str, Any], heading: str = "Test metrics") -> None:
+def print_metrics(metrics: dict[str, Any], title: str = "Test metrics") -> None:
     if not metrics["num_examples"]:
         show("No test set.")
         return
@@ -73,8 +74,10 @@ def print_metrics(metrics: dict[str, Any], heading: str = "Test metrics") -> Non
         rows.append(("positive_class", str(metrics["positive_class"])))
     intervals = metrics["intervals"] if isinstance(metrics.get("intervals"), dict) else {}
     ranges = {name: " to ".join(map(figure, ends)) for name, ends in intervals.items()}
-    title = f"{heading}, with 95% intervals" if ranges else heading
+    title = f"{title}, with 95% intervals" if ranges else title
     show(f"{title}\n{table((name, value, ranges.get(name, '')) for name, value in rows)}")
+    if groups := metrics.get("groups"):
+        show(f"Each group, with 95% intervals\n{table(evaluation_page.side_by_side(groups))}")
     classes = list(metrics.get("per_class", ()))
     if "confusion_matrix" not in metrics:
         each = list((metrics.get("per_class") or metrics.get("per_target", {})).items())
@@ -88,9 +91,27 @@ def print_metrics(metrics: dict[str, Any], heading: str = "Test metrics") -> Non
         show(f"Confusion matrix (rows are true classes)\n{table([['', *names], *body])}")
 
 
+def print_description(description: Description) -> None:
+    lines = description.table_1
+    more = "\n  The report has the other rows." * (len(lines) > _MOST_LINES_SHOWN)
+    show(f"Table 1\n{table(lines[:_MOST_LINES_SHOWN])}{more}")
+    names = [
+        "report.html",
+        "description.csv",
+        *["survival.csv"] * (description.survival is not None),
+    ]
+    show(f"Files\n{table([description.run_dir / name] for name in names)}")
+
+
 def print_result(result: Result) -> None:
     summary = result.summary
-    print_metrics(result.test, test_heading(summary, "metrics"))
+    if fit := summary.get("fit"):
+        terms = table(regressions.table(fit, _MOST_LINES_SHOWN))
+        more = "\n  coefficients.csv has the others." * (
+            len(fit["coefficients"]) > _MOST_LINES_SHOWN
+        )
+        show(f"{heading(fit['model'])}\n{terms}{more}\n{printable(regressions.method(fit))}")
+    print_metrics(main_metrics(summary), test_heading(summary, "metrics"))
     if spread := summary["per_client"]:
         rows = [("", *spread["global"])]
         rows += [(name, *figures.values()) for name, figures in by_model(spread).items()]
@@ -111,6 +132,7 @@ def print_result(result: Result) -> None:
     entries = {
         "run": "",
         "model": "export",
+        **({"estimates": "coefficients.csv"} if fit else {}),
         "records": "metrics.jsonl",
         "report": "report.html",
         "curves": "tensorboard",

@@ -19,10 +19,15 @@ COMMAND_FLAGS = {
     "output": Option(
         options.text,
         "For predict, the CSV file to write; default: stdout. For export, the model's file. For "
-        "compare, a .csv, .tex, .md, .png, .pdf, .svg or .html file, or a folder.",
+        "evaluate, a folder for the summary, the clients' results and a report. For compare, a "
+        ".csv, .tex, .md, .png, .pdf, .svg or .html file, or a folder.",
     ),
     "keep_columns": Option(
         options.text, "For predict, input columns to copy in front of the predictions."
+    ),
+    "at_times": options.AT_TIMES,
+    "group_by": Option(
+        options.text, "For describe and evaluate, a column by whose values they also report."
     ),
     "format": Option(options.text, "For export, keras, onnx or tflite."),
     "grid": Option(
@@ -44,14 +49,27 @@ class Command:
 
 COMMANDS = {
     "train": Command("Train a model, or resume a run. The default.", (*OPTIONS, "json")),
-    "evaluate": Command(
-        "Score a run's model on labelled data.",
-        ("run_dir", "data", "label", "label_map", "loss", "metrics", *READING_OPTIONS, "json"),
-        required=("run_dir", "data"),
+    "describe": Command(
+        "Write Table 1, missing values and distributions by client, of --data or --federation.",
+        ("data", *sites.DESCRIBE_OPTIONS, "group_by", *sites.SERVE_OPTIONS),
     ),
+    "evaluate": Command(
+        "Score a run's model on all the rows of --data or --federation.",
+        (
+            "run_dir",
+            "data",
+            *sites.EVALUATE_OPTIONS,
+            "group_by",
+            "output",
+            "json",
+            "model",
+            *sites.SERVE_OPTIONS,
+        ),
+        required=("run_dir",),
+    ),  # fmt: skip
     "predict": Command(
         "Write a run's predictions as CSV.",
-        ("run_dir", "data", "output", "keep_columns", *READING_OPTIONS),
+        ("run_dir", "data", "output", "keep_columns", "at_times", *READING_OPTIONS),
         required=("run_dir", "data"),
     ),
     "export": Command(
@@ -61,7 +79,7 @@ COMMANDS = {
     ),
     "sweep": Command(
         "Train every combination of --grid in folders under --run_dir, and rank them.",
-        (*OPTIONS, "grid", "json"),
+        (*OPTIONS, "grid", "json", *sites.SERVE_OPTIONS),
     ),
     "compare": Command(
         "Tabulate the run directories, or folders of them, that follow the command.",
@@ -79,7 +97,7 @@ COMMANDS = {
         required=("federation",),
     ),
     "join": Command(
-        "Take part in a served run as one site, with --invitation and --data.",
+        "Take part in a study as one site, with --invitation and --data.",
         (*sites.JOIN_OPTIONS, *sites.SITES_OWN_OPTIONS),
         required=("invitation", "data"),
     ),

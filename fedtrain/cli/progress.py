@@ -69,7 +69,7 @@ class Progress(Callback):
         if self._describes_data:
             print(_describe(run.data), file=sys.stderr)
         print(f"{verb} {config.backend}{engine} in {run.run_dir}", file=sys.stderr)
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and not config.is_exact_fit:
             self._bar = rich.progress.Progress(
                 rich.progress.TextColumn(config.step_name),
                 rich.progress.MofNCompleteColumn(),
@@ -97,7 +97,8 @@ class Progress(Callback):
         ):
             self._last_line = time.monotonic()
             text += self._validation if validation else ""
-            print(f"{config.step_name} {step}/{config.target_step}  {text}", file=sys.stderr)
+            of_all = "" if config.is_exact_fit else f"/{config.target_step}"
+            print(f"{config.step_name} {step}{of_all}  {text}", file=sys.stderr)
 
     def on_end(self, result: Result) -> None:
         self.close()

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import types
 import typing
-from typing import Any
+from typing import Any, Literal
 
 from fedtrain.config import combinations, scopes
 from fedtrain.config.central import CentralSettings, ClusterSettings
@@ -27,16 +27,19 @@ from fedtrain.config.federated import (
     FederatedSettings,
     PrivacySettings,
 )
+from fedtrain.config.newton import NewtonSettings
 from fedtrain.config.options import Option, Scope
 from fedtrain.config.scopes import FEDERATED_BACKENDS, SEQUENCE_MODELS
 from fedtrain.errors import UserError, suggestion
 
 _Settings = typing.TypeVar("_Settings")
+Purpose = Literal["train", "describe", "evaluate"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Config(
     ClusterSettings,
+    NewtonSettings,
     CentralSettings,
     PrivacySettings,
     AlgorithmSettings,
@@ -48,7 +51,15 @@ class Config(
     DataSettings,
     RunSettings,
 ):
-    """One attribute per flag, under the flag's name. Make one with `from_options`."""
+    """One attribute per flag, under the flag's name. Make one with `from_options`.
+
+    Attributes:
+      purpose: what the rows are read for. It is no flag, but follows from the command.
+      group_by: the flag of that name, which only `describe` and `evaluate` have.
+    """
+
+    purpose: Purpose = "train"
+    group_by: str | None = None
 
     @classmethod
     def from_options(cls, **options: object) -> Config:
@@ -57,7 +68,7 @@ class Config(
         Raises:
           UserError: an option is unknown, has a bad value or would be ignored.
         """
-        given = _with_default_split(_checked(options))
+        given = _with_implied(_checked(options))
         config = cls(**given)
         for name in given:
             config._refuse_if_ignored(name)
@@ -66,7 +77,7 @@ class Config(
     @classmethod
     def from_applicable(cls, **options: object) -> Config:
         """Makes a Config as `from_options` does, but drops the options that would be ignored."""
-        given = _with_default_split(_checked(options))
+        given = _with_implied(_checked(options))
         return cls(**{name: value for name, value in given.items() if applies(name, given)})
 
     def __post_init__(self) -> None:
@@ -81,6 +92,15 @@ class Config(
     @property
     def federated(self) -> bool:
         return self.backend in FEDERATED_BACKENDS
+
+    @property
+    def is_exact_fit(self) -> bool:
+        return self.backend == "newton"
+
+    @property
+    def needs_complete_rows(self) -> bool:
+        """Whether a row that lacks a feature is left out."""
+        return self.is_exact_fit and self.missing == "omit" and self.purpose == "train"
 
     @property
     def private(self) -> bool:
@@ -192,8 +212,15 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     return {name: OPTIONS[name].checked(name, value) for name, value in given.items()}
 
 
-def _with_default_split(given: dict[str, Any]) -> dict[str, Any]:
-    return {"split": "time", **given} if "window" in given else given
+def _with_implied(given: dict[str, Any]) -> dict[str, Any]:
+    """Adds the options whose defaults follow from others that were given."""
+    implied: dict[str, object] = {"split": "time"} if "window" in given else {}
+    if given.get("backend") == "newton" and "validation_data" not in given:
+        implied["validation_fraction"] = 0.0
+    for name in scopes.TASK_OF_COLUMN.keys() & given.keys():
+        if given.get("task", "auto") == "auto":
+            given = {**given, "task": scopes.TASK_OF_COLUMN[name]}
+    return {**implied, **given}
 
 
 def _failed_scope(name: str, config: object) -> Scope | None:

@@ -15,7 +15,15 @@ from fedtrain.config.options import (
     pairs,
     text_or_object,
 )
-from fedtrain.config.scopes import CENTRAL, ESTIMATOR, PARAMETER_SERVER, unless
+from fedtrain.config.scopes import (
+    CENTRAL,
+    CENTRAL_BACKENDS,
+    ESTIMATOR,
+    PARAMETER_SERVER,
+    SGD,
+    unless,
+    when,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -23,14 +31,15 @@ class CentralSettings:
     """Central"""
 
     steps: int = option(
-        2000, integer, "The step to train up to.",
-        within=POSITIVE, scopes=(CENTRAL,), may_change=True,
+        2000, integer, "The step to train up to, or under newton the most that a fit may take.",
+        within=POSITIVE, scopes=(when("backend", *CENTRAL_BACKENDS, "newton"),), may_change=True,
     )  # fmt: skip
     num_buckets: int = option(
         None, integer,
-        "Quantile buckets of each numeric column, for the linear part. Default: 10 for wide_deep, "
-        "otherwise none.",
-        within=NOT_NEGATIVE, scopes=(ESTIMATOR, unless("feature_columns")),
+        "Quantile buckets of each numeric column, for the linear part; under newton, a step at "
+        "each quantile. Default: 10 for wide_deep, otherwise none.",
+        within=NOT_NEGATIVE,
+        scopes=(when("backend", "estimator", "newton"), unless("feature_columns")),
     )  # fmt: skip
     crosses: tuple[str, ...] = option(
         (), pairs, "Columns to cross, for the linear part, as A:B,C:D:E.",
@@ -74,7 +83,7 @@ class ClusterSettings:
 
     num_workers: int | None = option(
         None, integer, "Worker processes to start here. Default: 2 for parameter_server.",
-        within=POSITIVE, may_change=True,
+        within=POSITIVE, scopes=(SGD,), may_change=True,
     )  # fmt: skip
     num_ps: int | None = option(
         None, integer, "Parameter servers to start here. Default: 1 in a cluster.",
@@ -84,11 +93,11 @@ class ClusterSettings:
         120.0, number,
         "Seconds to wait for a task that has not started, or for a task or TFF's worker that has "
         "gone silent.",
-        within=POSITIVE, may_change=True,
+        within=POSITIVE, scopes=(SGD,), may_change=True,
     )  # fmt: skip
     open_ports: bool = option(
         False, boolean,
         "Where the system allows no network namespace, let TFF's worker or a local cluster listen "
         "on ports through which anyone on the network can run code as you.",
-        may_change=True,
+        scopes=(SGD,), may_change=True,
     )  # fmt: skip

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from fedtrain.config.scopes import AGGREGATORS, MODELS, SEQUENCE_MODELS
+from fedtrain.config.scopes import AGGREGATORS, MODELS, SEQUENCE_MODELS, TASK_OF_COLUMN
 from fedtrain.errors import suggestion
 
 if TYPE_CHECKING:
@@ -25,6 +25,12 @@ def problems(config: Config) -> Iterator[str]:
             f"--aggregator must be one of {', '.join(AGGREGATORS)} or FILE.py:FUNCTION, not "
             f"{aggregator!r}.{suggestion(str(aggregator), AGGREGATORS)}"
         )
+    if config.is_exact_fit and model != "linear":
+        yield "--backend=newton fits only --model=linear. Remove --model, or see --num_buckets."
+    if config.is_exact_fit and config.continues_text:
+        yield f"--backend=newton cannot fit --task={config.task}; use another backend."
+    if config.window and config.task in TASK_OF_COLUMN.values():
+        yield f"--window cannot forecast with --task={config.task}; remove one."
     if config.validation_share + (config.test_fraction or 0) >= 1:
         yield "--validation_fraction and --test_fraction leave nothing to train on; lower them."
     if config.early_stopping and (not config.validation_fraction or config.eval_every == 0):

@@ -30,6 +30,7 @@ from fedtrain.config.scopes import (
     HIDDEN_LAYERS,
     LEARNING_RATES,
     MODELS,
+    SGD,
     SYNTHETIC,
     TOKENS,
     given,
@@ -40,7 +41,7 @@ from fedtrain.config.scopes import (
 # These say how the cells of a file are to be read.
 READING_OPTIONS = (
     "encoding", "separator", "column_names", "decimal", "date_order", "first_year",
-    "missing_values", "sheet", "accept_differences",
+    "missing_values", "sheet", "accept_differences", "query",
 )  # fmt: skip
 
 
@@ -48,7 +49,9 @@ READING_OPTIONS = (
 class RunSettings:
     """Run"""
 
-    backend: str = option("fedavg", text, "How to train.", choices=BACKENDS)
+    backend: str = option(
+        "fedavg", text, "How to train. newton fits a regression exactly.", choices=BACKENDS
+    )
     run_dir: str | None = option(
         None, text,
         "Folder for records, checkpoints and the export. The same command on the same folder "
@@ -68,7 +71,7 @@ class RunSettings:
         None, integer,
         "Rounds or steps between validations; 0 validates at the end only. Default: 10 rounds "
         "or 500 steps.",
-        within=NOT_NEGATIVE, may_change=True,
+        within=NOT_NEGATIVE, scopes=(SGD,), may_change=True,
     )  # fmt: skip
     record_confusion_matrix: bool = option(
         True, boolean,
@@ -79,7 +82,7 @@ class RunSettings:
         0, integer,
         "Stop after this many validations without a better --select_by, and export the best model; "
         "0 never stops.",
-        within=NOT_NEGATIVE,
+        within=NOT_NEGATIVE, scopes=(SGD,),
     )  # fmt: skip
     select_by: str | None = option(
         None, text,
@@ -91,7 +94,7 @@ class RunSettings:
         None, integer,
         "Rounds or steps between checkpoints; 0 saves at the end only. Default: 10 rounds or "
         "500 steps.",
-        within=NOT_NEGATIVE, may_change=True,
+        within=NOT_NEGATIVE, scopes=(SGD,), may_change=True,
     )  # fmt: skip
 
 
@@ -113,6 +116,19 @@ class DataSettings:
     label: str | None = option(
         None, name_or_names, "The column to predict, or several with commas between them."
     )
+    event_column: str | None = option(
+        None, text,
+        "The column that says whether the time in --label ended in the event, or was censored.",
+        scopes=(when("task", "survival"),),
+    )  # fmt: skip
+    event_value: str | None = option(
+        None, text, "The value of --event_column that stands for the event. Default: 1 or true.",
+        scopes=(given("event_column"),),
+    )  # fmt: skip
+    exposure_column: str | None = option(
+        None, text, "The column with the time or the population over which each count arose.",
+        scopes=(when("task", "counts"),),
+    )  # fmt: skip
     weight_column: str | None = option(
         None, text, "The column with each row's weight in the loss. It is never a feature."
     )
@@ -125,17 +141,21 @@ class DataSettings:
     task: str = option(
         "auto", text,
         "auto classifies text, booleans, one-hot rows, class folders and up to 100 repeating whole "
-        "numbers. Several label columns are multilabel if all are binary.",
-        choices=("auto", "classification", "regression", "multilabel", "next_token"),
+        "numbers. Several label columns are multilabel if all are binary. --event_column means "
+        "survival, and --exposure_column counts.",
+        choices=(
+            "auto", "classification", "regression", "multilabel", "next_token", "survival",
+            "counts",
+        ),
     )  # fmt: skip
     validation_fraction: float = option(
-        0.1, number, "Share of the examples held out for validation.",
+        0.1, number, "Share of the examples held out for validation. Under newton it is 0.",
         within=FRACTION, scopes=(unless("validation_data"),),
     )  # fmt: skip
     test_fraction: float = option(
         None, number,
         "Share of the examples held out for the test. Default: 0.2, or 0 where the data brings "
-        "a test set.",
+        "a test set, and under newton without a --split.",
         within=FRACTION,
     )  # fmt: skip
     split: str = option(
@@ -155,6 +175,11 @@ class DataSettings:
         None, integer, "The fold to test on, from 0. Without it, sweep takes each in turn.",
         within=NOT_NEGATIVE, scopes=(given("folds"),),
     )  # fmt: skip
+    query: str | None = option(
+        None, text,
+        "A DuckDB SELECT on the table data, which renames, recodes, converts or filters the rows "
+        "before anything else is done with them.",
+    )  # fmt: skip
     ignore_columns: tuple[str, ...] = option((), names, "Columns to leave out of the features.")
     column_names: tuple[str, ...] = option((), names, "Names for a file that has no header.")
     categorical_columns: tuple[str, ...] = option(
@@ -168,6 +193,7 @@ class DataSettings:
         None, text,
         "A sentence encoder for text columns: a Hugging Face model with ONNX weights, or a "
         "SavedModel folder. Default: hashed words.",
+        scopes=(SGD,),
     )  # fmt: skip
     text_revision: str | None = option(
         None, text,
@@ -258,7 +284,7 @@ class SequenceSettings:
     )  # fmt: skip
     window: int | None = option(
         None, integer, "Forecast the label from this many of a client's rows, label included.",
-        within=POSITIVE,
+        within=POSITIVE, scopes=(SGD,),
     )  # fmt: skip
     ahead: int = option(
         1, integer, "How many rows after its window a forecast lies.",
@@ -269,7 +295,7 @@ class SequenceSettings:
         None, text,
         "Give the model its text as a sequence of these. Default: chars for --task=next_token, and "
         "otherwise words for a sequence model.",
-        choices=("chars", "words"), scopes=(unless("window"), unless("text_encoder")),
+        choices=("chars", "words"), scopes=(SGD, unless("window"), unless("text_encoder")),
     )  # fmt: skip
     sequence_length: int | None = option(
         None, integer,
@@ -291,13 +317,13 @@ class ModelSettings:
     )  # fmt: skip
     warm_start: str | None = option(
         None, text, "A finished run whose weights, encoding and classes to start from.",
-        scopes=(unless("model_fn"),),
+        scopes=(SGD, unless("model_fn"),),
     )  # fmt: skip
     loss: str | Callable[..., object] | None = option(
         None, text_or_object,
         "FILE.py:FUNCTION, where FUNCTION(labels, outputs) gives each example's loss in "
         "TensorFlow. Default: cross-entropy, or the squared error.",
-        scopes=(unless("model_fn"), unless("step_fn")),
+        scopes=(SGD, unless("model_fn"), unless("step_fn")),
     )  # fmt: skip
     metrics: str | Callable[..., object] | None = option(
         None, text_or_object,
@@ -322,17 +348,17 @@ class OptimizerSettings:
 
     optimizer: str = option(
         None, text, "Default: sgd when federated, otherwise adagrad, or adam for a sequence model.",
-        choices=tuple(LEARNING_RATES),
+        choices=tuple(LEARNING_RATES), scopes=(SGD,),
     )  # fmt: skip
     learning_rate: float = option(
         None, number,
         f"Default: {', '.join(f'{rate} for {name}' for name, rate in LEARNING_RATES.items())}. "
         "The sequence models have their own.",
-        within=POSITIVE,
+        within=POSITIVE, scopes=(SGD,),
     )  # fmt: skip
     schedule: str = option(
         "constant", text, "How the learning rate falls until --horizon.",
-        choices=("constant", "cosine", "linear", "exponential"),
+        choices=("constant", "cosine", "linear", "exponential"), scopes=(SGD,),
     )  # fmt: skip
     final_rate_share: float = option(
         0.01, number, "The share of the learning rate that is left at --horizon.",
@@ -349,26 +375,33 @@ class OptimizerSettings:
     )  # fmt: skip
     batch_size: int = option(
         None, integer, "Examples per step; 0 takes all. Default: 10 when federated, otherwise 64.",
-        within=NOT_NEGATIVE,
+        within=NOT_NEGATIVE, scopes=(SGD,),
     )  # fmt: skip
-    shuffle: bool = option(True, boolean, "Visit the examples in a new order each epoch.")
+    shuffle: bool = option(
+        True, boolean, "Visit the examples in a new order each epoch.", scopes=(SGD,)
+    )
     clip_norm: float = option(
         None, number,
         "Largest norm of a batch's gradient; 0 does not clip. Default: 0, or 1 for a sequence "
         "model.",
-        within=NOT_NEGATIVE,
+        within=NOT_NEGATIVE, scopes=(SGD,),
     )  # fmt: skip
     stability_guard: bool = option(
         None, boolean,
         "Shorten the steps that could diverge on a table. Default: true for a loss with unbounded "
         "gradients, as in regression, unless --learning_rate or --clip_norm is given.",
+        scopes=(SGD,),
     )  # fmt: skip
     weight_decay: float = option(
-        0.0, number, "Adds this multiple of each weight to its gradient.", within=NOT_NEGATIVE
-    )
+        0.0, number, "Adds this multiple of each weight to its gradient.",
+        within=NOT_NEGATIVE, scopes=(SGD,),
+    )  # fmt: skip
     class_weights: tuple[str, ...] = option(
         (),
         names,
         "Weights in the loss: balanced, or CLASS:WEIGHT,CLASS:WEIGHT.",
-        scopes=(unless("model_fn"),),
+        scopes=(
+            SGD,
+            unless("model_fn"),
+        ),
     )

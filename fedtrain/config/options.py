@@ -124,6 +124,13 @@ def integers(value: object) -> tuple[int, ...]:
         raise ValueError("whole numbers separated by commas") from None
 
 
+def several_numbers(value: object) -> tuple[float, ...]:
+    try:
+        return tuple(map(number, names(value)))
+    except ValueError:
+        raise ValueError("numbers separated by commas") from None
+
+
 def pairs(value: object) -> tuple[str, ...]:
     """Parses items of the form KEY:VALUE, or a mapping."""
     items = names(value)
@@ -203,3 +210,10 @@ class Option:
 def option(default: Any, convert: Callable[[Any], Any], help: str, **details: Any) -> Any:
     """Declares a dataclass field that is also a flag."""
     return dataclasses.field(default=default, metadata={"option": Option(convert, help, **details)})
+
+
+AT_TIMES = Option(
+    several_numbers,
+    "For predict with a survival model, the times at which to give the chance of survival.",
+    within=NOT_NEGATIVE,
+)

@@ -6,11 +6,14 @@ from fedtrain.config.options import Scope
 
 FEDERATED_BACKENDS = ("fedavg", "fedprox")
 CENTRAL_BACKENDS = ("estimator", "parameter_server")
-BACKENDS = FEDERATED_BACKENDS + CENTRAL_BACKENDS
+SGD_BACKENDS = FEDERATED_BACKENDS + CENTRAL_BACKENDS
+BACKENDS = (*SGD_BACKENDS, "newton")
 SEQUENCE_MODELS = ("lstm", "gru", "transformer")
 MODELS = ("linear", "mlp", "wide_deep", "cnn", *SEQUENCE_MODELS)
 AGGREGATORS = ("mean", "median", "trimmed_mean", "krum")
 LEARNING_RATES = {"sgd": 0.05, "momentum": 0.01, "adagrad": 0.1, "adam": 0.001, "ftrl": 0.1}
+# Each of these options names a second column of the label, and so says what the task is.
+TASK_OF_COLUMN = {"event_column": "survival", "exposure_column": "counts"}
 
 
 def when(name: str, *values: str) -> Scope:
@@ -35,6 +38,8 @@ FEDPROX = when("backend", "fedprox")
 ESTIMATOR = when("backend", "estimator")
 PARAMETER_SERVER = when("backend", "parameter_server")
 CENTRAL = when("backend", *CENTRAL_BACKENDS)
+NEWTON = when("backend", "newton")
+SGD = when("backend", *SGD_BACKENDS)
 SYNTHETIC = when("data", "synthetic")
 HIDDEN_LAYERS = when("model", "mlp", "wide_deep", "cnn", *SEQUENCE_MODELS)
 TOKENS = Scope(

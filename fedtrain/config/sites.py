@@ -14,7 +14,7 @@ SERVE_OPTIONS = (
 )  # fmt: skip
 JOIN_OPTIONS = (
     "invitation", "site_dir", "min_count", "share_values", "min_sites", "secure_aggregation",
-    "wait_timeout", "yes",
+    "wait_timeout", "yes", "stay",
 )  # fmt: skip
 
 # These options of a run may name code. A site gives its own copy, and only digests travel.
@@ -31,7 +31,10 @@ class SiteSettings:
     """Real sites"""
 
     federation: str = option(
-        None, text, "For invite and serve, the coordinator's folder of keys and invitations."
+        None,
+        text,
+        "The coordinator's folder of keys and invitations. With it, describe, evaluate and sweep "
+        "run across its sites.",
     )
     address: str | None = option(
         None, text, "For the first invite, the HOST:PORT at which the sites reach the coordinator."
@@ -82,6 +85,9 @@ class SiteSettings:
         "common values the site may name.",
     )  # fmt: skip
     yes: bool = option(False, boolean, "For join, take part without asking on the terminal.")
+    stay: bool = option(
+        False, boolean, "For join, take part in one study after another until it is stopped."
+    )
 
 
 SITE_OPTIONS: dict[str, Option] = {
@@ -96,3 +102,15 @@ def set_apart(
     others = {name: value for name, value in options.items() if value is not None}
     given = {n: SITE_OPTIONS[n].checked(n, others.pop(n)) for n in wanted if n in others}
     return SiteSettings(**given), others  # type: ignore[arg-type]
+
+
+# `describe` and `evaluate` take these options of a run, beside --data or --federation.
+DESCRIBE_OPTIONS = (
+    "run_dir", "label", "event_column", "event_value", "subject_column", "ignore_columns",
+    "categorical_columns", "numeric_columns", "text_columns", "client_column", "partition",
+    *(name for name in READING_OPTIONS if name != "accept_differences"),
+)  # fmt: skip
+EVALUATE_OPTIONS = (
+    "label", "label_map", "event_column", "event_value", "exposure_column", "loss", "metrics",
+    "client_column", "partition", "subject_column", *READING_OPTIONS,
+)  # fmt: skip

@@ -170,6 +170,14 @@ def encoded(
     return data, config
 
 
+def for_testing(rows: Rows, schema: Schema, owners: pd.Categorical) -> Dataset:
+    """Returns the data for rows that are only scored. `owners` has the client of each."""
+    examples, split, nothing = rows.examples, rows.split, np.zeros(0)
+    y = schema.task.encode(examples.labels)
+    parts = (split.train, split.validation, split.test)
+    return Dataset(schema, examples, y, *parts, examples, None, owners, None, nothing, nothing)
+
+
 def _mean_weights(examples: Examples, clients: Clients) -> np.ndarray:
     if (weights := examples.copies(clients.rows)) is None:
         return np.zeros(0)

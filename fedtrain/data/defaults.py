@@ -56,6 +56,13 @@ def continuing(config: Config, earlier: Schema) -> Config:
         implied |= {"task": earlier.task.name, "text_columns": tuple(had["text_columns"])}
     elif not config.continues_text:
         implied["label"] = had["label"]
+    if (
+        earlier.task.second_column
+        and config.task == "auto"
+        and config.label in (None, had["label"])
+    ):
+        names = ("event_column", "event_value", "exposure_column")
+        implied |= {"task": earlier.task.name} | {name: had.get(name) for name in names}
     return _filled(config, implied)
 
 
@@ -111,10 +118,16 @@ def after_typing(config: Config, examples: Examples, task: str, has_test_set: bo
 
 def with_task(config: Config, task: str, has_test_set: bool) -> Config:
     """Sets the task, and the default --test_fraction: 0 if the test comes from elsewhere."""
-    is_split = not (has_test_set or config.test_clients or config.folds)
     return dataclasses.replace(config, task=task).with_defaults(
-        test_fraction=TEST_FRACTION * is_split
+        test_fraction=0.0 if has_test_set else test_share(config)
     )
+
+
+def test_share(config: Config) -> float:
+    """Returns the --test_fraction for data that brings no test set."""
+    is_wanted = not config.is_exact_fit or config.split != "rows"
+    default = TEST_FRACTION * (is_wanted and not (config.test_clients or config.folds))
+    return default if config.test_fraction is None else config.test_fraction
 
 
 def with_cohort_size(config: Config, population: int) -> Config:
@@ -158,6 +171,8 @@ def with_step_size(config: Config, schema: Schema) -> Config:
     The guard cancels the learning rate, so it is on only where the default rate could diverge. It
     is made for standardised columns, so arrays and tokens go without it.
     """
+    if config.is_exact_fit:
+        return config
     has_columns = schema.is_table and not schema.tokenizer
     if config.stability_guard and not has_columns:
         raise UserError(

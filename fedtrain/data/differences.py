@@ -19,7 +19,7 @@ from fedtrain.data.examples import Examples
 from fedtrain.data.schema import ARRAY_KEY, Column, Schema
 from fedtrain.data.statistics import present_numbers
 from fedtrain.errors import UserError, listing, suggestion
-from fedtrain.system.refusals import refuse_in_a_new_run
+from fedtrain.system.refusals import are_waived, refuse_in_a_new_run
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,17 @@ _TIMES_THE_MAGNITUDE = 16
 _SHARE_THAT_TRAINING_KNOWS = 0.03
 _LONE_VALUE_DEVIATIONS = 10
 _YEARS = (1900, 2200)
+
+
+class UnlikeTraining(UserError):
+    """Data that a model cannot judge. `columns` lists those that differ, as a flag would."""
+
+    def __init__(self, reasons: str, columns: str) -> None:
+        super().__init__(
+            f"This data is unlike what the model was trained on: {reasons}. Correct it, or go on "
+            f"with --accept_differences={columns}."
+        )
+        self.columns = columns
 
 
 def refuse_unless_accepted(name: str, problem: str, accepted: Collection[str]) -> None:
@@ -66,10 +77,8 @@ def check(features: pd.DataFrame | np.ndarray, schema: Schema, accepted: Collect
     named = [f"{name!r} {text}" for name, text in problems.items()]
     more = [f"{len(named) - _MOST_NAMED} more differ"] * (len(named) > _MOST_NAMED)
     reasons = "; ".join(named[:_MOST_NAMED] + more)
-    refuse_in_a_new_run(
-        f"This data is unlike what the model was trained on: {reasons}. "
-        f"Correct it, or go on with --accept_differences={flag_text(tuple(problems))}."
-    )
+    if not are_waived():
+        raise UnlikeTraining(reasons, flag_text(tuple(problems)))
 
 
 def with_reference(

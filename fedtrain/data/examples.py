@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from fedtrain.data import large_frames, spill
+from fedtrain.data.flow import Flow, Reason
 from fedtrain.data.reading import ColumnFormat, loosely
 from fedtrain.system.overrides import overridable
 from fedtrain.tasks.base import Labels
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _BY_ROW = (
     "features", "labels", "clients", "files", "weights", "times", "is_example", "last_labels",
-    "origins", "subjects", "offsets",
+    "origins", "subjects", "offsets", "groups",
 )  # fmt: skip
 
 # A locator turns a row's position into "FILE, line N", for messages.
@@ -41,6 +42,7 @@ class Table:
       separator: what was found to separate the cells, where the file's ending suggests another.
       absent_is_zero: whether the format leaves out the columns that are all zero.
       defaults: options that the format implies, such as which column is the label.
+      flow: how many rows were read and left out before these, if any were.
     """
 
     frame: pd.DataFrame
@@ -52,6 +54,7 @@ class Table:
     separator: str | None = None
     absent_is_zero: bool = False
     defaults: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    flow: Flow | None = None
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -111,6 +114,8 @@ class Examples:
       subjects: who each row is about, by --subject_column.
       identifiers: the columns that were left out, because they only name the rows.
       is_of_single_files: whether each example came from a file of its own.
+      groups: each row's value of --group_by, or "".
+      flow: how many rows were read and left out before these, if any were.
     """
 
     features: Any
@@ -132,6 +137,8 @@ class Examples:
     offsets: np.ndarray | None = None
     identifiers: tuple[str, ...] = ()
     is_of_single_files: bool = False
+    groups: pd.Categorical | None = None
+    flow: Flow | None = None
 
     def __len__(self) -> int:
         return len(self.features)
@@ -155,6 +162,17 @@ class Examples:
         if count := is_missing.sum():
             first = self.locate(int(is_missing.argmax()))
             log.warning("%d row(s) have no %s and are left out; the first: %s.", count, what, first)
+
+    def without(self, is_left_out: np.ndarray, reason: Reason) -> Examples:
+        """Leaves some rows out, and counts them in the `flow`."""
+        if not (rows := int(is_left_out.sum())):
+            return self
+        subjects = rows if self.subjects is None else len(self.subjects[is_left_out].unique())
+        flow = (self.flow or Flow(len(self))).without(reason, rows, subjects)
+        if self.is_example is not None:  # Such a row is still part of other rows' windows.
+            return dataclasses.replace(self, is_example=self.is_example & ~is_left_out, flow=flow)
+        kept = self.take(spill.by_row(np.flatnonzero(~is_left_out)))
+        return dataclasses.replace(kept, flow=flow)
 
     def take(self, rows: np.ndarray) -> Examples:
         """A copy of some rows."""
@@ -196,7 +214,8 @@ class Examples:
 
         joined = {name: join(getattr(self, name), getattr(other, name)) for name in _BY_ROW}
         locate = joined_locator([self.locate, other.locate], lengths)
-        return dataclasses.replace(self, locate=locate, **joined)
+        flow = (self.flow or Flow(len(self))) + (other.flow or Flow(len(other)))
+        return dataclasses.replace(self, locate=locate, flow=flow, **joined)
 
     @overridable
     def fingerprint(self) -> str:

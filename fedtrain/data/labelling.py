@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from typing import NamedTuple
 
 import numpy as np
 
 from fedtrain.data import windows
 from fedtrain.data.examples import Examples
+from fedtrain.data.flow import Flow
 from fedtrain.data.frequencies import Frequency
 from fedtrain.data.labels import read_labels, with_typed_labels
 from fedtrain.data.reading import Reading
+from fedtrain.data.statistics import are_missing
 from fedtrain.data.tables import texts
 from fedtrain.errors import UserError
 from fedtrain.system.overrides import overridable
+
+log = logging.getLogger(__name__)
+
+_MOST_NAMED = 4
 
 
 class Labelled(NamedTuple):
@@ -27,19 +34,47 @@ class Labelled(NamedTuple):
 
 def labelled(examples: Examples, settings: Reading, frequency: Frequency | None = None) -> Labelled:
     """Returns the examples with typed labels. `frequency` is that of a trained forecast."""
+    examples = dataclasses.replace(examples, flow=examples.flow or Flow(len(examples)))
+    if settings.purpose == "describe":
+        no_labels = np.zeros((len(examples), 0))
+        return Labelled(dataclasses.replace(examples, labels=no_labels), settings.task)
     if settings.window:
         examples, task = with_typed_labels(examples, settings)
         line = windows.timeline(examples, settings, frequency)
         result = Labelled(windows.for_forecasts(line, settings), task, line.frequency)
     else:
         if examples.times is not None and settings.time_column:
-            examples = examples.take(windows.rows_with_a_time(examples))
+            timed = windows.rows_with_a_time(examples)
+            examples = examples.without(~np.isin(np.arange(len(examples)), timed), "no_time")
         if settings.continues_text:
             result = Labelled(texts.in_pieces(examples), settings.task)
         else:
             result = Labelled(*read_labels(examples, settings))
     _check_weights(result.examples, settings.ahead if settings.window else 0)
-    return result._replace(examples=_without_weightless_rows(result.examples))
+    examples = _without_weightless_rows(result.examples)
+    return result._replace(
+        examples=_complete(examples) if settings.needs_complete_rows else examples
+    )
+
+
+def _complete(examples: Examples) -> Examples:
+    """Leaves out the rows that lack a feature."""
+    is_incomplete, counts = np.zeros(len(examples), bool), {}
+    for name, known in examples.formats.items():
+        if (lacking := are_missing(examples.features[name])).any() and not known.source:
+            is_incomplete, counts[name] = is_incomplete | lacking, lacking.sum()
+    if not counts:
+        return examples
+    most = sorted(counts, key=counts.__getitem__, reverse=True)[:_MOST_NAMED]
+    named = ", ".join(f"{name!r} in {counts[name]:,}" for name in most)
+    remedy = "--missing=indicator keeps them, and so does leaving out such columns."
+    if is_incomplete.all():
+        raise UserError(f"All {len(examples):,} rows lack some feature ({named}). {remedy}")
+    log.warning(
+        "%d of %d rows lack some feature (%s), and are left out. %s",
+        is_incomplete.sum(), len(examples), named, remedy,
+    )  # fmt: skip
+    return examples.without(is_incomplete, "missing_feature")
 
 
 @overridable
@@ -51,9 +86,7 @@ def _without_weightless_rows(examples: Examples) -> Examples:
     if is_weightless.sum() == len(examples.rows):
         raise UserError("Every training row has the weight 0; check the weights.")
     examples.warn_of_rows_without("weight above 0", is_weightless)
-    if examples.is_example is not None:  # Such a row is still part of other rows' windows.
-        return dataclasses.replace(examples, is_example=examples.is_example & ~is_weightless)
-    return examples.take(np.flatnonzero(~is_weightless))
+    return examples.without(is_weightless, "zero_weight")
 
 
 def _check_weights(examples: Examples, ahead: int) -> None:

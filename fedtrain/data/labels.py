@@ -11,7 +11,7 @@ import pandas as pd
 
 from fedtrain import tasks
 from fedtrain.config.options import as_mapping
-from fedtrain.data import limits, spill
+from fedtrain.data import limits, paired_labels, spill
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.reading import ColumnFormat, Reading
 from fedtrain.data.statistics import as_numbers
@@ -63,7 +63,7 @@ def read_labels(examples: Examples, settings: Reading) -> tuple[Examples, str]:
         raise UserError("No row has a label; check --label.")
     if missing.any():
         examples.warn_of_rows_without("label", missing)
-        examples = examples.take(spill.by_row(np.flatnonzero(~missing)))
+        examples = examples.without(missing, "no_label")
     return examples, task
 
 
@@ -75,6 +75,8 @@ def _typed_labels(
     settings = dataclasses.replace(
         settings, missing_values=known_format.missing_values or settings.missing_values
     )
+    if wanted and tasks.TASKS[settings.task].second_column:
+        return paired_labels.read(examples, settings, known_format), wanted
     if isinstance(labels, pd.DataFrame):
         return _several(examples, settings, known_format.decimal)
     if wanted == "marks":

@@ -25,6 +25,8 @@ EXAMPLE_VALUES = Limit(64_000_000, "values in one example", "make the examples s
 UNPACKED_BYTES = Limit(8 * 2**30, "bytes when unpacked", "split it, or store one file per example")
 NESTING = Limit(32, "levels of nesting", "flatten it")
 CLIENTS = Limit(10_000_000, "clients", "lower --num_clients")
+GROUPS = 100  # These are the values of --group_by.
+TERMS = Limit(2_000, "terms", "lower --num_buckets, leave columns out, or use another backend")
 
 # A column with more categories than VOCABULARY is not refused, but hashed into HASH_BUCKETS.
 VOCABULARY = 200

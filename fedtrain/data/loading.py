@@ -10,19 +10,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedtrain.data import differences, readers, repeats
+from fedtrain.data import differences, limits, readers, repeats
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import arrays, example_files
 from fedtrain.data.reading import ColumnFormat, Reading
 from fedtrain.data.schema import ARRAY_KEY, Schema
 from fedtrain.data.tables import data_warnings, identifiers, lines, texts, times
+from fedtrain.data.tables.cells import Cells
 from fedtrain.data.tables.columns import ColumnReader, column_reader
 from fedtrain.errors import UserError, listing, suggestion
 from fedtrain.system.overrides import overridable
 
 _TABLE_OPTIONS = (
     "label", "client_column", "ignore_columns", "categorical_columns", "text_columns",
-    "numeric_columns", "weight_column", "time_column", "subject_column",
+    "numeric_columns", "weight_column", "time_column", "subject_column", "event_column",
+    "exposure_column", "group_by",
 )  # fmt: skip
 _CELL_OPTIONS = ("missing_values", "first_year")
 _SEQUENCE_OPTIONS = ("window", "calendar", "tokens", "sequence_length")
@@ -74,6 +76,8 @@ def fit_to_train_on(source: Examples | Table, settings: Reading) -> Examples | T
     if isinstance(source, Examples):
         if settings.continues_text:
             raise UserError("--task=next_token needs a table with a column of text, not arrays.")
+        if settings.purpose == "describe":
+            raise UserError("describe needs a table, but the data is arrays.")
         others = (*_CELL_OPTIONS, *_SEQUENCE_OPTIONS, "text_encoder", "separator")
         _refuse_for_arrays((*_TABLE_OPTIONS, *others), settings)
         if settings.weight_column and source.weights is None:
@@ -88,16 +92,17 @@ def fit_to_train_on(source: Examples | Table, settings: Reading) -> Examples | T
     columns = source.frame.columns
     if settings.continues_text and len(settings.text_columns) != 1:
         raise UserError(f"--task=next_token needs one of {listing(columns)} as --text_columns.")
-    if settings.label is None and not settings.continues_text:
+    if settings.label is None and settings.has_labels:
         raise UserError(f"Set --label to the column to predict: {listing(columns)}.")
     roles = {name: _as_tuple(getattr(settings, name)) for name in _TABLE_OPTIONS}
-    roles["label"] = settings.labels_among(columns)
+    if not settings.second_label and settings.has_labels:
+        roles["label"] = settings.labels_among(columns)
     source = source.named_like(name for names in roles.values() for name in names)
     for flag, named in roles.items():
         require(source, named, f"--{flag}")
     _refuse_double_roles(roles)
     lines.refuse_in_training(source, settings)
-    if manifest := example_files.from_manifest(source, settings):
+    if settings.has_labels and (manifest := example_files.from_manifest(source, settings)):
         _refuse_for_arrays((*_CELL_OPTIONS, *_SEQUENCE_OPTIONS), settings)
         identifiers.refuse_repeated(source, feature_names(source, settings), settings)
         repeats.refuse_copied_examples(manifest)
@@ -111,7 +116,8 @@ def fit_to_train_on(source: Examples | Table, settings: Reading) -> Examples | T
 
 def _refuse_double_roles(roles: Mapping[str, tuple[str, ...]]) -> None:
     flags: dict[str, str] = {}
-    for flag in ("label", "client_column", "weight_column", "time_column"):
+    for flag in ("label", "event_column", "exposure_column", "client_column", "weight_column",
+                 "time_column"):  # fmt: skip
         for name in roles[flag]:
             if name in flags:
                 raise UserError(f"--{flags[name]} and --{flag} both name {name!r}; change one.")
@@ -131,6 +137,7 @@ def _refuse_double_roles(roles: Mapping[str, tuple[str, ...]]) -> None:
 
 def _with_weights_and_times(manifest: Examples, table: Table, settings: Reading) -> Examples:
     reader = column_reader(table, settings)
+    manifest = dataclasses.replace(manifest, flow=table.flow)
     if settings.time_column:
         found = times.read(reader, reader.formats(settings.time_column), table.locate)
         manifest = dataclasses.replace(manifest, times=found.seconds)
@@ -237,7 +244,25 @@ def from_table(
         offsets=found and found.offsets,
         time_formats=time_formats or {},
         subjects=arrays.subjects_in(table, settings),
+        groups=groups_in(table, settings),
+        flow=table.flow,
     )
+
+
+def groups_in(table: Table, settings: Reading) -> pd.Categorical | None:
+    """Returns each row's value of --group_by, whatever else that column is used for."""
+    if (name := settings.group_by) is None:
+        return None
+    table = table.named_like([name])
+    require(table, [name], "--group_by")
+    column = Cells.of(name, table.frame[name], table.locate).without(settings.missing_values)
+    groups = column.categories(column.differ_in_final_zeros())
+    if (count := len({*groups.categories} - {""})) > limits.GROUPS:
+        raise UserError(
+            f"--group_by names {name!r}, which has {count:,} values; the limit is {limits.GROUPS}. "
+            f"A --query can make bands of it, as in SELECT *, age >= 65 AS older FROM data."
+        )
+    return groups
 
 
 def given(formats: Mapping[str, ColumnFormat]) -> Formats:
@@ -254,7 +279,7 @@ def label_format(
     """
     labels = settings.labels_among(table.frame.columns)
     formats = reader.formats([*features, *labels])
-    if len(labels) == 1:
+    if len(labels) == 1 or settings.second_label:
         return formats[labels[0]]
     decimal = max(formats[name].decimal for name in labels)
     return ColumnFormat("number", decimal, missing_values=formats[labels[0]].missing_values)
@@ -276,6 +301,10 @@ def with_weights(
 def remembered(settings: Reading) -> dict[str, Any]:
     """Returns the reading options that a schema stores, so that later data is read alike."""
     more: tuple[str, ...] = ()
+    if settings.second_label:
+        more += ("event_column", "event_value", "exposure_column")
+    if settings.second_label and settings.partition == "files":
+        more += ("partition",)
     if settings.window:
         more += ("time_column", "window", "ahead", *["partition"] * (settings.partition == "files"))
     if settings.tokens:
@@ -313,8 +342,12 @@ def for_model(
         source = source.named_like([*names, *roles, settings.subject_column])
         if labelled or not schema.is_table:
             source = lines.without_empty_rows(source)
+    if isinstance(source, Examples):
+        _refuse_for_arrays(("group_by",), settings)
     if isinstance(source, Table) and not schema.is_table:
-        manifest = example_files.from_manifest(source, settings)
+        if manifest := example_files.from_manifest(source, settings):
+            groups = groups_in(source, settings)
+            manifest = dataclasses.replace(manifest, groups=groups, flow=source.flow)
         source = (
             _with_weights_and_times(manifest, source, settings)
             if manifest and trains

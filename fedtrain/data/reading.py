@@ -30,6 +30,7 @@ class Reading:
     """The options for reading data. Each field without a default is the flag of that name.
 
     Attributes:
+      purpose, group_by, needs_complete_rows: as in `Config`.
       test_files: the files of --test_data and --validation_data, which must not be trained on.
       held_out_by: the flags that name those files.
       expected_columns: the columns of a trained model, which show how its files are separated.
@@ -40,6 +41,10 @@ class Reading:
     label: str | None
     task: str
     label_map: tuple[str, ...]
+    event_column: str | None
+    event_value: str | None
+    exposure_column: str | None
+    query: str | None
     client_column: str | None
     subject_column: str | None
     ignore_columns: tuple[str, ...]
@@ -66,6 +71,9 @@ class Reading:
     sequence_length: int | None
     partition: str | None
     synthetic: SyntheticSettings
+    purpose: str = "train"
+    group_by: str | None = None
+    needs_complete_rows: bool = False
     test_files: frozenset[Path] = frozenset()
     held_out_by: str = ""
     expected_columns: tuple[str, ...] = ()
@@ -78,17 +86,29 @@ class Reading:
         return tasks.label_kind(self.task) == "text"
 
     @property
+    def has_labels(self) -> bool:
+        """Whether some column must hold the labels. A description takes all columns alike."""
+        return not self.continues_text and self.purpose != "describe"
+
+    @property
+    def second_label(self) -> str | None:
+        """The column that completes the label: a time's event, or a count's exposure."""
+        return self.event_column or self.exposure_column
+
+    @property
     def wanted_columns(self) -> tuple[str, ...]:
         """The names that a header is known to hold."""
         return self.expected_columns or ((self.label,) if self.label else self.text_columns)
 
     def labels_among(self, columns: Iterable[str]) -> tuple[str, ...]:
-        """Returns the columns that --label names, given the data's `columns`.
+        """Returns the columns of the label, given the data's `columns`.
 
         A comma separates two names, unless a column has the whole text as its name.
         """
-        if self.label is None:
+        if self.label is None or self.purpose == "describe":
             return ()
+        if self.second_label:
+            return (self.label, self.second_label)
         present, parts = set(map(loosely, columns)), names(self.label)
         is_one = loosely(self.label) in present or not present & set(map(loosely, parts))
         return (self.label,) if is_one or len(parts) < 2 else parts

@@ -62,6 +62,10 @@ class Rows:
             self.reading, examples, split, examples if test is None else test, self.frequency
         )
 
+    def tested_on_training_rows(self) -> Rows:
+        split = dataclasses.replace(self.split, test=self.split.train)
+        return dataclasses.replace(self, split=split, test_examples=self.examples)
+
     def parts_that_repeat_training(self, given_apart: Iterable[Part]) -> list[Part]:
         """Returns those of the parts whose rows are mostly training rows too."""
         if not (parts := list(given_apart)):
@@ -153,6 +157,16 @@ def fit_task(labels: LabelStatistics, config: Config, standardise: bool) -> Task
         name = repr(labels.names[place]) if labels.names else f"number {place + 1}"
         raise UserError(f"The label {name} has no value in any training row; leave it out.")
     return kind.fit(labels, standardise).with_positive_class(config.positive_class)
+
+
+def for_testing(source: object, schema: Schema, reading: Reading) -> Rows:
+    """Reads labelled data for a trained model. All its rows are in the training and test parts."""
+    settings = loading.settings_for(schema, reading)
+    typed = loading.for_model(source, schema, settings, labelled=True)
+    examples = labelled(typed, settings, schema.frequency).examples
+    schema.task.report_unseen(examples.labels.take(examples.rows, axis=0), "the data")
+    split = splits.Split(examples.rows, np.zeros(0, np.int64), examples.rows)
+    return Rows(settings, examples, split, examples, schema.frequency)
 
 
 def named_clients(examples: Examples, config: Config) -> pd.Categorical | None:

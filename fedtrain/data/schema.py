@@ -64,6 +64,7 @@ class Column:
         Hugging Face model.
       is_label: whether it holds the earlier labels of a forecast.
       source_key: for a part of a date, the name of that date's tensor.
+      steps: for a scalar, the values above each of which a further input is 1.
     """
 
     name: str
@@ -86,6 +87,7 @@ class Column:
     encoder_pooling: str = ""
     is_label: bool = False
     source_key: str = ""
+    steps: tuple[float, ...] = ()
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -101,10 +103,15 @@ class Column:
         return self.kind in SCALAR_KINDS
 
     @property
+    def has_indicator(self) -> bool:
+        """Whether a scalar is followed by an input that says that it is missing."""
+        return bool(self.missing or self.is_label)
+
+    @property
     def width(self) -> int:
-        """The number of model inputs. A scalar that can be missing has an indicator too."""
+        """The number of model inputs."""
         if self.is_scalar:
-            return 2 if self.missing or self.is_label else 1
+            return 1 + self.has_indicator + len(self.steps)
         return self.format.length or self.size or len(self.vocabulary)
 
     @property
@@ -165,6 +172,8 @@ class Schema:
       mean_weight: the mean of the training rows' weights, or 0 if they have none.
       magnitude: roughly the size of the values of an array of floats, or 0 if it is not known.
       identifiers: the columns that training left out, because they only name the rows.
+      had_query: whether the holder of this model trained it on the result of a --query.
+      had_complete_rows: whether training left out the rows that lacked a feature.
     """
 
     task: Task
@@ -180,6 +189,8 @@ class Schema:
     mean_weight: float = 0.0
     magnitude: float = 0.0
     identifiers: tuple[str, ...] = ()
+    had_query: bool = False
+    had_complete_rows: bool = False
 
     @property
     def is_table(self) -> bool:

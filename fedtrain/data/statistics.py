@@ -100,6 +100,11 @@ def as_numbers(values: pd.Series, kind: str) -> np.ndarray:
     return dates.seconds_and_offsets(values)[0] / 86400
 
 
+def are_missing(values: pd.Series) -> np.ndarray:
+    """Marks the rows that have no value in a typed column."""
+    return (values.isna() if values.dtype.kind == "f" else values == "").to_numpy()
+
+
 def present_numbers(values: pd.Series, kind: str) -> np.ndarray:
     numbers = as_numbers(values, kind)
     return numbers[~np.isnan(numbers)]

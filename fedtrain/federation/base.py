@@ -58,10 +58,15 @@ class Question(Sendable, Generic[AnswerType], abc.ABC):
         answers only if each of its own counts reaches its --min_count.
       unit: under masks, a site's float32 sums must be below 2^20 times this.
       needs_each_answer: whether the single answers are wanted beside the total, which masks forbid.
+      counts_key: questions with one key have the same counts, so those are asked for only once.
+      part: the rows that it is about. A site that is held out is asked nothing about training.
+      ends_study: whether a site has nothing more to do once it has answered.
     """
 
     kind: ClassVar[str] = "profile"
     counts_first: ClassVar[bool] = True
+    ends_study: ClassVar[bool] = False
+    part: Part = "train"
 
     @property
     def purpose(self) -> str:
@@ -79,6 +84,10 @@ class Question(Sendable, Generic[AnswerType], abc.ABC):
     def needs_each_answer(self) -> bool:
         return False
 
+    @property
+    def counts_key(self) -> str | None:
+        return None
+
     @abc.abstractmethod
     def answer(self, client: Client) -> AnswerType: ...
 
@@ -89,6 +98,34 @@ class Question(Sendable, Generic[AnswerType], abc.ABC):
     def fault(self, answer: AnswerType, client: int) -> str:
         """Says what is wrong with an answer that has come without masks, if anything is."""
         return ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Done:
+    """The answer to a question that only asks for something to be done."""
+
+
+class Instruction(Question[Done]):
+    kind = "done"
+
+    def empty(self, party: Party) -> Done:
+        return Done()
+
+    def answer(self, client: Client) -> Done:
+        return Done()
+
+
+@dataclasses.dataclass(frozen=True)
+class Begin(Instruction):
+    purpose = "to prepare its rows"
+
+
+@dataclasses.dataclass(frozen=True)
+class End(Instruction):
+    """Ends a study that hands no model over."""
+
+    purpose = "to end the study"
+    ends_study = True
 
 
 class NoAnswer(Exception):
@@ -173,6 +210,7 @@ class DataTypes:
       label_width: how many numbers a label has, if it is numeric.
       label_names: the label columns, where there are several.
       identifiers: the columns that are left out, because they only name the rows.
+      levels: where a row of any other is left out, the values of each category. "" is missing.
     """
 
     columns: dict[str, ColumnFormat]
@@ -183,6 +221,7 @@ class DataTypes:
     shape: tuple[int, ...] = ()
     dtype: str = "float32"
     identifiers: tuple[str, ...] = ()
+    levels: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
 
 class FileConventions(NamedTuple):
@@ -221,6 +260,8 @@ class Study:
       stored: what run.json must hold so that the run can resume without asking again.
       mean_weights: as in `Dataset`, for real sites.
       on_training_rows: the held-out parts that mostly repeat training rows, at some client.
+      flow: the rows that were read and left out, as `participants.count` gives them.
+      scores_training_rows: whether no test was asked for, so that the training rows stand in.
     """
 
     fingerprint: str
@@ -233,6 +274,15 @@ class Study:
     stored: Mapping[str, object] = dataclasses.field(default_factory=dict)
     mean_weights: tuple[float, ...] = ()
     on_training_rows: Sequence[Part] = ()
+    flow: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    scores_training_rows: bool = False
+
+    @classmethod
+    def of_a_test(cls, rows: int) -> Study:
+        return cls("", {"train": 0, "validation": 0, "test": rows}, None, (), np.zeros(0))
+
+    def scored_rows(self, part: Part) -> int:
+        return self.rows["train" if part == "test" and self.scores_training_rows else part]
 
 
 class Federation(abc.ABC):
@@ -242,6 +292,7 @@ class Federation(abc.ABC):
       min_count: no count of fewer subjects than this may be stored or shown.
       is_masked: whether sums reach this process only as totals, under masks.
       has_rows: whether the rows are in this process. Only then may `pooled` be used.
+      warnings: what is doubtful about the sites' data, once they have typed their rows.
     """
 
     has_rows: ClassVar[bool]
@@ -250,6 +301,7 @@ class Federation(abc.ABC):
     config: Config
     schema: Schema
     study: Study
+    warnings: Sequence[ClientWarning] = ()
 
     def resume(self, config: Config, earlier: Schema | None, run: RunDirectory | None) -> bool:
         """Takes over the preparation that the run has stored. Returns whether there is one."""
@@ -269,6 +321,10 @@ class Federation(abc.ABC):
     @abc.abstractmethod
     def encode_rows(self, schema: Schema, labels: LabelStatistics) -> None:
         """Gives the clients the schema, sets `schema` and `study`, and completes `config`."""
+
+    @abc.abstractmethod
+    def read_for_model(self, config: Config, schema: Schema) -> None:
+        """Lets the clients read all their rows as the test of a trained model."""
 
     @abc.abstractmethod
     def collect(
@@ -292,7 +348,13 @@ class Federation(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def client_names(self) -> Sequence[str]: ...
+    def client_names(self) -> Sequence[str]:
+        """The clients in the order of their numbers."""
+
+    @property
+    def training_clients(self) -> Sequence[str]:
+        """Those of them that are not held out as a whole."""
+        return self.client_names
 
     @property
     def pooled(self) -> Client:
@@ -317,6 +379,9 @@ class Federation(abc.ABC):
 
     def deliver(self, run: RunDirectory, question: Question[AnswerType]) -> None:  # noqa: B027
         """Asks those clients a last question, which hands the model over."""
+
+    def end(self) -> None:  # noqa: B027
+        """Tells the clients that a study without a model is over."""
 
     def command_options(self, options: dict[str, object]) -> dict[str, object]:
         """Takes a run's options, and returns those of the command that repeats it."""

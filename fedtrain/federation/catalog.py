@@ -11,6 +11,13 @@ _MODULES = (
     "fedtrain.federation.statistics",
     "fedtrain.federation.evaluation",
     "fedtrain.federation.client_results",
+    "fedtrain.federation.participants",
+    "fedtrain.federation.levels",
+    "fedtrain.federation.histograms",
+    "fedtrain.federation.life_tables",
+    "fedtrain.federation.description",
+    "fedtrain.federation.trained_weights",
+    "fedtrain.backends.newton.questions",
     "fedtrain.backends.federated.remote.questions",
 )
 

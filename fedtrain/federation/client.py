@@ -9,12 +9,14 @@ import numpy as np
 import pandas as pd
 
 from fedtrain.config import Config
+from fedtrain.data import paired_labels
 from fedtrain.data.dataset import Dataset
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.reading import Reading
 from fedtrain.data.rows import Part, Rows
 from fedtrain.data.schema import Schema
 from fedtrain.data.statistics import DataStatistics, as_numbers
+from fedtrain.data.tables.cells import Cells
 from fedtrain.system import reuse
 
 
@@ -29,6 +31,8 @@ class Client:
       rows: the same rows typed and split.
       data: the same rows encoded by the `schema`.
       number: its place among the run's clients.
+      is_held_out: whether it is a site that is only validated or tested. It keeps its rows in the
+        training part too, where they serve to check the model.
       folder: where it keeps its states and the model.
     """
 
@@ -39,6 +43,7 @@ class Client:
     data: Dataset
     number: int
     folder: Path
+    is_held_out = False
 
     def __init__(self, config: Config, min_count: int = 1) -> None:
         self.config, self.min_count = config, min_count
@@ -67,9 +72,27 @@ class Client:
         subjects = self.subjects(part)[which]
         return len(pd.unique(subjects) if self.has_subjects else subjects)
 
-    def first_rows(self, part: Part) -> np.ndarray:
+    def first_rows(self, part: Part, which: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Marks one row of each subject. A group with k of these holds k subjects or more."""
-        return ~pd.Index(self.subjects(part)).duplicated()
+        return ~pd.Index(self.subjects(part)[which]).duplicated()
+
+    def named_clients(self, part: Part) -> pd.Categorical:
+        """Returns the client of each row of a part, which is missing unless the data names it."""
+        examples, rows = self.rows.part(part)
+        named = examples.files if self.config.partition == "files" else examples.clients
+        if named is None:
+            return pd.Categorical.from_codes(np.full(len(rows), -1, np.int8), [])
+        return named[rows].remove_unused_categories().rename_categories(str)
+
+    def times_and_events(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns those of the training rows. Where a row lacks either, its time is NaN."""
+        (examples, rows), reading = self.rows.part("train"), self.rows.reading
+        if reading.has_labels:
+            return examples.labels[rows, 0], examples.labels[rows, 1] == 1
+        name = str(reading.event_column)
+        cells = Cells.of(name, examples.features[name], examples.locate)
+        events = paired_labels.events(cells, reading)[rows]
+        return np.where(np.isnan(events), np.nan, self.numbers(str(reading.label))), events == 1
 
     def subjects_by_value(self, values: pd.Series | np.ndarray) -> pd.Series:
         """Takes a value for each training row, and returns how many subjects hold each."""

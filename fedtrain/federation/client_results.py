@@ -113,7 +113,7 @@ def own_metrics_by_site(federation: Federation, model: Model, task: Task) -> Met
 
 
 def test_each_client(federation: Federation, model: Model, task: Task) -> ClientResults:
-    if not federation.study.rows["test"]:
+    if not federation.study.scored_rows("test"):
         return ClientResults()
     if federation.has_rows:  # A million simulated clients are scored at once.
         owners = federation.data.test_owners

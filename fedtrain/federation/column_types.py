@@ -22,6 +22,7 @@ from fedtrain.data.readers import arrays
 from fedtrain.data.reading import ColumnFormat, Reading, loosely
 from fedtrain.data.schema import Schema
 from fedtrain.data.tables import identifiers, times
+from fedtrain.data.tables.cells import Cells
 from fedtrain.data.tables.columns import ColumnReader
 from fedtrain.errors import UserError, listing
 from fedtrain.federation.base import Conflict, DataTypes, Party, Question
@@ -60,7 +61,7 @@ class OwnTypes:
       ignored: which of the run's --ignore_columns it has.
       identifiers: those of its `columns` that only name the rows.
       task: what its labels are, as far as they alone decide that.
-      labels: under "label", the subjects of each class.
+      labels: under "label", the subjects of each class, or of each value of --event_column.
       has_common_labels: whether most of its rows have a label that many others have too.
     """
 
@@ -110,7 +111,7 @@ class ColumnTypes(Question[OwnTypes]):
             absent_is_zero=source.absent_is_zero,
             identifiers=identifiers.to_leave_out(source, reader, formats, reading),
         )
-        if not reading.labels_among(source.frame.columns):  # The text is its own label.
+        if not reading.labels_among(source.frame.columns):  # No column is a label.
             return own
         return _with_labels(own, _labels_of(source, reader, reading), client)
 
@@ -160,6 +161,12 @@ def _with_labels(own: OwnTypes, examples: Examples, client: Client) -> OwnTypes:
 
     typed, task = labels.with_typed_labels(examples, client.reading, may_be_classes)
     own = dataclasses.replace(own, task=task, label_names=typed.label_names)
+    if name := client.reading.event_column:
+        # Once they are typed, 1 and 2 with --event_value=1 would look like 1 and 0.
+        events = pd.Series(Cells.of(name, examples.labels[name], examples.locate).categories())
+        who = np.arange(len(typed)) if examples.subjects is None else examples.subjects.codes
+        counts = events[~pd.DataFrame({"event": events, "who": who}).duplicated()].value_counts()
+        own = dataclasses.replace(own, labels={"label": counts.drop("", errors="ignore").to_dict()})
     if isinstance(typed.labels, np.ndarray):
         return dataclasses.replace(own, label_width=typed.labels.shape[1], has_numeric_labels=True)
     subjects = np.arange(len(typed)) if examples.subjects is None else examples.subjects.codes

@@ -163,14 +163,15 @@ def compare_sites(
     Args:
       federation: its clients have typed their rows.
       types: what they have agreed on.
-      classes: the labels that each site has named.
+      classes: the labels that each site has named, or its values of --event_column.
 
     Raises:
       Conflict: some columns differ, and --accept_differences does not name them.
     """
     config, label = federation.config, federation.config.label or "y"
     kinds = {name: known.kind for name, known in types.columns.items() if not known.source}
-    labels = types.label_names or ((label,) if types.label_width <= 1 else ())
+    is_describing = config.purpose == "describe"
+    labels = types.label_names or ((label,) if types.label_width <= 1 and not is_describing else ())
     numeric = [name for name, kind in kinds.items() if kind == "number"]
     numeric += [ARRAY_KEY] * (bool(types.shape) and types.dtype == "float32")
     if TASKS[types.task].label_kind == "numbers":
@@ -188,11 +189,15 @@ def compare_sites(
     }
     for site in values if types.classes else ():
         values[site][label] = classes[site]
+    for site in values if config.event_column and not is_describing else ():
+        values[site][str(config.event_column)] = classes[site]
     found = [*_other_codes(values), *_other_units(federation, tuple(numeric))]
-    if refused := [each for each in found if each.column not in config.accept_differences]:
+    refused = [each for each in found if each.column not in config.accept_differences]
+    if refused and not is_describing:  # To show such differences is what a description is for.
         raise _conflict(refused)
+    ending = "." if is_describing else ". The run went on all the same."
     warnings = [
-        ClientWarning(site, "accepted_difference", column, f"{text}. The run went on all the same.")
+        ClientWarning(site, "accepted_difference", column, text + ending)
         for column, sites, text in found
         for site in sites
     ]

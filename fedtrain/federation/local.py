@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 
 import numpy as np
+import pandas as pd
 
 from fedtrain.answers import AnswerType
 from fedtrain.config import Config
 from fedtrain.data import dataset, defaults, differences, loading, rows, splits
-from fedtrain.data.examples import Examples
+from fedtrain.data.examples import Examples, repeated
 from fedtrain.data.labelling import labelled
+from fedtrain.data.reading import Reading
 from fedtrain.data.rows import PARTS, Part
 from fedtrain.data.schema import Schema
 from fedtrain.data.tables import data_warnings, sentences, texts
-from fedtrain.federation import preparation
+from fedtrain.federation import participants, preparation
 from fedtrain.federation.base import (
     Collected,
     DataTypes,
@@ -78,6 +81,9 @@ class LocalFederation(Federation):
             schema = differences.with_reference(schema, *client.rows.part("train"), config.private)
         loading.check_accepted_names(schema, client.rows.reading)
         client.rows = typed = self._with_held_out(client.rows, schema)
+        sizes = {part: len(typed.part(part)[1]) for part in PARTS}
+        if scores_training_rows := config.is_exact_fit and not sizes["test"]:
+            client.rows = typed = typed.tested_on_training_rows()
         class_weights = schema.task.class_weights(
             config.class_weights, schema.task.weighted_counts(labels)
         )
@@ -89,12 +95,24 @@ class LocalFederation(Federation):
         }
         self.study = Study(
             self._fingerprint(),
-            {part: len(typed.part(part)[1]) for part in PARTS},
+            sizes,
             None if client.data.clients is None else client.data.clients.sizes,
             schema.task.class_counts(labels).tolist(),
             class_weights,
             on_training_rows=typed.parts_that_repeat_training(p for p in apart if apart[p]),
+            flow=participants.count(self),
+            scores_training_rows=scores_training_rows,
         )
+
+    def read_for_model(self, config: Config, schema: Schema) -> None:
+        self.config, self.schema = config, schema
+        self._pooled = client = Client(config)
+        client.rows = rows.for_testing(config.data, schema, config.select(Reading))
+        examples, test = client.rows.part("test")
+        named = examples.files if config.partition == "files" else examples.clients
+        owners = repeated(["all"], [len(test)]) if named is None else named[test]
+        client.schema, client.data = schema, dataset.for_testing(client.rows, schema, owners)
+        self.study = Study.of_a_test(len(test))
 
     def _with_held_out(self, typed: rows.Rows, schema: Schema) -> rows.Rows:
         config, settings = self.config, loading.settings_for(schema, typed.reading)
@@ -130,7 +148,15 @@ class LocalFederation(Federation):
 
     def _only(self, numbers: list[int]) -> Client:
         """Returns the pooled rows of some of the clients."""
-        data, client = self.data, Client(self.config)
+        client = Client(self.config)
+        if not self._has_dealt_clients:  # Such clients are only asked about their training rows.
+            typed, wanted = self._pooled.rows, [self.client_names[number] for number in numbers]
+            own = typed.split.train[self._named_clients.isin(wanted)]
+            client.rows = dataclasses.replace(
+                typed, split=dataclasses.replace(typed.split, train=own)
+            )
+            return client
+        data = self.data
         assert data.clients is not None
         parts = {"train": np.sort(np.concatenate([data.clients[n] for n in numbers]))}
         owners = {}
@@ -145,7 +171,17 @@ class LocalFederation(Federation):
 
     @property
     def client_names(self) -> Sequence[str]:
-        return [] if self.data.clients is None else list(map(str, self.data.clients.names))
+        if self._has_dealt_clients and self.data.clients is not None:
+            return list(map(str, self.data.clients.names))
+        return list(self._named_clients.categories)
+
+    @property
+    def _has_dealt_clients(self) -> bool:
+        return self.config.federated and self.config.purpose == "train"
+
+    @functools.cached_property
+    def _named_clients(self) -> pd.Categorical:
+        return self._pooled.named_clients("train")
 
     @property
     def pooled(self) -> Client:

@@ -6,6 +6,7 @@ import dataclasses
 from typing import Annotated
 
 from fedtrain.answers import Figures, Form, Stays
+from fedtrain.data import defaults
 from fedtrain.data.frequencies import Frequency
 from fedtrain.data.rows import PARTS
 from fedtrain.data.tables import data_warnings
@@ -61,7 +62,13 @@ class PartSizes(Question[OwnSizes]):
         warnings = [("identifier", name) for name in data_warnings.identifiers(rows.examples)]
         repeating = rows.parts_that_repeat_training(part for part in PARTS[1:] if sizes[part])
         weights = rows.examples.copies(rows.split.train)
-        wanted = {"validation": config.validation_fraction > 0, "test": config.test_fraction != 0}
+        wanted = {
+            "validation": config.validation_fraction > 0,
+            "test": bool(defaults.test_share(config)),
+        }
+        if client.is_held_out or config.split == "clients":
+            wanted, repeating = dict.fromkeys(wanted, False), []
+            sizes["train"] = 0 if client.is_held_out else sizes["train"]
         for part, verb in zip(PARTS[1:], ("validated", "tested"), strict=True):
             if not sizes[part]:
                 warnings += [(f"too_few_{part}_rows", "")] * wanted[part]

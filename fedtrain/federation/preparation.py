@@ -13,14 +13,15 @@ from fedtrain.data.rows import fit_task
 from fedtrain.data.schema import Schema, conventions_in_force
 from fedtrain.data.statistics import DataStatistics
 from fedtrain.data.tables import data_warnings
-from fedtrain.errors import listing
+from fedtrain.errors import UserError, listing
+from fedtrain.federation import histograms
 from fedtrain.federation.base import DataTypes, Federation
 from fedtrain.federation.statistics import pooled_statistics
 from fedtrain.migrations import reading
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.serving import exported
 from fedtrain.system import kernels
-from fedtrain.tasks import thresholds
+from fedtrain.tasks import TASKS, thresholds
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +47,13 @@ def _fit_schema(federation: Federation, config: Config, earlier: Schema | None) 
     types, of_files = federation.type_rows(config, earlier)
     config = federation.config
     statistics = pooled_statistics(federation, types, () if earlier else tuple(types.columns))
+    statistics = _with_quantiles_of_the_label(federation, statistics)
     if earlier:
         schema = _continued(earlier, types, statistics, config)
     else:
         schema = _new_schema(statistics, of_files.frequency, config)
+    if config.is_exact_fit:
+        schema = _for_exact_fit(federation, schema)
     # These belong to this run, even if its encoding is that of an earlier one.
     schema = dataclasses.replace(
         schema,
@@ -57,6 +61,8 @@ def _fit_schema(federation: Federation, config: Config, earlier: Schema | None) 
         mean_weight=statistics.weights.mean.item() if statistics.weights.count else 0.0,
         conventions=conventions_in_force(),
         identifiers=types.identifiers,
+        had_query=bool(config.query),
+        had_complete_rows=config.needs_complete_rows,
         reading=of_files.reading,
         label_format=of_files.label_format,
         time_formats={**schema.time_formats, **of_files.time_formats},
@@ -71,6 +77,31 @@ def _fit_schema(federation: Federation, config: Config, earlier: Schema | None) 
         schema = dataclasses.replace(schema, scales_bytes=not _takes_tokens(config, schema))
     federation.encode_rows(schema, statistics.labels)
     data_warnings.warn_of_weak_columns(schema)
+
+
+def _with_quantiles_of_the_label(federation: Federation, found: DataStatistics) -> DataStatistics:
+    levels, moments = TASKS[federation.config.task].quantile_levels, found.labels.moments
+    if not levels or federation.config.is_exact_fit:
+        return found
+    label = histograms.Variable(moments.mean[0], moments.variance[0] ** 0.5, "label")
+    quantiles = histograms.find(federation, [label])[0].cuts(levels, federation.min_count)
+    return dataclasses.replace(found, labels=dataclasses.replace(found.labels, quantiles=quantiles))
+
+
+def _for_exact_fit(federation: Federation, schema: Schema) -> Schema:
+    """Returns the schema with the task's exact model, and with the steps of --num_buckets."""
+    task, buckets = schema.task.for_exact_fit(), federation.config.num_buckets
+    task.likelihood()  # This refuses a task that has none.
+    stepped = [c for c in schema.columns if buckets and c.kind == "number" and not c.is_constant]
+    if buckets and not stepped:
+        raise UserError("--num_buckets would be ignored: no column holds numbers. Remove it.")
+    variables = [histograms.Variable(c.mean, c.scale, column=c.name) for c in stepped]
+    steps = {
+        column.name: found.steps(buckets, federation.min_count)
+        for column, found in zip(stepped, histograms.find(federation, variables), strict=True)
+    }
+    columns = tuple(dataclasses.replace(c, steps=steps.get(c.name, ())) for c in schema.columns)
+    return dataclasses.replace(schema, task=task, columns=columns)
 
 
 def _new_schema(statistics: DataStatistics, frequency: Frequency | None, config: Config) -> Schema:

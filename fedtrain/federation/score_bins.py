@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fedtrain.tasks import small_counts
 from fedtrain.tasks.rankings import Bins
 
 _FIRST_BINS, _MOST_PIECES, _MOST_REFINEMENTS = 10, 64, 4
@@ -28,7 +29,7 @@ def find(
         since the confusion matrix would otherwise show the classes within part of a bin.
       min_count: the fewest subjects in a bin.
     """
-    cuts = [*thresholds, *[0.0] * (columns - len(thresholds))]
+    cuts = _cuts(thresholds, columns)
     bins = tuple(np.union1d(np.arange(_FIRST_BINS) / _FIRST_BINS, [cut]) for cut in cuts)
     for refinement in range(_MOST_REFINEMENTS + 1):
         counts = np.split(count(bins), np.cumsum([len(edges) for edges in bins])[:-1])
@@ -37,6 +38,20 @@ def find(
             break
         bins = finer
     return tuple(_merged(*column, min_count) for column in zip(bins, counts, cuts))
+
+
+def common(bins: Bins, counts: np.ndarray, thresholds: tuple[float, ...], min_count: int) -> Bins:
+    """Merges bins for several groups of rows at once. `counts` has a row for each group.
+
+    With bins of its own for each, the groups' results and the total could differ by single rows.
+    """
+    by_column = np.split(counts, np.cumsum([len(edges) for edges in bins])[:-1], axis=1)
+    cuts = _cuts(thresholds, len(bins))
+    return tuple(_merged(*column, min_count) for column in zip(bins, by_column, cuts))
+
+
+def _cuts(thresholds: tuple[float, ...], columns: int) -> list[float]:
+    return [*thresholds, *[0.0] * (columns - len(thresholds))]
 
 
 def _refined(edges: np.ndarray, counts: np.ndarray, min_count: int) -> np.ndarray:
@@ -51,19 +66,10 @@ def _refined(edges: np.ndarray, counts: np.ndarray, min_count: int) -> np.ndarra
 
 
 def _merged(edges: np.ndarray, counts: np.ndarray, cut: float, min_count: int) -> np.ndarray:
-    below = edges < cut
-    if min(counts[below].sum(), counts[~below].sum()) < min_count:
-        return _merged_upwards(edges, counts, min_count)
-    sides = (_merged_upwards(edges[side], counts[side], min_count) for side in (below, ~below))
-    return np.concatenate(list(sides))
-
-
-def _merged_upwards(edges: np.ndarray, counts: np.ndarray, min_count: int) -> np.ndarray:
     """Returns fewer edges, so that every bin, including the last, holds `min_count` subjects."""
-    kept, held, left = [edges[0]], 0, counts.sum()
-    for edge, count in zip(edges[counts > 0], counts[counts > 0]):
-        if held >= min_count and left >= min_count:
-            kept.append(edge)
-            held = 0
-        held, left = held + count, left - count
-    return np.array(kept)
+    counts, sides = np.atleast_2d(counts), [edges < cut, edges >= cut]
+    totals = np.array([counts[:, side].sum(axis=1) for side in sides])
+    if small_counts.are_small(totals, min_count).any() or not totals.any(axis=1).all():
+        sides = [np.ones(len(edges), bool)]
+    kept = (edges[side][small_counts.first_bins(counts[:, side], min_count)] for side in sides)
+    return np.concatenate(list(kept))

@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 
 from fedtrain.data.dataset import Dataset
-from fedtrain.reports import results
+from fedtrain.reports import regressions, results
 from fedtrain.reports.canvas import Canvas, literal, shortened
 from fedtrain.reports.drawing import Chart
 from fedtrain.reports.findings import Findings
-from fedtrain.reports.names import client_columns, in_words
+from fedtrain.reports.names import client_columns, in_words, test_heading
 from fedtrain.runs.callbacks import Record
 from fedtrain.tasks import Task
+from fedtrain.tasks.metrics import Metrics
 
 _MOST_CLIENTS, _MOST_BARS = 100, 24
 
@@ -26,14 +27,26 @@ def curve(history: list[Record], group: str, name: str) -> tuple[list[int], list
 
 def of_run(summary: dict[str, Any], history: list[Record], findings: Findings) -> dict[str, Chart]:
     canvas, unit, task = Canvas(), "round" if summary["engine"] else "step", findings.task
-    _curves(canvas, history, task, unit)
+    if findings.regression:
+        regressions.draw(canvas, findings.regression)
+    else:
+        _curves(canvas, history, task, unit)
     if findings.test["num_examples"]:
         results.draw(canvas, findings)
     if findings.rows:
         _label_mix(canvas, findings.rows.data)
     if findings.clients.table is not None:
-        _client_bars(canvas, findings.clients.table, client_columns(summary), task)
-    _step_times(canvas, history, unit)
+        _client_bars(canvas, findings.clients.table, summary, task)
+    if not findings.regression:
+        _step_times(canvas, history, unit)
+    return canvas.charts
+
+
+def of_evaluation(summary: dict[str, Any], findings: Findings) -> dict[str, Chart]:
+    canvas = Canvas()
+    results.draw(canvas, findings)
+    if findings.clients.table is not None and len(findings.clients.table) > 1:
+        _client_bars(canvas, findings.clients.table, summary, findings.task)
     return canvas.charts
 
 
@@ -58,25 +71,27 @@ def _curves(canvas: Canvas, history: list[Record], task: Task, unit: str) -> Non
             for group, points in lines.items():
                 axes.plot(*points, marker="." if len(points[0]) < 40 else None, label=group)
             if len(lines) > 1:
-                axes.legend(loc="upper right")
+                canvas.legend(title, len(lines))
 
 
 def _step_times(canvas: Canvas, history: list[Record], unit: str) -> None:
     steps = [record["step"] for record in history]
     seconds = np.array([record["seconds"] for record in history]) / np.diff([0, *steps])
-    axes = canvas.new("Step times", unit, f"log10 of seconds per {unit}")
-    axes.plot(steps, np.log10(seconds), ".")
+    axes = canvas.new("Step times", unit, f"seconds per {unit}")
+    axes.semilogy(steps, seconds, ".")
 
 
-def _client_bars(canvas: Canvas, clients: pd.DataFrame, models: dict[str, str], task: Task) -> None:
-    score = in_words(task.headline)
+def _client_bars(canvas: Canvas, clients: pd.DataFrame, summary: Metrics, task: Task) -> None:
+    score, models = in_words(task.headline), client_columns(summary)
     shown, note = clients.sort_values(task.headline, ascending=not task.higher_is_better), ""
     if len(shown) > _MOST_BARS:
         half = _MOST_BARS // 2
         shown = pd.concat([shown[:half], shown[-half:]])
         note = f" of the best {half} and the worst {half} of {len(clients):,}"
     values = {words: shown[column].to_numpy(float) for column, words in models.items()}
-    canvas.bars(f"Test {score} per client", score + note, list(shown["client"]), values)
+    canvas.bars(
+        test_heading(summary, f"{score} per client"), score + note, list(shown["client"]), values
+    )
 
 
 def _label_mix(canvas: Canvas, data: Dataset) -> None:
@@ -90,7 +105,7 @@ def _label_mix(canvas: Canvas, data: Dataset) -> None:
     labels = [data.y[data.clients[k]] for k in range(shown)]
     names = [literal(name) for name in task.classes] or [f"fifth {k}" for k in range(1, 6)]
     if task.label_kind == "marks":
-        counts = np.array([y.sum(axis=0) for y in labels])
+        counts = np.array([(y == 1).sum(axis=0) for y in labels])
     else:
         if not task.classes:
             cuts = np.nanquantile(data.y[data.train, 0], [0.2, 0.4, 0.6, 0.8])
@@ -101,12 +116,12 @@ def _label_mix(canvas: Canvas, data: Dataset) -> None:
         names = [f"classes, tenth {k}" for k in range(1, 11)]
     layers = np.transpose([*counts, counts[-1]])
     axes.stackplot(np.arange(shown + 1) - 0.5, layers, labels=[n[:18] for n in names], step="post")
-    axes.set_xlim(-0.5, 1.35 * shown)
+    axes.set_xlim(-0.5, shown - 0.5)
     if shown <= 6:
         axes.set_xticks(range(shown), shortened(data.clients.names, 40 // shown))
         axes.tick_params("x", labelsize=8)
     else:
         axes.set_xticks(range(0, shown, shown // 5))
-    axes.legend(loc="upper right", fontsize=7)
+    canvas.legend("Label mix per client", len(names))
     if shown < len(data.clients):
         axes.set_xlabel(f"the first {shown} of {len(data.clients):,} clients")

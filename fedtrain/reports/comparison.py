@@ -37,15 +37,17 @@ _KINDS = (*_IN_A_FOLDER, ".pdf", ".svg", ".tex", ".md")
 _REPEATS = ("seed", "data_seed", "noise_seed", "fold", "accept_differences")
 _METRICS = (
     "accuracy", "rmse", "loss", "f1", "auc", "mae", "r2", "micro_f1", "perplexity", "precision",
-    "recall", "pr_auc", "brier", "ece", "last_value_rmse",
+    "recall", "pr_auc", "brier", "ece", "last_value_rmse", "c_index", "deviance", "specificity",
+    "npv", "calibration_slope", "calibration_intercept",
 )  # fmt: skip
 _SHOWN = (
     "validation_micro_f1", "validation_accuracy", "validation_rmse", "test_micro_f1",
+    "validation_c_index", "validation_deviance", "test_c_index", "test_deviance",
     "test_accuracy", "test_rmse", "test_last_value_rmse", "test_perplexity", "test_loss",
     "on_training_rows", "epsilon",
     "train_seconds",
 )  # fmt: skip
-_RANKING = ("micro_f1", "accuracy", "rmse", "loss")
+_RANKING = ("micro_f1", "accuracy", "c_index", "deviance", "rmse", "loss")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

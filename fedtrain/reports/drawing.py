@@ -57,18 +57,26 @@ class Chart:
         return cast("Axes", _Recorder(self.calls))
 
     def figure(self) -> Figure:
-        from matplotlib import dates
+        from matplotlib import dates, ticker
         from matplotlib.figure import Figure
 
         figure = Figure(self.size)
         axes = figure.add_axes(self.box)
         for call in self.calls:
             call(axes)
+        for axis in (axes.xaxis, axes.yaxis):
+            if axis.get_scale() == "log":  # It shows 0.2 and 5, and not powers of ten.
+                low, high = axis.get_view_interval()
+                multiples = (1,) if high > 300 * low else (1, 2, 5) if high > 4 * low else None
+                locator = ticker.LogLocator(subs=multiples) if multiples else ticker.AutoLocator()
+                axis.set(
+                    major_locator=locator,
+                    major_formatter="{x:g}",
+                    minor_locator=ticker.NullLocator(),
+                )
         if self.has_dates:
-            locator = dates.AutoDateLocator(minticks=3, maxticks=6)
-            axes.xaxis.set(
-                major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator)
-            )
+            ticks = dates.AutoDateLocator(minticks=3, maxticks=6)
+            axes.xaxis.set(major_locator=ticks, major_formatter=dates.ConciseDateFormatter(ticks))
         return figure
 
 

@@ -6,6 +6,7 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from fedtrain.data.dataset import Dataset
 from fedtrain.data.schema import Schema
@@ -26,6 +27,33 @@ class Rows(NamedTuple):
     model: ExportedModel
 
 
+class FittedRegression(NamedTuple):
+    """The estimates of an exact fit.
+
+    Attributes:
+      model, ratio: as in `Likelihood`.
+      errors: the kind of its standard errors.
+      references: for each category, the level with which its others are compared.
+      table: the content of coefficients.csv.
+      stands_alone: marks the terms that mean something without the others of their column.
+      curves: for each column with steps, some values and their effects.
+    """
+
+    model: str
+    ratio: str
+    ridge: float
+    errors: str
+    references: dict[str, str]
+    table: pd.DataFrame
+    stands_alone: np.ndarray
+    curves: dict[str, np.ndarray]
+
+    def summarised(self) -> dict[str, object]:
+        rows = self.table.astype(object).where(self.table.notna(), None).to_dict("records")
+        names = ("model", "ratio", "ridge", "errors", "references")
+        return {**{name: getattr(self, name) for name in names}, "coefficients": rows}
+
+
 @dataclasses.dataclass(frozen=True)
 class Findings:
     """The results of the test.
@@ -41,6 +69,7 @@ class Findings:
     clients: ClientResults
     sums: MetricSums
     rows: Rows | None
+    regression: FittedRegression | None = None
 
 
 def describe(schema: Schema, study: Study) -> dict[str, object]:
@@ -48,6 +77,7 @@ def describe(schema: Schema, study: Study) -> dict[str, object]:
     task, sizes = schema.task, study.client_sizes
     return {
         "rows": dict(study.rows),
+        "flow": dict(study.flow) or None,
         "input_shape": list(schema.input_shape),
         "columns": [
             {"name": c.name, "kind": c.kind, "missing": c.missing, "inputs": c.width,

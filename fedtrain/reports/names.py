@@ -20,6 +20,10 @@ _WORDS = {
     "rmse": "RMSE",
     "mae": "MAE",
     "r2": "R²",
+    "npv": "negative predictive value",
+    "c_index": "C-index",
+    "num_events": "events",
+    "deviance": "Poisson deviance",
     "std": "standard deviation",
     "support": "examples",
     **{name: task.title for name, task in TASKS.items()},
@@ -59,7 +63,11 @@ def by_model(per_client: Metrics) -> dict[str, Metrics]:
 
 def model_names(summary: Metrics) -> dict[str, str]:
     """Returns the display name of each model. Under a central backend, none is "federated"."""
-    return MODELS if summary["engine"] else MODELS | {"global": "model"}
+    return (
+        MODELS
+        if summary["engine"] or (summary.get("sites") and "step" in summary)
+        else MODELS | {"global": "model"}
+    )
 
 
 def client_columns(summary: Metrics) -> dict[str, str]:
@@ -75,6 +83,11 @@ def client_columns(summary: Metrics) -> dict[str, str]:
 def test_heading(summary: Mapping[str, object], what: str) -> str:
     """Returns a heading such as "Test metrics", which says so if the test repeats training."""
     data = cast(Mapping[str, list[str]], summary["data"])
-    if "test" in data.get("on_training_rows", ()):
+    if "train" in summary or "test" in data.get("on_training_rows", ()):
         return f"{what[0].upper()}{what[1:]} on training rows"
     return f"Test {what}"
+
+
+def main_metrics(summary: Metrics) -> Metrics:
+    """Returns the test's metrics, or those on the training rows of a fit that has no test."""
+    return summary.get("train", summary["test"])

@@ -37,7 +37,7 @@ def announced(
     notices = [
         *_of_the_guard(config, summary),
         *_of_privacy(summary),
-        *_of_sites(summary),
+        *of_rounding(summary),
         *_of_repeated_rows(summary),
         *_of_the_loss_curve(config, run, summary, history),
     ]
@@ -60,12 +60,12 @@ def _of_privacy(summary: Metrics) -> Iterator[Notice]:
         yield Notice(logging.WARNING, UNPROTECTED)
 
 
-def _of_sites(summary: Metrics) -> Iterator[Notice]:
-    if rounded_to := summary.get("test", {}).get("rounded_to"):
+def of_rounding(summary: Metrics) -> Iterator[Notice]:
+    if rounded_to := summary.get("train", summary.get("test", {})).get("rounded_to"):
         yield Notice(
             logging.INFO,
             f"A count of the test is below {rounded_to}, so it is withheld and the others are "
-            "rounded. Precision, recall and F1 are approximate for that reason.",
+            "rounded. The rates that follow from them are approximate for that reason.",
         )
 
 
@@ -82,6 +82,8 @@ def _of_the_loss_curve(
 
     A run too short for two validations is judged by its training loss.
     """
+    if config.is_exact_fit:
+        return
     is_validated = sum("validation" in record for record in history) > 1
     part, name = ("validation", "validation") if is_validated else ("train", "training")
     found = [record[part] for record in history if part in record]

@@ -19,6 +19,7 @@ _CURVES = (
     ("validation", "accuracy"),
     ("validation", "micro_f1"),
     ("validation", "rmse"),
+    ("validation", "c_index"),
     ("global", "loss"),
     ("global", "dissimilarity"),
 )

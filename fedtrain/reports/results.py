@@ -31,15 +31,16 @@ def draw(canvas: Canvas, findings: Findings) -> None:
         axes.imshow(np.array(findings.test["confusion_matrix"], float), "Blues")
     if rows is None:
         return
-    if task.label_kind == "numbers":
+    first = slice(_MOST_POINTS)
+    if pairs := task.observed_and_predicted(rows.labels[first], rows.outputs[first]):
         if rows.data.schema.window:
             _forecast(canvas, task, rows)
-        truth, guess = (task.unscaled(v[:_MOST_POINTS])[:, 0] for v in (rows.labels, rows.outputs))
-        axes = canvas.new("Test residuals", f"prediction{_of_first(task)}", "label - prediction")
+        truth, guess = pairs
+        axes = canvas.new("Residuals", f"prediction{_of_first(task)}", "label - prediction")
         axes.plot(guess, truth - guess, ".", alpha=0.4)
         axes.axhline(0, color="black", linewidth=0.8)
     if (rises := importance.by_column(rows.model, rows.data)) is not None:
-        rises, meaning = rises[:_MOST_COLUMNS], "rise of the test loss when shuffled"
+        rises, meaning = rises[:_MOST_COLUMNS], "rise of the loss when shuffled"
         canvas.bars("Permutation importance", meaning, list(rises.index), {"": rises.to_numpy()})
 
 
@@ -81,8 +82,23 @@ def _ranking_curves(canvas: Canvas, task: Task, ranking: Ranking, findings: Find
             roc.plot(own["fp"] / (own["fp"] + own["tn"]), own["recall"], "o", color=colour)
             precision.plot(own["recall"], own["precision"], "o", color=colour)
     precision.set_ylim(-0.03, 1.03)
-    roc.legend(loc="lower right", fontsize=7)
-    precision.legend(loc="lower left", fontsize=7)
+    for title in ("ROC curve", "Precision and recall"):
+        canvas.legend(title, len(curves))
+    if len(task.decided_classes) == 1:
+        _decision_curve(canvas, *curves.values())
+
+
+def _decision_curve(canvas: Canvas, levels: Levels) -> None:
+    """Draws the net benefit of treating by the model, beside that of treating all and none."""
+    share = levels.positives.sum() / (levels.positives + levels.negatives).sum()
+    thresholds = np.linspace(0.01, 0.95, 95) * min(1, 10 * share)
+    axes = canvas.new("Decision curve", "probability from which one treats", "net benefit")
+    axes.plot(thresholds, levels.net_benefits(thresholds), label="by the model")
+    of_all = share - (1 - share) * thresholds / (1 - thresholds)
+    axes.plot(thresholds, of_all, color="grey", linewidth=0.8, label="treat all")
+    axes.plot(thresholds, 0 * thresholds, color="black", linewidth=0.8, label="treat none")
+    axes.set_ylim(-0.15 * share, 1.1 * share)
+    canvas.legend("Decision curve", 3)
 
 
 def _thinned(levels: Levels) -> np.ndarray:
@@ -121,4 +137,4 @@ def _forecast(canvas: Canvas, task: Task, rows: Rows) -> None:
         ("forecast", rows.outputs, "C0", 1.2),
     ):
         axes.plot(x, task.unscaled(values[places])[:, 0], label=name, color=colour, linewidth=width)
-    axes.legend(fontsize=7)
+    canvas.legend(title, 3)

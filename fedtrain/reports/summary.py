@@ -33,16 +33,17 @@ def summarise(
         "backend": config.backend,
         "engine": config.engine if config.federated else None,
         "step": step,
-        "stopped_early": step < config.target_step,
+        "stopped_early": step < config.target_step and not findings.regression,
         "exported_step": exported_step,
         "task": config.task,
         "classes": list(findings.task.classes) or None,
         "test": findings.test,
         "validation": by_step.get(exported_step, {}).get("validation"),
+        **({"fit": findings.regression.summarised()} if findings.regression else {}),
         "per_client": findings.clients.spread,
         "baselines": baselines.summarised(findings),
         "privacy": privacy and {**privacy, "protected": run.has_secret_noise},
-        "stability_guard": config.stability_guard,
+        "stability_guard": bool(config.stability_guard),
         "guard_factor": _guarded_mean(history, "guard_factor"),
         "learning_rate_used": _guarded_mean(history, "learning_rate"),
         "data": findings.description,
@@ -62,7 +63,8 @@ def _of_sites(study: Study, findings: Findings, history: list[Record]) -> dict[s
         site: {
             "rows": rows,
             "rounds": sum(site in record["sites"]["reported"] for record in history),
-            "test": findings.clients.by_site.get(site),
+            "test": None,
+            "train" if study.scores_training_rows else "test": findings.clients.by_site.get(site),
             "warnings": [
                 {"code": each.code, "column": each.column or None, "text": each.text}
                 for each in study.warnings

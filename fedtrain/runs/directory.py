@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import itertools
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ class RunDirectory:
         self.checkpoints = self.path / "checkpoints"
         self.export = self.path / "export"
         self.clients = self.path / "clients.csv"
+        self.coefficients = self.path / "coefficients.csv"
         self.report = self.path / "report.html"
         self.cluster = self.path / "cluster"
         self.privacy = self.path / "privacy.json"
@@ -86,11 +88,19 @@ class RunDirectory:
         return storage.read_json(self.summary, remedy=storage.WRITE_AGAIN)
 
     def finished_summary(self, step: int) -> dict[str, Any] | None:
-        """Returns the summary, if the run has reached `step` or stopped early."""
+        """Returns the summary, if the run has reached `step`, stopped early or converged."""
         if not self.summary.exists():
             return None
         summary = self.read_summary()
-        return summary if summary["step"] >= step or summary["stopped_early"] else None
+        has_ended = summary["stopped_early"] or summary.get("fit")
+        return summary if summary["step"] >= step or has_ended else None
+
+    def clear(self) -> None:
+        """Removes what a run has written before it had a model."""
+        for folder in (self.checkpoints, self.tensorboard):
+            shutil.rmtree(folder, ignore_errors=True)
+        for path in (self.metrics, self.flags, self.manifest):
+            path.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def claimed(self, current: dict[str, Any]) -> Iterator[None]:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MOST_QUIET_CELLS = 200**2
-_NO_CURVES = ("num_examples", "num_tokens", "positive_class", "threshold")
+_NO_CURVES = ("num_examples", "num_tokens", "num_events", "positive_class", "threshold")
 
 
 def read_history(path: Path) -> list[Record]:

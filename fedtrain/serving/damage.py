@@ -47,6 +47,10 @@ def _check_other_files(run: RunDirectory, summary: Metrics) -> None:
     for path, end in ((run.report, b"</html>"), (run.flags, b"\n"), (run.clients, b"\n")):
         if path.exists() and not path.read_bytes().endswith((end, end + b"\n")):
             raise storage.Damaged(path, "it is cut short")
+    if terms := (summary.get("fit") or {}).get("coefficients"):
+        written = run.coefficients.read_bytes() if run.coefficients.exists() else b""
+        if not written.endswith(b"\n") or written.count(b"\n") <= len(terms):
+            raise storage.Damaged(run.coefficients, "it is missing or cut short")
     if run.clients.exists() and summary["per_client"]:
         rows = len(pd.read_csv(run.clients, usecols=[0], skip_blank_lines=False))
         if rows < summary["per_client"]["global"]["clients"]:

@@ -7,18 +7,18 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
 from fedtrain.config import Config
-from fedtrain.config.options import names
+from fedtrain.config.options import AT_TIMES, names
 from fedtrain.data import loading, model_inputs, spill
 from fedtrain.data.examples import Examples
-from fedtrain.data.labelling import labelled
 from fedtrain.data.reading import Reading
+from fedtrain.data.rows import for_testing
 from fedtrain.data.schema import ARRAY_KEY
 from fedtrain.errors import UserError, first_line, listing
 from fedtrain.migrations.reading import for_model
@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+Times = str | float | Sequence[float]
+
 
 class ExportedModel:
     """A trained model that takes data in any form that training does."""
@@ -51,7 +53,11 @@ class ExportedModel:
         return list(self.schema.task.classes)
 
     def predict(
-        self, data: object, keep_columns: str | Sequence[str] = (), **reading: object
+        self,
+        data: object,
+        keep_columns: str | Sequence[str] = (),
+        at_times: Times = (),
+        **reading: object,
     ) -> pd.DataFrame:
         """One row per row of `data`: `prediction`, and `probability_<class>` for a classifier.
 
@@ -61,31 +67,42 @@ class ExportedModel:
         Args:
           data: a DataFrame, an array, a file, a folder, a glob, or a list of texts.
           keep_columns: columns of `data` to copy in front of the predictions.
+          at_times: for a survival model, the times at which to give the chance of survival.
           **reading: options for reading a file, such as `encoding` or `column_names`.
         """
         request = self._request(data, reading)
-        self._note_local_layers()
-        table = self._predictions(request, names(keep_columns), slice(None))
+        self.note_local_layers()
+        table = self._predictions(request, names(keep_columns), at_times, slice(None))
         has_index = isinstance(data, pd.DataFrame | pd.Series) and not self.schema.window
+        has_index &= not reading.get("query")
         return table.set_axis(data.index) if has_index else table  # type: ignore[attr-defined]
 
     def predict_in_parts(
-        self, data: object, keep_columns: str | Sequence[str] = (), **reading: object
+        self,
+        data: object,
+        keep_columns: str | Sequence[str] = (),
+        at_times: Times = (),
+        **reading: object,
     ) -> Iterator[pd.DataFrame]:
         """Yields what `predict` returns, some rows at a time, for results that outgrow memory."""
         request = self._request(data, reading)
-        self._note_local_layers()
+        self.note_local_layers()
         for part in spill.slices(len(request.rows), 4 * self.schema.task.num_outputs):
-            table = self._predictions(request, names(keep_columns), part)
+            table = self._predictions(request, names(keep_columns), at_times, part)
             yield table.set_axis(table.index + part.start)
 
-    def _predictions(self, request: Request, kept: tuple[str, ...], part: slice) -> pd.DataFrame:
+    def _predictions(
+        self, request: Request, kept: tuple[str, ...], at_times: Times, part: slice
+    ) -> pd.DataFrame:
         schema, columns = self.schema, request.leading_columns(kept, part)
         outputs = in_batches(
             lambda batch: self.serve(self.inputs(request.examples, batch))["logits"],
             request.rows[part], schema, (schema.task.num_outputs,), self._batch_rows,
         )  # fmt: skip
         predictions = schema.task.prediction_columns(outputs)
+        times = cast(tuple[float, ...], AT_TIMES.checked("at_times", at_times))
+        exposure = None if request.exposure is None else request.exposure[part]
+        predictions |= schema.task.further_columns(outputs, times, exposure)
         if taken := columns.keys() & predictions.keys():
             raise UserError(f"The predictions have {listing(taken)} too; rename it in the data.")
         return pd.DataFrame(columns | predictions)
@@ -111,22 +128,19 @@ class ExportedModel:
 
         It takes the options of `predict`, and also `label`, `loss` and `metrics`.
         """
-        config, schema, task = self._config(reading), self.schema, self.schema.task
-        settings = loading.settings_for(schema, config.select(Reading))
+        config, schema, task = self.config_for(reading), self.schema, self.schema.task
         scoring = Scoring(task, config.select(ScoringSettings))
-        self._note_local_layers()
+        self.note_local_layers()
         with for_model(schema):
-            examples = loading.for_model(as_table(data, schema), schema, settings, labelled=True)
-            examples = labelled(examples, settings, schema.frequency).examples
-        rows, last = examples.rows, examples.last_labels
-        labels = examples.labels.take(rows, axis=0)
-        task.report_unseen(labels, "the data")
+            typed = for_testing(as_table(data, schema), schema, config.select(Reading))
+        examples, rows = typed.part("test")
+        labels, last = examples.labels.take(rows, axis=0), examples.last_labels
         last_y = None if last is None else task.encode(last.take(rows, axis=0))
         results = scoring.results(task.encode(labels), self.logits(examples, rows), last_y)
         return results.metrics(with_intervals=True)
 
     def _request(self, data: object, reading: dict[str, object]) -> Request:
-        settings = loading.settings_for(self.schema, self._config(reading).select(Reading))
+        settings = loading.settings_for(self.schema, self.config_for(reading).select(Reading))
         with for_model(self.schema):
             return Request.of(data, self.schema, settings)
 
@@ -136,14 +150,19 @@ class ExportedModel:
         rows = self.schema.batch_rows
         return max(rows, min(16 * rows, 8192)) if self.schema.is_flat_table else rows
 
-    def _note_local_layers(self) -> None:
+    def note_local_layers(self) -> None:
         if local := exported.read_notes(self.folder).local_layers:
             names = listing(local["names"])
             log.info("The export holds the clients' mean of the local layers %s.", names)
 
-    def _config(self, options: dict[str, object]) -> Config:
+    def config_for(self, options: dict[str, object]) -> Config:
         """Returns the options for reading new data: the run's own, overridden by `options`."""
         given = {name: value for name, value in options.items() if value is not None}
+        if self.schema.had_query and "query" not in given:
+            raise UserError(
+                "This model was trained on the result of a --query. Give one that puts this data "
+                "into the same form, or --query='' if it is in that form already."
+            )
         remembered = {**self.schema.reading, "input_shape": self.schema.shape}
         remembered.pop("separator", None)  # That is only the likeliest, as `settings_for` says.
         return Config.from_applicable(**{**remembered, **given})

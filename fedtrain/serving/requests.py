@@ -13,6 +13,7 @@ from fedtrain.data.examples import Examples, Table
 from fedtrain.data.reading import Reading
 from fedtrain.data.schema import Schema
 from fedtrain.data.tables import lines, times
+from fedtrain.data.tables.columns import ColumnReader
 from fedtrain.errors import UserError, listing
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class Request:
       source: the data as it was read.
       subjects: for each prediction, the row of `source` that it is about, or -1 if there is none.
       context: for a forecast, the client and the time of each prediction.
+      exposure: each row's, if the model has an --exposure_column and the data holds it.
     """
 
     source: Examples | Table
@@ -41,6 +43,7 @@ class Request:
     rows: np.ndarray
     subjects: np.ndarray
     context: dict[str, np.ndarray]
+    exposure: np.ndarray | None = None
 
     @classmethod
     def of(cls, data: object, schema: Schema, settings: Reading) -> Request:
@@ -51,7 +54,7 @@ class Request:
         examples = loading.for_model(source, schema, settings, labelled=False)
         if not schema.window:
             rows = spill.by_row(np.arange(len(examples)))
-            return cls(source, examples, rows, rows, {})
+            return cls(source, examples, rows, rows, {}, _exposure(source, settings))
 
         line = windows.timeline(examples, settings, schema.frequency)
         length, labels = schema.window.length, [c.name for c in schema.columns if c.is_label]
@@ -92,6 +95,19 @@ class Request:
             columns = {name: column.astype(object) for name, column in columns.items()}
         rows = self.subjects[part]
         return {n: large_frames.take_nearby(c, rows) for n, c in columns.items()} | context
+
+
+def _exposure(source: Examples | Table, settings: Reading) -> np.ndarray | None:
+    name = settings.exposure_column
+    if not (
+        name and isinstance(source, Table) and name in (table := source.named_like([name])).frame
+    ):
+        return None
+    reader = ColumnReader(table, settings)
+    values = reader.numbers(name, dataclasses.replace(reader.formats([name])[name], kind="number"))
+    for row in np.flatnonzero(values < 0)[:1]:
+        raise UserError(f"{table.locate(row)} has the exposure {values[row]:g}; correct it.")
+    return values
 
 
 def _warn_of_ends_without_forecast(

@@ -36,6 +36,8 @@ def problems(
             f"--warm_start names {run_dir}, which has weights for --crosses, --num_buckets or "
             "--embedding_width that only --backend=estimator can take."
         )
+    if is_estimator and any(c.steps for c in exported.read_schema(exported.find(run_dir)).columns):
+        yield f"--warm_start names {run_dir}, whose steps --backend=estimator cannot take."
     if notes.feature_columns not in (None, has_columns):
         yield (
             f"--warm_start names {run_dir}, whose weights are for other inputs; give "

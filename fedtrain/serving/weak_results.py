@@ -21,7 +21,7 @@ def compare_with_a_constant(
     """Warns of a model that loses to a constant, also by what it was trained to minimise."""
     task, labels = data.schema.task, data.test_y
     # A threshold gives accuracy away on purpose, and so may the rows' weights.
-    if not len(labels) or data.schema.mean_weight or "threshold" in test:
+    if not len(labels) or config.is_exact_fit or data.schema.mean_weight or "threshold" in test:
         return
 
     def constant(class_weights: np.ndarray) -> np.ndarray:

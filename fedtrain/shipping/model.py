@@ -63,11 +63,8 @@ class Predictor(ExportedModel):
                 file.write(written.read_bytes())
         return path
 
-    def _rebuilt(self) -> tf.keras.Model:
-        from fedtrain import models
-        from fedtrain.bridge import layers
-        from fedtrain.runs.checkpoints import check_shapes
-
+    def model_options(self) -> dict[str, object]:
+        """Returns the options that build the Keras model again, or refuses a run that has none."""
         options, weights = (
             exported.read_notes(self.folder).model,
             exported.read_weights(self.folder),
@@ -91,6 +88,14 @@ class Predictor(ExportedModel):
                 'script again. Put its work under `if __name__ == "__main__":`, or give the '
                 "function again as --model."
             )
+        return options
+
+    def _rebuilt(self) -> tf.keras.Model:
+        from fedtrain import models
+        from fedtrain.bridge import layers
+        from fedtrain.runs.checkpoints import check_shapes
+
+        options, weights = self.model_options(), exported.read_weights(self.folder)
         settings = Config.from_applicable(**options).resolved().select(models.ModelSettings)
         model = models.new_model(settings, self.schema)
         check_shapes(weights["weights"], layers.variables(model), self.folder)

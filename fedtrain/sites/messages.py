@@ -12,6 +12,8 @@ from typing import Annotated, Literal
 import pydantic
 from pydantic import Field, FiniteFloat, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
 
+from fedtrain.config import Purpose
+from fedtrain.data.rows import Part
 from fedtrain.federation.base import DataTypes, Reason
 
 FEWEST_IN_A_SUM = 3  # Of a sum of two, each site could take away its own part.
@@ -55,6 +57,9 @@ class Terms(Checked):
       digests: the digest of the code that each option names. The code itself is never sent.
       sites: how many sites it has.
       min_sites: the fewest of them in a total.
+      purpose, group_by: as in `Config`.
+      accepted: for an evaluation, the coordinator's --accept_differences.
+      has_successor: whether another run of the same sweep follows, for which a site stays.
       has_begun: whether it is being resumed; see `system.refusals`.
       conventions: as in `Schema`.
     """
@@ -66,16 +71,26 @@ class Terms(Checked):
     secure_aggregation: bool
     sites: PositiveInt
     min_sites: PositiveInt
+    purpose: Purpose = "train"
+    group_by: str | None = None
+    accepted: tuple[str, ...] = ()
+    has_successor: bool = False
     has_begun: bool = False
     conventions: str = ""
 
 
 class Encoding(Checked):
-    """How the rows are encoded, and a site's `number` among the clients."""
+    """How the rows are encoded, and a site's `number` among the `population` that trains.
+
+    Attributes:
+      scores_training_rows: as in `Study`.
+    """
 
     encoding: dict[str, JsonValue]
     class_weights: list[FiniteFloat]
     number: NonNegativeInt
+    population: PositiveInt
+    scores_training_rows: bool = False
     mean_weights: tuple[PositiveFloat, ...] = ()  # If the rows have weights, this has the site's.
 
 
@@ -84,10 +99,15 @@ class Setup(Checked):
 
     Attributes:
       digest: what the site gave for its rows when it first typed them, if it has.
+      are_types_final: false while the levels are being agreed on. The site then gives no digest,
+        since two that differ would show that it has rows of a rare level.
+      part: the part that all the site's rows are in, if it is held out as a whole.
     """
 
     terms: Terms
     types: DataTypes | None = None
+    are_types_final: bool = True
+    part: Part = "train"
     digest: str | None = None
     encoding: Encoding | None = None
 

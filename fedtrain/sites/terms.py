@@ -22,7 +22,9 @@ SENT = (
     "backend", "seed", "data_seed", "label", "task", "validation_fraction", "test_fraction",
     "ignore_columns", "categorical_columns", "numeric_columns", "text_columns",
     "label_map", "input_shape",
-    "weight_column", "subject_column", "split", "folds", "fold",
+    "weight_column", "subject_column", "split", "folds", "fold", "test_clients",
+    "event_column", "event_value", "exposure_column",
+    "missing", "reference", "client_effects", "ridge", "num_buckets",
     *(field.name for field in dataclasses.fields(SequenceSettings)),
     "baselines", "threshold", "early_stopping", "select_by", "eval_every", "positive_class",
     "model", "hidden_units", "dropout",
@@ -32,6 +34,13 @@ SENT = (
     "algorithm", "algorithm_args", "local_layers", "adaptive_mu",
     "update_clip_norm", "faulty_clients", "fault", "fault_scale", "finetune_epochs",
     "noise_multiplier", "target_epsilon", "delta",
+)  # fmt: skip
+# A study that trains nothing needs only these of them.
+_WITHOUT_TRAINING = (
+    "label", "task", "label_map", "event_column", "event_value", "exposure_column",
+    "ignore_columns", "categorical_columns", "numeric_columns", "text_columns", "input_shape",
+    *(field.name for field in dataclasses.fields(SequenceSettings)),
+    "subject_column", "model", "hidden_units", "dropout",
 )  # fmt: skip
 
 
@@ -47,9 +56,14 @@ def digests_of(config: Config) -> dict[str, str]:
     return digests
 
 
-def terms_of(config: Config, settings: SiteSettings, study: str, sites: int) -> Terms:
+def terms_of(
+    config: Config, settings: SiteSettings, study: str, sites: int, has_successor: bool
+) -> Terms:
     digests = digests_of(config)
-    options = {n: v for n, v in config.applicable().items() if n in SENT and n not in digests}
+    sent = SENT if config.purpose == "train" else _WITHOUT_TRAINING
+    options = {n: v for n, v in config.applicable().items() if n in sent and n not in digests}
+    if not config.test_clients:  # Even an empty list would conflict with a site's --test_data.
+        options.pop("test_clients", None)
     return Terms(
         version=__version__,
         study=study,
@@ -58,6 +72,10 @@ def terms_of(config: Config, settings: SiteSettings, study: str, sites: int) -> 
         secure_aggregation=settings.secure_aggregation,
         sites=sites,
         min_sites=settings.min_sites or sites,
+        purpose=config.purpose,
+        group_by=config.group_by,
+        accepted=config.accept_differences * (config.purpose == "evaluate"),
+        has_successor=has_successor,
         has_begun=refusals.are_waived(),
         conventions=conventions_in_force(),
     )

@@ -8,11 +8,20 @@ from typing import Any
 
 from fedtrain.tasks.base import LabelKind, Task
 from fedtrain.tasks.classification import Classification
+from fedtrain.tasks.counts import EventCounts
 from fedtrain.tasks.multilabel import Multilabel
 from fedtrain.tasks.next_token import NextToken
 from fedtrain.tasks.regression import Regression
+from fedtrain.tasks.survival import Survival
 
-_KINDS: tuple[type[Task], ...] = (Classification, Regression, Multilabel, NextToken)
+_KINDS: tuple[type[Task], ...] = (
+    Classification,
+    Regression,
+    Multilabel,
+    NextToken,
+    Survival,
+    EventCounts,
+)
 TASKS = {kind.name: kind for kind in _KINDS}
 # For each kind of label, --task=auto chooses the first task of that kind.
 USUAL = {kind.label_kind: kind.name for kind in reversed(_KINDS)}

@@ -7,7 +7,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
@@ -15,7 +15,9 @@ import pandas as pd
 
 from fedtrain.errors import UserError
 from fedtrain.tasks import small_counts
+from fedtrain.tasks.calibration import Estimate
 from fedtrain.tasks.intervals import Covariances, Interval
+from fedtrain.tasks.likelihood import Likelihood
 from fedtrain.tasks.metrics import Metrics
 from fedtrain.tasks.moments import Moments
 from fedtrain.tasks.rankings import Bins, Ranking, Scores
@@ -44,6 +46,7 @@ class LabelStatistics:
       names: the label columns, where there are several.
       weights: the total weight of each class.
       ones: for each numeric label, the rows in which it is 1.
+      quantiles: those of the first numeric label that `Task.quantile_levels` asks for.
     """
 
     counts: collections.Counter[str]
@@ -51,6 +54,7 @@ class LabelStatistics:
     names: tuple[str, ...] = ()
     weights: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     ones: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
+    quantiles: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, labels: Labels, weights: np.ndarray | None = None) -> LabelStatistics:
@@ -122,6 +126,14 @@ class MetricSums(abc.ABC):
         """Returns sums whose metrics hide the small `cells`. See `small_counts`."""
         return self
 
+    def can_be_recalibrated(self, min_count: int) -> bool:
+        """Whether the metrics have a calibration slope, with so many rows of either class."""
+        return False
+
+    def recalibrated(self, fits: dict[str, Estimate]) -> Self:
+        """Returns binned sums with the slope and the intercept, which do not follow from bins."""
+        return self
+
     def fewest_rows_behind(self) -> dict[str, int]:
         """For each metric that tells of a group smaller than all rows, the size of that group."""
         return {}
@@ -143,6 +155,8 @@ class Task(abc.ABC):
       headline: the metric that is shown for each validation and each client.
       gives_logits: whether the outputs become probabilities.
       has_unbounded_gradients: whether the loss's gradient by the outputs can grow without limit.
+      second_column: the option that names a column which completes the label, if there is one.
+      quantile_levels: the shares at which `fit` needs quantiles of the label.
     """
 
     name: ClassVar[str]
@@ -152,8 +166,23 @@ class Task(abc.ABC):
     higher_is_better: ClassVar[bool]
     gives_logits: ClassVar[bool] = True
     has_unbounded_gradients: ClassVar[bool] = False
+    second_column: ClassVar[str] = ""
+    quantile_levels: ClassVar[tuple[float, ...]] = ()
 
     classes: tuple[ClassName, ...] = ()
+
+    @classmethod
+    def completed_labels(
+        cls, labels: np.ndarray, clients: np.ndarray, locate: Callable[[int], str]
+    ) -> np.ndarray:
+        """Checks the labels of a task with a `second_column`, and returns them as it needs them.
+
+        Args:
+          labels: the label of each row, followed by the second column if that was given.
+          clients: the number of each row's client.
+          locate: names a row in a message.
+        """
+        return labels
 
     @classmethod
     @abc.abstractmethod
@@ -178,6 +207,33 @@ class Task(abc.ABC):
     def unscaled(self, values: np.ndarray) -> np.ndarray:
         """Returns encoded numeric labels, or outputs, in the label's own units."""
         return values
+
+    def observed_and_predicted(
+        self, y: np.ndarray, outputs: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """Returns the first numeric label and its prediction, if the task has residuals."""
+        return None
+
+    def for_exact_fit(self) -> Self:
+        """Returns the task as --backend=newton fits it."""
+        return self
+
+    def likelihood(self) -> Likelihood:
+        """Returns the model that --backend=newton fits, or refuses the task."""
+        raise UserError(f"--backend=newton cannot fit --task={self.name}; use another backend.")
+
+    def exact_labels(self, labels: Labels) -> np.ndarray:
+        """Returns the labels for the `likelihood`, which are not rounded to float32."""
+        return self.encode(labels)
+
+    @property
+    def typical_time(self) -> float:
+        """Roughly how long the rows are followed, if the label is a time."""
+        return 0.0
+
+    def with_baseline_hazard(self, times: Sequence[float], hazards: Sequence[float]) -> Self:
+        """Returns the task with the hazard that has accumulated between each two `times`."""
+        return self
 
     def reading(self, tokenizer: Tokenizer | None) -> Self:
         """Returns the task with the input's tokenizer, if its labels are tokens too."""
@@ -362,6 +418,14 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def prediction_columns(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         """Returns the columns that `predict` writes, by name."""
+
+    def further_columns(
+        self, outputs: np.ndarray, at_times: Sequence[float], exposure: np.ndarray | None
+    ) -> NamedArrays:
+        """Returns the columns of `predict` that need --at_times, or the rows' exposure."""
+        if at_times:
+            raise UserError(f"--at_times would be ignored: the task is {self.title}. Remove it.")
+        return {}
 
     @abc.abstractmethod
     def exported_outputs(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from fedtrain.answers import Part, Stays, Sums
 from fedtrain.config.options import as_mapping
@@ -25,6 +27,7 @@ from fedtrain.tasks.base import (
     right_rows,
 )
 from fedtrain.tasks.intervals import Covariances, Interval
+from fedtrain.tasks.likelihood import GeneralisedLinear, Likelihood
 from fedtrain.tasks.metrics import Metrics, finite, mean
 from fedtrain.tasks.rankings import Bins, Histogram, Scores
 
@@ -176,6 +179,26 @@ class Classification(Task):
 
         return tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(features=outputs, labels=y)
 
+    def likelihood(self) -> Likelihood:
+        if (positive := self.positive) is None:
+            raise UserError(
+                f"--backend=newton fits two classes, but the label has {len(self.classes)}: "
+                f"{listing(self.classes, 6)}. Merge them with --label_map, set --task=regression "
+                "or --task=counts for a quantity, or use another backend."
+            )
+
+        def of_rows(
+            y: np.ndarray, log_odds: np.ndarray
+        ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            sign = np.where(y == positive, -1.0, 1.0)
+            wrong = special.expit(sign * log_odds)  # This keeps its digits when it is tiny.
+            losses = np.logaddexp(0, sign * log_odds)
+            return losses, sign * wrong, wrong * special.expit(-sign * log_odds)
+
+        return GeneralisedLinear(
+            model="logistic regression", ratio="odds ratio", output=positive, of_rows=of_rows
+        )
+
     def flipped(self, y: tf.Tensor) -> tf.Tensor:
         return len(self.classes) - 1 - y
 
@@ -264,6 +287,7 @@ class ClassificationSums(MetricSums):
       sums: the sums of the rows' losses and of their Brier scores.
       spread: the covariances of those two and of whether a row's label was seen in training.
       rounded_to: the k of `small_counts`.
+      recalibration: the calibration's slope and intercept, if sites have fitted them.
     """
 
     task: Annotated[Classification, Stays()]
@@ -272,6 +296,7 @@ class ClassificationSums(MetricSums):
     spread: Annotated[Covariances, Sums()]
     ranking: Annotated[Scores | Histogram, Part()]
     rounded_to: Annotated[int, Stays()] = 1
+    recalibration: Annotated[dict[str, calibration.Estimate] | None, Stays()] = None
 
     def merge(self, other: ClassificationSums) -> ClassificationSums:
         shorter, longer = sorted((self.confusion, other.confusion), key=len)
@@ -304,9 +329,11 @@ class ClassificationSums(MetricSums):
         """
         sizes = self.confusion.sum(axis=1)
         behind = dict.fromkeys(self.metrics(), int(sizes.sum() - sizes.max()))
-        if self.task.positive is not None:  # Together these three give the whole matrix.
+        if self.task.positive is not None:  # Together these give the whole matrix.
             smallest = self.confusion[self.confusion > 0].min(initial=behind["f1"])
-            behind |= dict.fromkeys(("precision", "recall", "f1"), int(smallest))
+            behind |= dict.fromkeys(
+                ("precision", "recall", "f1", "specificity", "npv"), int(smallest)
+            )
         return behind
 
     def _outcomes(self) -> np.ndarray:
@@ -322,6 +349,27 @@ class ClassificationSums(MetricSums):
         loss, brier = (finite(total / n) if n else None for total, n in zip(self.sums, rows))
         return loss, brier
 
+    def _of_negatives(self) -> dict[str, tuple[float, float]]:
+        """For two classes, the hits and the trials of the specificity and of the NPV."""
+        if (k := self.task.positive) is None:
+            return {}
+        tn, fn, fp = small_counts.blurred(self._outcomes(), self.rounded_to)[:, 1 - k]
+        return {"specificity": (tn, tn + fp), "npv": (tn, tn + fn)}
+
+    @functools.cached_property
+    def _recalibration(self) -> dict[str, calibration.Estimate]:
+        if self.task.positive is None:
+            return {}
+        if isinstance(self.ranking, Scores) and self.can_be_recalibrated(1):
+            return calibration.slope_and_intercept(self.ranking.recalibration_sums())
+        return self.recalibration or calibration.UNDEFINED
+
+    def can_be_recalibrated(self, min_count: int) -> bool:
+        return self.task.positive is not None and self.confusion[:2].sum(axis=1).min() >= min_count
+
+    def recalibrated(self, fits: dict[str, calibration.Estimate]) -> ClassificationSums:
+        return dataclasses.replace(self, recalibration=fits)
+
     def metrics(self) -> Metrics:
         task, count, outcomes = self.task, int(self.confusion.sum()), self._outcomes()
         tp, fp, fn = small_counts.blurred(outcomes, self.rounded_to)
@@ -336,9 +384,11 @@ class ClassificationSums(MetricSums):
             "loss": loss,
             "accuracy": right / count if count else None,
             **{name: mean(values[averaged]) if count else None for name, values in scores.items()},
+            **{name: _share(*counts) for name, counts in self._of_negatives().items()},
             **rankings.areas(self.ranking, occurring),
             "brier": brier,
             "ece": calibration.expected_error(self.ranking.calibration()),
+            **{name: finite(fit.value) for name, fit in self._recalibration.items()},
             **({} if task.threshold is None else {"threshold": task.threshold}),
             "positive_class": None if task.positive is None else task.classes[task.positive],
             "per_class": per_class_table(task.classes, count, outcomes, self.rounded_to),
@@ -363,6 +413,14 @@ class ClassificationSums(MetricSums):
                 "recall": intervals.of_share(tp[k], tp[k] + fn[k]),
                 "f1": intervals.of_f1(tp[k], fp[k] + fn[k]),
                 **self.ranking.levels(0).intervals(inflation),
+                **{
+                    name: intervals.of_share(hits / inflation, trials / inflation)
+                    for name, (hits, trials) in self._of_negatives().items()
+                },
+                **{
+                    name: intervals.normal(fit.value, fit.error * inflation**0.5)
+                    for name, fit in self._recalibration.items()
+                },
             }
         elif (tp + fn)[tp + fp + fn > 0].min(initial=rows) >= _FEWEST_OF_A_CLASS:
             found |= self._intervals_of_means(rows)
@@ -389,6 +447,10 @@ class ClassificationSums(MetricSums):
         tp, fp, fn = np.concatenate([[part @ kind for kind in kinds] for part in samples], axis=1)
         scores = per_class_scores(tp, fp, fn)
         return {name: intervals.of_resamples(each.mean(axis=1)) for name, each in scores.items()}
+
+
+def _share(hits: float, trials: float) -> float | None:
+    return float(hits / trials) if trials else None
 
 
 def _scores(y: np.ndarray, logits: np.ndarray, scored: list[int], likeliest: np.ndarray) -> Scores:

@@ -13,7 +13,7 @@ Interval = list[float]
 
 # With fewer rows the normal approximation fails, and their products would tell too much of them.
 FEWEST_ROWS = 30
-_Z = 1.959964
+Z = 1.959964  # A normal interval of so many standard errors each way holds 95%.
 _RESAMPLES = 1000
 
 
@@ -75,19 +75,23 @@ def around(value: float | None, error: float, scale: Literal["log", "logit"]) ->
         return None
     with np.errstate(all="ignore"):
         if scale == "log":
-            ends = value * np.exp(np.array([-_Z, _Z]) * error / value)
+            ends = value * np.exp(np.array([-Z, Z]) * error / value)
         else:
-            width = np.array([-_Z, _Z]) * error / (value * (1 - value))
+            width = np.array([-Z, Z]) * error / (value * (1 - value))
             ends = special.expit(special.logit(value) + width)
     return ends.tolist() if np.isfinite(ends).all() else None
+
+
+def normal(value: float, error: float) -> Interval | None:
+    return [value - Z * error, value + Z * error] if np.isfinite([value, error]).all() else None
 
 
 def of_share(hits: float, trials: float) -> Interval | None:
     """Wilson's interval, which holds for few trials and for a share of 0 or 1 too."""
     if not trials:
         return None
-    centre = (hits + _Z**2 / 2) / (trials + _Z**2)
-    half = _Z * (hits * (trials - hits) / trials + _Z**2 / 4) ** 0.5 / (trials + _Z**2)
+    centre = (hits + Z**2 / 2) / (trials + Z**2)
+    half = Z * (hits * (trials - hits) / trials + Z**2 / 4) ** 0.5 / (trials + Z**2)
     return np.clip([centre - half, centre + half], 0, 1).tolist()
 
 

@@ -16,10 +16,15 @@ BUILT_IN = (
     "num_examples", "loss", "accuracy", "precision", "recall", "f1", "auc", "positive_class",
     "per_class", "confusion_matrix", "rmse", "mae", "r2", "model_fn", "pr_auc", "brier", "ece",
     "intervals", "threshold", "micro_f1", "perplexity", "num_tokens", "per_target",
-    "last_value_rmse", "last_value_accuracy", "last_value_micro_f1", "rounded_to",
+    "last_value_rmse", "last_value_accuracy", "last_value_micro_f1", "rounded_to", "specificity",
+    "npv", "calibration_slope", "calibration_intercept", "c_index", "num_events", "deviance",
+    "groups",
 )  # fmt: skip
 # A user's --metrics function may return these names too, and its own figure then wins.
-YIELDING = ("pr_auc", "brier", "ece", "threshold", "micro_f1", "perplexity", "num_tokens")
+YIELDING = (
+    "pr_auc", "brier", "ece", "threshold", "micro_f1", "perplexity", "num_tokens", "specificity",
+    "npv", "calibration_slope", "calibration_intercept",
+)  # fmt: skip
 CUSTOM_LOSS = "custom_loss"  # The mean of --loss. `loss` stays the task's, so that runs compare.
 
 
@@ -28,8 +33,11 @@ def objective(metrics: Metrics) -> float | None:
     return metrics.get(CUSTOM_LOSS, metrics["loss"])
 
 
-_HIGHER_IS_BETTER = ("accuracy", "precision", "recall", "f1", "auc", "pr_auc", "micro_f1", "r2")
-_LOWER_IS_BETTER = ("loss", CUSTOM_LOSS, "rmse", "mae", "brier", "ece", "perplexity")
+_HIGHER_IS_BETTER = (
+    "accuracy", "precision", "recall", "f1", "auc", "pr_auc", "micro_f1", "r2", "specificity",
+    "npv", "c_index",
+)  # fmt: skip
+_LOWER_IS_BETTER = ("loss", CUSTOM_LOSS, "rmse", "mae", "brier", "ece", "perplexity", "deviance")
 
 
 class Selection(NamedTuple):

@@ -57,6 +57,15 @@ class Levels(NamedTuple):
             return None
         return float(self.positives @ self.precisions / self.positives.sum())
 
+    def net_benefits(self, thresholds: np.ndarray) -> np.ndarray:
+        """Returns the net benefit of treating from each threshold on (Vickers and Elkin, 2006).
+
+        That is the share of true positives, less that of false ones times the threshold's odds.
+        """
+        treated = np.searchsorted(-self.cuts, -thresholds, "right")
+        tp, fp = (np.append(0, np.cumsum(n))[treated] for n in (self.positives, self.negatives))
+        return (tp - fp * thresholds / (1 - thresholds)) / (self.positives + self.negatives).sum()
+
     def _positives_above(self) -> np.ndarray:
         return self.recalls - self.positives / self.positives.sum() / 2
 
@@ -143,6 +152,10 @@ class Scores:
 
     def uncertainties(self) -> dict[str, float]:
         return {}
+
+    def recalibration_sums(self) -> Callable[[np.ndarray], np.ndarray]:
+        """Returns the function that `calibration.slope_and_intercept` needs, for one class."""
+        return calibration.sums_of(*self._column(0)[:2])
 
     def calibration(self) -> np.ndarray:
         each = map(self._column, _calibrated_columns(self))

@@ -13,6 +13,7 @@ from fedtrain.errors import UserError
 from fedtrain.tasks import intervals
 from fedtrain.tasks.base import Labels, LabelStatistics, MetricSums, Task
 from fedtrain.tasks.intervals import Covariances, Interval
+from fedtrain.tasks.likelihood import GeneralisedLinear, Likelihood
 from fedtrain.tasks.metrics import Metrics, finite, mean
 from fedtrain.tasks.moments import Moments
 
@@ -68,9 +69,28 @@ class Regression(Task):
         return self.width
 
     def encode(self, labels: Labels) -> np.ndarray:
+        return self.exact_labels(labels).astype(np.float32)
+
+    def exact_labels(self, labels: Labels) -> np.ndarray:
         if labels.shape[1] != self.width:
             raise UserError(f"The target has {labels.shape[1]} columns; expected {self.width}.")
-        return ((labels - self.mean) / self.scale).astype(np.float32)
+        return (labels - self.mean) / self.scale
+
+    def likelihood(self) -> Likelihood:
+        if self.width > 1:
+            raise UserError(f"--backend=newton fits one --label at a time, and not {self.width}.")
+        return GeneralisedLinear(
+            model="least squares",
+            offset=np.ravel(self.mean).item(),
+            scale=np.ravel(self.scale).item(),
+            estimates_variance=True,
+            of_rows=_half_squared_errors,
+        )
+
+    def observed_and_predicted(
+        self, y: np.ndarray, outputs: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return self.unscaled(y)[:, 0], self.unscaled(outputs)[:, 0]
 
     def unscaled(self, values: np.ndarray) -> np.ndarray:
         return values.astype(np.float64) * self.scale + self.mean
@@ -143,6 +163,13 @@ class Regression(Task):
 
     def exported_outputs(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"logits": outputs, "prediction": outputs * self.scale + self.mean}
+
+
+def _half_squared_errors(
+    y: np.ndarray, predictors: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    errors = predictors - y[:, 0]
+    return errors**2 / 2, errors, np.ones(len(y))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -52,12 +52,20 @@ class Results:
     inflation: Annotated[Moments, Sums(over="subjects")]
     own_metrics: Annotated[Metrics, Stays()]
 
-    def metrics(self, with_intervals: bool = False, min_count: int = 1) -> Metrics:
-        """Returns the metrics. They give away no count of fewer than `min_count` subjects."""
-        sums, subjects = self.sums, self.subjects_in_cells
-        is_rounded = subjects is not None and min_count > 1
-        is_rounded = is_rounded and bool((np.asarray(subjects)[sums.cells() > 0] < min_count).any())
-        sums = sums.rounded(min_count) if is_rounded else sums
+    def has_small_counts(self, min_count: int) -> bool:
+        if self.subjects_in_cells is None or min_count == 1:
+            return False
+        return bool((np.asarray(self.subjects_in_cells)[self.sums.cells() > 0] < min_count).any())
+
+    def metrics(
+        self, with_intervals: bool = False, min_count: int = 1, is_rounded: bool = False
+    ) -> Metrics:
+        """Returns the metrics. They give away no count of fewer than `min_count` subjects.
+
+        With `is_rounded` the counts are rounded even if none is small.
+        """
+        is_rounded = is_rounded or self.has_small_counts(min_count)
+        sums = self.sums.rounded(min_count) if is_rounded else self.sums
         metrics = sums.metrics() | ({"rounded_to": min_count} if is_rounded else {})
         if (losses := self.custom_loss) is not None:
             metrics[CUSTOM_LOSS] = finite(losses.mean) if losses.count else None

@@ -70,7 +70,9 @@ def test_a_classifiers_report_shows_markup_as_text(train, frame, tmp_path):
     assert page.pictures == {
         "Loss", "Validation accuracy", "Label mix per client", "Test accuracy per client",
         "Step times", "ROC curve", "Precision and recall", "Calibration", "Permutation importance",
+        "Decision curve",
     }  # fmt: skip
+    assert "cluster_timeout" not in page.texts and "encoding" not in page.texts
     low, high = result.test["intervals"]["pr_auc"]
     assert {"Average precision", f"{low:.4f} to {high:.4f}"} <= set(page.texts)
     assert not {"pr_auc", "num_examples", "worst_tenth", "test_examples"} & set(page.texts)
@@ -82,7 +84,7 @@ def test_a_regressions_report_has_residuals_and_a_command_that_repeats_it(train,
     frame.to_csv("it's $HOME; a.csv", index=False)
     result = train(data="it's $HOME; a.csv", label="size (cm)", rounds=3)
     page = in_browser(result.run_dir / "report.html", tmp_path)
-    assert "Test residuals" in page.pictures
+    assert "Residuals" in page.pictures
     [command] = [text for text in page.texts if text.startswith("python -m fedtrain.main")]
     assert helpers.cli(*shlex.split(command)[3:], "--run_dir=again").returncode == 0
     helpers.assert_close(helpers.weights("again"), helpers.weights(result), atol=0)

@@ -128,6 +128,12 @@ class Fleet:
         defaults = {"federation": "fed", "run_dir": "real", "label": "y", "wait_timeout": 120}
         return self._start("serve", "coordinator", defaults | options, change)
 
+    def ask(self, command, change=None, **options):
+        """Starts describe, evaluate or sweep as the coordinator."""
+        return self._start(
+            command, command, {"federation": "fed", "wait_timeout": 120} | options, change
+        )
+
     def join(self, name, change=None, **options):
         defaults = {
             "invitation": f"fed/invitations/{name}.json",

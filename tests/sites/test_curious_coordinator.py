@@ -17,7 +17,7 @@ from tests.sites.fleet import summary, table
 
 pytestmark = pytest.mark.slow
 
-K, DOSE = 5, 7.4321987
+K, DOSE, AGE, MONTHS = 5, 7.4321987, 231.7719, 187.3141
 WORDS = {"category": "ebola", "label": "lycanthropy"}
 COLUMNS = {"hiv": "diagnosis", "dose": "dose", "ward": "category", "label": "label"}
 COUNTS = {
@@ -118,3 +118,80 @@ def test_a_curious_coordinator_finds_nothing_of_one_patient(new_fleet):
     assert [
         w for w in WORDS.values() if w.encode() in everything + coordinator.output.encode()
     ] == []
+
+
+def followed(rows, seed):
+    """Ordinary patients with a time to an event."""
+    frame, rng = ordinary(rows, seed), np.random.default_rng(100 + seed)
+    frame["sex"], frame["died"] = rng.choice(["f", "m"], rows), rng.integers(2, size=rows)
+    # The women of every site have doses, so that column varies. One man has one too.
+    frame["dose"] = np.where(frame.sex == "f", rng.integers(1, 4, rows), 0.0)
+    return frame.assign(months=rng.uniform(0, 60, rows).round(3))
+
+
+def test_nor_does_it_in_a_description_a_regression_or_an_evaluation_by_groups(new_fleet):
+    fleet = new_fleet(3)
+    patient = followed(1, 9).assign(age=AGE, hiv=1, dose=DOSE, ward=WORDS["category"], y="ill")
+    patient = patient.assign(sex="m", months=MONTHS, died=1)
+    for seed, name in enumerate(fleet.names):
+        own = [patient, followed(1, 8).assign(sex=WORDS["label"])] * (name == "south")
+        fleet.give(name, pd.concat([followed(150, seed), *own]))
+        fleet.join(name, stay=True)
+    trained = pd.concat([followed(300, 7), followed(300, 6).assign(hiv=1)])
+    unused = ["months", "died", "sex"]
+    fedtrain.train(
+        data=trained, label="y", ignore_columns=unused, backend="newton", run_dir="model"
+    )
+    score = fedtrain.load_model("model").predict(patient).probability_ill[0]
+
+    listen, time = (
+        mishaps.coordinator_keeps_messages_in("received"),
+        {"label": "months", "event_column": "died"},
+    )
+    cox = {"backend": "newton", "ignore_columns": "hiv,dose,sex", "num_buckets": 4, "ridge": "auto"}
+    commands = [
+        fleet.ask("describe", listen, run_dir="real/table1", group_by="sex", **time).ends(),
+        fleet.ask("evaluate", listen, run_dir="model", group_by="sex", output="real/test").ends(),
+        fleet.serve(listen, run_dir="real/cox", **cox, **time).ends(),
+    ]
+    received = [json.loads(line) for line in Path("received").read_text().splitlines()]
+    received = [(source, each) for source, each in received if "hessian" not in each]
+    sizes = [*range(60, 90), *range(148, 153), *range(205, 245), *range(448, 453)]
+    for source in (*fleet.names, "total"):
+        messages = [message for sender, message in received if sender == source]
+        assert recovered(source, messages, sizes * (source == "total"), score) == set()
+        numbers = np.array([v for _, v in leaves(messages) if type(v) is float])
+        assert not np.isclose(numbers[:, None], [AGE, MONTHS], 1e-7, 0).any()
+
+    # No sum was asked over the one patient with the diagnosis, or over the men's doses.
+    table = pd.read_csv("real/table1/description.csv").fillna({"client": "", "group": ""})
+    totals = table[table.client == ""].set_index(["column", "group"])
+    assert totals["mean"]["hiv"].isna().all() and totals["mean"]["dose"][["f", "m"]].isna().all()
+    assert totals["mean"]["age"].notna().all() and totals["mean"]["dose"][""] > 0
+    by_client = table[table.client == "south"].set_index(["column", "group"])["mean"]
+    assert by_client[[("hiv", ""), ("dose", "m")]].isna().all()
+    # What is withheld of a column's counts is more than one patient, and has more than one cell.
+    described = json.loads(Path("real/table1/description.json").read_text())["rows"]
+    for (_, group), rows in totals.groupby(["column", "group"]):
+        counts = np.append(rows["count"], rows.missing.iloc[0])
+        assert (
+            described[group] - np.nansum(counts) not in range(1, K) and np.isnan(counts).sum() != 1
+        )
+
+    # The classes in a bin hold k patients, in a group and in what the groups leave of the total.
+    whole, *groups = [m["sums.ranking.rows"] for s, m in received if "sums.confusion" in m]
+    assert len(groups) == 2 and np.sum(groups) == np.sum(whole) == 451
+    assert not [n for bins in (whole, *groups) for n in np.sum(bins, axis=1) if 0 < n < K]
+
+    stored = [json.loads(path.read_text()) for path in Path("real").rglob("*.json")]
+    kinds = {*COUNTS, "left_out", "num_events"}
+    counts = [v for path, v in leaves(stored) if kinds & set(path) and type(v) is int]
+    counts += [*table["count"], *table.missing, *pd.read_csv("real/test/clients.csv").test_examples]
+    counts += list(
+        pd.read_csv("real/table1/survival.csv")[["at_risk", "events"]].to_numpy().ravel()
+    )
+    assert len(counts) > 200 and [count for count in counts if 0 < count < K] == []
+    everything = b"".join(path.read_bytes() for path in Path("real").rglob("*") if path.is_file())
+    everything += "".join(command.output for command in commands).encode()
+    secrets = [*WORDS.values(), *(str(value)[:6] for value in (DOSE, AGE, MONTHS))]
+    assert [each for each in secrets if each.encode() in everything] == []

@@ -12,12 +12,28 @@ import fedtrain
 from fedtrain import answers
 from fedtrain.answers import Counts, Figures, Form, Sums, Undeclared, Values
 from fedtrain.backends.federated.remote import questions
-from fedtrain.federation import catalog, client_results, comparison, evaluation, statistics
-from fedtrain.federation.base import NoAnswer, Question, Sendable
+from fedtrain.backends.newton import questions as newton
+from fedtrain.backends.newton.design import Design
+from fedtrain.federation import (
+    catalog,
+    client_results,
+    comparison,
+    description,
+    evaluation,
+    statistics,
+)
+from fedtrain.federation.base import Begin, End, NoAnswer, Question, Sendable
 from fedtrain.federation.client import Client
 from fedtrain.federation.column_types import ColumnTypes
+from fedtrain.federation.description import Described
+from fedtrain.federation.groups import CountGroups, Groups, NameGroups
+from fedtrain.federation.histograms import CountValues, Variable
+from fedtrain.federation.levels import NameLevels
+from fedtrain.federation.life_tables import CountEvents
 from fedtrain.federation.local import LocalFederation
 from fedtrain.federation.part_sizes import PartSizes
+from fedtrain.federation.participants import CountFlow
+from fedtrain.federation.trained_weights import TrainedWeights
 from fedtrain.sites import wire
 from fedtrain.sites.flower.masking import SiteMasking
 from fedtrain.sites.messages import Reply
@@ -26,7 +42,8 @@ from fedtrain.sites.site.folder import AuditLine, SiteFolder
 from fedtrain.sites.site.gate import Answer, DisclosureRules, Gate
 from fedtrain.tasks.moments import Moments
 
-LABELS = {"two": 2, "three": 3, "amount": 1, "left,right": 2}
+LABELS = {"two": 2, "three": 3, "amount": 1, "left,right": 2, "months,died": 1}
+SURVIVAL = "months,died"
 
 
 def released(answer, min_count=5, masks=None):
@@ -56,11 +73,17 @@ def client_with_random_rows(rng, label, min_count):
             "amount": rng.normal(1e6, 3, count),
             "left": rng.integers(2, size=count),
             "right": rng.integers(2, size=count),
+            "months": rng.exponential(9, count).round(),
+            "died": rng.integers(2, size=count),
         }
     )
     frame = frame[["age", "dose", "code", "ward", *label.split(",")]].assign(site="here")
     options = {"label": label, "client_column": "site", "engine": "compiled", "fast_paths": False}
-    pooled = LocalFederation.prepared(fedtrain.Config.from_options(data=frame, **options)).pooled
+    if label == SURVIVAL:
+        exact = {"backend": "newton", "missing": "indicator"}
+        options = {"label": "months", "event_column": "died", "client_column": "site", **exact}
+    config = fedtrain.Config.from_options(data=frame, **options)
+    pooled = LocalFederation.prepared(dataclasses.replace(config, group_by="code")).pooled
     client, files = Client(pooled.config, min_count), rows.Files.read(pooled.config, ())
     client.source, client.reading = files.source, files.reading(pooled.config)
     client.rows, client.schema, client.data, client.number = (
@@ -92,9 +115,57 @@ def every_question(rng, client):
         questions.TrainRound(1, 0.01, 0.0, weights, (), (), (0,), ((0,),), rules),
         *[evaluation.CountScores(model, "test", (), bins)] * bool(scores),
         evaluation.Evaluate(model, "test", (), bins, True),
+        *[evaluation.Recalibrate(model, "test", (), rng.normal(size=3))] * bool(scores),
         evaluation.MeanLoss(model, "train", ()),
         client_results.OwnResults(model, "test", ()),
     ]  # fmt: skip
+
+
+def questions_of_studies(rng, client):
+    """These need a client whose label is a time to an event, and whose rows have groups."""
+    groups, schema = Groups(("0", "1"), keeps_rest=False), client.schema
+    columns = (
+        Described("age", True),
+        Described("dose", True),
+        Described("ward", False, ("a", "b")),
+    )
+    variables = (
+        Variable(55, 9, column="age", group=1),
+        Variable(9, 5, "label"),
+        Variable(0, 9, "events"),
+    )
+    edges, spans = (
+        np.sort(rng.uniform(0, 70, (3, 8))),
+        (np.arange(0.0, 30, 3), np.arange(3.0, 31, 3)),
+    )
+    design = Design.of(client.config, schema, ())
+    at = (design, rng.normal(0, 0.1, len(design.terms(schema))))
+    weights = (np.ones((*schema.input_shape, 1), np.float32), np.zeros(1, np.float32))
+    model = TrainedWeights(1, weights)
+    return [
+        Begin(),
+        End(),
+        NameGroups("train"),
+        CountGroups("train", groups),
+        CountFlow(groups),
+        NameLevels(("ward",)),
+        CountValues(variables, tuple(edges), groups),
+        CountEvents(*spans, groups),
+        description.CountSlots(columns, groups),
+        description.AddUpColumns((("age", None), ("dose", 0), ("dose", 1)), groups),
+        description.DescribeOwnRows(columns, groups),
+        newton.Differentiate(*at),
+        newton.HeldOutLoss(*at, share="held_out"),
+        newton.MultiplyScores(*at),
+        newton.AddUpRisks(*at, 0.0, *spans),
+        evaluation.Evaluate(model, "test", (), (), True, groups=groups, group=0),
+        client_results.OwnResults(model, "test", ()),
+    ]
+
+
+def client_and_questions(rng, label, min_count):
+    client = client_with_random_rows(rng, label, min_count)
+    return client, (questions_of_studies if label == SURVIVAL else every_question)(rng, client)
 
 
 def numbers_in(value):
@@ -137,8 +208,8 @@ def check_sums(field, sent, totals, fields, k):
 @pytest.mark.parametrize("seed, label", list(enumerate(LABELS)))
 def test_every_kind_of_answer_leaves_as_its_declarations_say(seed, label):
     rng = np.random.default_rng(seed)
-    client = client_with_random_rows(rng, label, k := int(rng.integers(3, 8)))
-    for asked in every_question(rng, client):
+    client, all_asked = client_and_questions(rng, label, k := int(rng.integers(3, 8)))
+    for asked in all_asked:
         question, _ = wire.unpack_question(*wire.pack_question(asked, []))
         own, empty = question.answer(client), question.empty(client)
         fields = {field.path: field for field in answers.fields(own)}
@@ -171,8 +242,20 @@ def test_those_are_all_the_kinds_that_there_are():
         if kind.__module__.startswith("fedtrain.")
     }
     rng = np.random.default_rng(0)
-    tried = set(map(type, every_question(rng, client_with_random_rows(rng, "two", 5))))
-    assert kinds - tried == {questions.ExportModel}  # Its answer is that of BuildModel.
+    tried = {type(q) for label in ("two", SURVIVAL) for q in client_and_questions(rng, label, 5)[1]}
+    # Their answer is that of BuildModel.
+    assert kinds - tried == {questions.ExportModel, newton.ExportFit}
+
+
+def test_a_hessian_needs_three_rows_for_each_term_unless_the_masked_total_has_them():
+    client, asked = client_and_questions(np.random.default_rng(0), SURVIVAL, 5)
+    own = next(q for q in asked if isinstance(q, newton.Differentiate)).answer(client)
+    rules, needed = DisclosureRules(5), 3 * len(own.gradient)
+    few, totals = dataclasses.replace(own, rows=np.array(needed - 1)), [np.array(500)] * 2
+    assert rules.sums(few, totals, is_masked=True) and rules.sums(own, totals, is_masked=False)
+    for pooled, is_masked in ((totals, False), ([few.rows] * 2, True)):
+        with pytest.raises(fedtrain.UserError, match=f"needs {needed} rows"):
+            rules.sums(few, pooled, is_masked)
 
 
 @dataclasses.dataclass(frozen=True)

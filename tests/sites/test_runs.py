@@ -74,7 +74,7 @@ def test_sites_reach_the_simulations_weights_and_scikit_learns_figures(new_fleet
     for name, accuracy in zip(fleet.names, clients.accuracy):
         own = fedtrain.load_model(f"sites/{name}").predict(tests[name])
         assert (own.prediction == tests[name].y).mean() == pytest.approx(accuracy)
-        assert f"<h3>{name}</h3>" in page
+        assert f"<th>{name}</th>" in page
         assert_close(exported_weights(f"sites/{name}"), weights("real"), atol=0)
 
     lines = audit("east")

@@ -151,7 +151,7 @@ def test_each_site_tests_on_its_own_fold(new_fleet):
     "options, message",
     [
         ({"baselines": "local,pooled"}, "the rows stay apart"),
-        ({"test_clients": "east"}, "every site trains"),
+        ({"test_clients": "east", "baselines": "local"}, "each tested site to have trained"),
         ({"validation_data": "a.csv"}, "each site gives that to join"),
         ({"select_by": "mine:max"}, "each site's own"),
     ],

@@ -5,6 +5,7 @@ import pandas as pd
 
 from fedtrain import answers
 from fedtrain.federation import score_bins
+from fedtrain.tasks.calibration import slope_and_intercept
 from tests.helpers import slow
 
 # Each backend that is not the quick one, with flags that make it a short run.
@@ -98,4 +99,8 @@ def total_in_bins(parts, min_count=None):
             total[first.path] = first.value.from_sums(sum(value.to_sums() for value in values))
         elif not isinstance(first.rule, answers.Stays):
             total[first.path] = sum(values)
-    return answers.replaced(in_bins(parts[0], bins), total)
+    sums = answers.replaced(in_bins(parts[0], bins), total)
+    if not sums.can_be_recalibrated(1):
+        return sums
+    each = [part.ranking.recalibration_sums() for part in parts]
+    return sums.recalibrated(slope_and_intercept(lambda at: sum(own(at) for own in each)))

@@ -174,7 +174,11 @@ def coverage(draw, truth, trials):
 @pytest.mark.parametrize(
     "kind, names",
     [
-        (binary, "loss accuracy brier precision recall f1 auc pr_auc"),
+        (
+            binary,
+            "loss accuracy brier precision recall f1 auc pr_auc specificity npv "
+            "calibration_slope calibration_intercept",
+        ),
         (multiclass, "loss accuracy brier precision recall f1"),
         (multilabel, "loss micro_f1 accuracy brier"),
         (regression, "loss rmse mae r2"),

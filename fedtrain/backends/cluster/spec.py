@@ -141,6 +141,8 @@ def from_environment(config: Config) -> Cluster | None:
         remedy = "lower --num_workers or --num_ps"
         memory.check_fits(count * _LEAST_BYTES_PER_TASK, f"{count:,} tasks", remedy)
         return None
+    if config.is_exact_fit:
+        raise UserError("--backend=newton runs in one process; unset TF_CONFIG.")
     if not config.run_dir:
         raise UserError("With TF_CONFIG, set --run_dir to a folder that all the tasks share.")
     # A link to the folder would exist on one machine only, and the servers write its checkpoints.

@@ -22,6 +22,7 @@ from fedtrain.data.readers import (
     joining,
     layouts,
     leaf,
+    query,
     statistics_packages,
     text_files,
     typed_tables,
@@ -101,7 +102,16 @@ def _names_files(source: object) -> bool:
 
 
 def read(source: object, settings: Reading) -> Examples | Table:
-    """Reads a built-in set, a file, a folder, a glob, a DataFrame or arrays."""
+    """Reads a built-in set, a file, a folder, a glob, a DataFrame or arrays, and runs --query."""
+    if not settings.query:
+        return _as_stored(source, settings)
+    # The columns that a model expects are those of the query's result.
+    stored = _as_stored(source, dataclasses.replace(settings, expected_columns=()))
+    others = (value for name, value in vars(settings).items() if name != "synthetic")
+    return reuse.once("query", (stored, *others), lambda: query.result_of(stored, settings))
+
+
+def _as_stored(source: object, settings: Reading) -> Examples | Table:
     if isinstance(source, os.PathLike):
         source = os.fspath(source)
     elif isinstance(source, str) and source in builtin.NAMES:

@@ -46,7 +46,7 @@ def from_manifest(table: Table, settings: Reading) -> Examples | None:
     """
     label_names = settings.labels_among(table.frame.columns)
     roles = {*label_names, settings.client_column, settings.weight_column, *settings.time_column}
-    roles |= {settings.subject_column}
+    roles |= {settings.subject_column, settings.group_by}
     roles |= {*settings.ignore_columns, *settings.categorical_columns, *settings.text_columns}
     free = [name for name in table.frame.columns if name not in roles]
     first = {name: str(table.frame[name].iloc[0]).strip() for name in free if len(table)}

@@ -12,7 +12,7 @@ import pandas as pd
 from fedtrain.data import limits
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.schema import Schema
-from fedtrain.data.statistics import present_numbers
+from fedtrain.data.statistics import are_missing, present_numbers
 from fedtrain.data.tables import cells
 from fedtrain.data.tables.cells import Cells
 from fedtrain.errors import listing
@@ -91,6 +91,14 @@ def without_untaught_columns(table: Table, schema: Schema) -> Table:
 
 
 def warn_of_unseen_values(features: pd.DataFrame, schema: Schema) -> None:
+    names = [column.name for column in schema.given_columns] * schema.had_complete_rows
+    if lacking := [name for name in names if are_missing(features[name]).any()]:
+        log.warning(
+            "%d row(s) lack a value in %s. The model was fitted without such rows, and takes the "
+            "average effect in its place.",
+            np.any([are_missing(features[name]) for name in lacking], axis=0).sum(),
+            listing(lacking, 4),
+        )
     for column in schema.columns:
         values = features[column.name]
         if column.is_constant and column.is_scalar:

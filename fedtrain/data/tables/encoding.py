@@ -239,11 +239,17 @@ def store_without_vocabulary(column: Column, values: tf.Tensor) -> tf.Tensor:
 
 
 def _stored_scalars(columns: list[Column], values: list[tf.Tensor]) -> tf.Tensor:
-    """Returns each scalar standardised, followed by its missing indicator if it has one."""
+    """Returns each scalar standardised, followed by its missing indicator and steps, if any."""
     numbers, missing = imputed(columns, tf.stack(list(map(as_in_training, columns, values)), 1))
-    order = [k for i, c in enumerate(columns) for k in (i, len(columns) + i)[: c.width]]
-    both = tf.concat([standardised(columns, numbers), missing], axis=1)
-    return tf.gather(both, np.array(order), axis=1)
+    parts, order, next_step = [standardised(columns, numbers), missing], [], 2 * len(columns)
+    for place, column in enumerate(columns):
+        order += [place, *[len(columns) + place] * column.has_indicator]
+        order += range(next_step, next_step := next_step + len(column.steps))
+    if cuts := [cut - column.origin for column in columns for cut in column.steps]:
+        owners = np.repeat(range(len(columns)), [len(column.steps) for column in columns])
+        is_above = tf.gather(numbers, owners, axis=1) > np.array(cuts, np.float32)
+        parts.append(tf.cast(is_above, tf.float32))
+    return tf.gather(tf.concat(parts, axis=1), np.array(order), axis=1)
 
 
 def imputed(columns: list[Column], numbers: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

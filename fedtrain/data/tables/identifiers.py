@@ -44,7 +44,8 @@ def _words(name: str) -> str:
 
 def _undeclared(names: Iterable[str], table: Table, settings: Reading) -> list[str]:
     declared = {*settings.categorical_columns, *settings.numeric_columns, *settings.text_columns}
-    declared |= {*settings.time_column, *settings.labels_among(table.frame.columns)}
+    declared |= {*settings.time_column, *filter(None, [settings.label])}
+    declared |= {*settings.labels_among(table.frame.columns)}
     return [name for name in names if name not in declared]
 
 

@@ -23,12 +23,17 @@ _REPEATING: dict[Part, str] = {
 
 
 class Member(Checked):
-    """One of a run's sites. Its `digest` is of its rows, under a key that only the site has."""
+    """One of a run's sites. Its `digest` is of its rows, under a key that only the site has.
+
+    Attributes:
+      part: the part that all its rows are in, if it is held out as a whole.
+    """
 
     digest: str
     rows: dict[Part, int]
     has_test_set: bool
     mean_weight: float | None = None
+    part: Part = "train"
 
 
 class Agreement(Checked):
@@ -36,7 +41,7 @@ class Agreement(Checked):
 
     Attributes:
       run_id: the study's name at the sites.
-      sites: they are in the order of their names, which gives each its number as a client.
+      sites: those that train come first, by their names. That gives each its number as a client.
       encoding: the `Schema`.
       class_counts: None where a class has fewer training rows than `min_count`.
       weighted_counts: each class's total weight, if balanced class weights follow from that.
@@ -51,6 +56,7 @@ class Agreement(Checked):
     weighted_counts: list[float] = []
     min_count: int = 1
     warnings: list[ClientWarning] = []
+    flow: dict[str, pydantic.JsonValue] = {}
 
     @classmethod
     def stored_in(cls, run: RunDirectory) -> Agreement | None:
@@ -68,10 +74,12 @@ class Agreement(Checked):
         digests = [(name, member.digest) for name, member in self.sites.items()]
         fingerprint = hashlib.sha256(repr(digests).encode()).hexdigest()
         counts = np.array([self.min_count / 2 if n is None else n for n in self.class_counts])
+        rows = {part: sum(member.rows[part] for member in self.sites.values()) for part in PARTS}
+        training = [member for member in self.sites.values() if member.part == "train"]
         return Study(
             fingerprint + digests_of(config).get("text_encoder", ""),
-            {part: sum(member.rows[part] for member in self.sites.values()) for part in PARTS},
-            np.array([member.rows["train"] for member in self.sites.values()]),
+            rows,
+            np.array([member.rows["train"] for member in training]),
             self.class_counts,
             schema.task.class_weights(
                 config.class_weights, np.array(self.weighted_counts or counts)
@@ -79,10 +87,12 @@ class Agreement(Checked):
             self.warnings,
             {name: member.rows for name, member in self.sites.items()},
             {"agreement": self.model_dump(mode="json")},
-            tuple(m.mean_weight / schema.mean_weight for m in self.sites.values() if m.mean_weight),
+            tuple(m.mean_weight / schema.mean_weight for m in training if m.mean_weight),
             [
                 part
                 for part, code in _REPEATING.items()
                 if any(w.code == code for w in self.warnings)
             ],
+            self.flow,
+            config.is_exact_fit and not rows["test"],
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import datetime
@@ -11,6 +12,8 @@ import logging
 import secrets
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+import numpy as np
+
 from fedtrain.answers import AnswerType
 from fedtrain.config import Config
 from fedtrain.config.sites import SERVE_OPTIONS, SiteSettings
@@ -18,16 +21,17 @@ from fedtrain.data import defaults, frequencies, loading, windows
 from fedtrain.data.frequencies import Frequency
 from fedtrain.data.readers import libsvm
 from fedtrain.data.reading import Reading
-from fedtrain.data.rows import PARTS
+from fedtrain.data.rows import PARTS, Part
 from fedtrain.data.schema import Schema
 from fedtrain.data.tables import times
-from fedtrain.errors import RunError, UserError
-from fedtrain.federation import column_types, comparison
+from fedtrain.errors import RunError, UserError, listing
+from fedtrain.federation import column_types, comparison, levels, participants
 from fedtrain.federation.base import (
-    ClientWarning,
+    Begin,
     Collected,
     Conflict,
     DataTypes,
+    End,
     Federation,
     FileConventions,
     Question,
@@ -55,7 +59,9 @@ class SitesFederation(Federation):
 
     has_rows = False
 
-    def __init__(self, settings: SiteSettings) -> None:
+    def __init__(self, settings: SiteSettings, has_successor: bool = False) -> None:
+        """`has_successor` says that another run of a sweep follows, for which the sites stay."""
+        self._has_successor = has_successor
         self._settings, self.is_masked = settings, settings.secure_aggregation
         self._folder = folder = FederationFolder(settings.federation)
         register = folder.register()
@@ -69,7 +75,9 @@ class SitesFederation(Federation):
         self._study_name = f"{datetime.date.today():%Y%m%d}-{secrets.token_hex(8)}"
         self._names: list[str] = []  # They are fixed once the first question has its answers.
         self._digests: dict[str, str] = {}
-        self._warnings: list[ClientWarning] = []
+        self._parts: dict[str, Part] = {}  # This has the sites that are held out.
+        self._are_types_final = True
+        self._known_counts: dict[tuple[object, ...], list[np.ndarray]] = {}
         self._absent: list[str] = []
         self._awaits_greetings = False
         self._types: DataTypes | None = None
@@ -93,6 +101,10 @@ class SitesFederation(Federation):
     def client_names(self) -> Sequence[str]:
         return self._names
 
+    @property
+    def training_clients(self) -> Sequence[str]:
+        return [name for name in self._names if name not in self._parts]
+
     def resume(self, config: Config, earlier: Schema | None, run: RunDirectory | None) -> bool:
         self.config = request.with_defaults(config, earlier, run)
         if not (run and (agreement := Agreement.stored_in(run))):
@@ -114,31 +126,66 @@ class SitesFederation(Federation):
     def type_rows(
         self, config: Config, earlier: Schema | None
     ) -> tuple[DataTypes, FileConventions]:
-        invited = len(self._folder.register().invited)
+        invited = sorted(self._folder.register().invited.values())
         request.check_before_waiting(self.config, self._settings, invited)
         own_types = self._greet_and_wait(column_types.ColumnTypes(), self._settings.min_sites)
-        self._names, config = list(own_types), self.config
-        request.check_numbers(config, self._settings, len(self._names))
+        config, parts = self.config, request.parts_of(self.config, list(own_types))
+        self._names, self._parts = list(parts), {s: p for s, p in parts.items() if p != "train"}
+        self._check_numbers()
         self._types = types = column_types.agreed(own_types, config, earlier)
         if all(own.absent_is_zero for own in own_types.values()):
             config = config.with_defaults(label=libsvm.LABEL)
         config = defaults.for_a_table(config) if types.columns else config
         self.config = dataclasses.replace(config, task=types.task)
+        if config.is_exact_fit:
+            self._agree_on_levels(types)
 
         self._sizes = self._greet_and_wait(PartSizes(), len(self._names))
         time_formats = next(iter(own_types.values())).time_formats
         request.check_parts(self.config, self._sizes)
         frequency = _common_frequency(self._sizes, times.are_dates(time_formats))
         classes = {site: own.classes for site, own in own_types.items()}
-        self._warnings = [w for site, own in self._sizes.items() for w in own.warnings_of(site)]
-        self._warnings += comparison.compare_sites(self, types, classes)
-        for warning in self._warnings:
+        warnings = [w for site, own in self._sizes.items() for w in own.warnings_of(site)]
+        # A site that is held out must agree in its codes and units too.
+        held_out, self._parts = self._parts, {}
+        self.warnings = warnings + comparison.compare_sites(self, types, classes)
+        self._parts = held_out
+        for warning in self.warnings:
             # What a difference says of other sites is not for this one.
             self._connections.warn(
                 warning.client, warning.text, warning.code != "accepted_difference"
             )
         reading = loading.remembered(self.config.select(Reading))
         return types, FileConventions(reading, None, time_formats, frequency)
+
+    def _check_numbers(self) -> None:
+        sites = len(self.training_clients)
+        request.check_numbers(self.config, self._settings, sites, len(self._names))
+
+    def _agree_on_levels(self, types: DataTypes) -> None:
+        """Has the sites leave out the rows of levels that none may name, until all are named."""
+        names = tuple(name for name, known in types.columns.items() if known.kind == "category")
+        self._are_types_final = False
+        while names:
+            answers = self._greet_and_wait(levels.NameLevels(names), len(self._names)).values()
+            found = {n: tuple(sorted({v for own in answers for v in own.of(n)})) for n in names}
+            if found == types.levels:
+                break
+            if unnamed := [name for name in names if not found[name]]:
+                raise UserError(
+                    f"No site has --min_count subjects with any one value of {listing(unnamed)}; "
+                    "name that in --ignore_columns."
+                )
+            self._types = types = dataclasses.replace(types, levels=found)
+        self._are_types_final = True
+
+    def read_for_model(self, config: Config, schema: Schema) -> None:
+        self.config, self.schema = config, schema
+        request.check_before_waiting(
+            config, self._settings, list(self._folder.register().invited.values())
+        )
+        self._names = list(self._greet_and_wait(Begin(), self._settings.min_sites))
+        self._check_numbers()
 
     def encode_rows(self, schema: Schema, labels: LabelStatistics) -> None:
         assert self._types is not None
@@ -153,8 +200,9 @@ class SitesFederation(Federation):
                 rows={part: own.rows.get(part) or 0 for part in PARTS},
                 has_test_set=own.has_test_set,
                 mean_weight=own.mean_weights.get("train"),
+                part=self._parts.get(site, "train"),
             )
-            for site, own in self._sizes.items()
+            for site, own in ((name, self._sizes[name]) for name in self._names)
         }
         # With several labels, the rows that lack one are a count as well.
         rest = sum(member.rows["train"] for member in members.values()) - class_counts
@@ -170,7 +218,8 @@ class SitesFederation(Federation):
             if is_balanced
             else [],
             min_count=self.min_count,
-            warnings=self._warnings,
+            warnings=list(self.warnings),
+            flow=participants.count(self),
         )
         self._adopt(agreement)
 
@@ -183,46 +232,46 @@ class SitesFederation(Federation):
         )
         self._study_name, self.min_count = agreement.run_id, agreement.min_count
         self._digests = {site: member.digest for site, member in agreement.sites.items()}
+        self._parts = {s: m.part for s, m in agreement.sites.items() if m.part != "train"}
         self.schema = Schema.from_dict(agreement.encoding)
         config = self.config.with_defaults(label=self.schema.reading["label"])
         config = defaults.for_a_table(config) if agreement.typing.columns else config
         have_tests = all(member.has_test_set for member in agreement.sites.values())
         config = defaults.with_task(config, agreement.typing.task, have_tests)
-        self.config = config.with_defaults(clients_per_round=len(self._names))
+        self.config = config.with_defaults(clients_per_round=len(self.training_clients))
         self.study = agreement.study(self.config, self.schema)
 
     def begin(self, question: Question[AnswerType]) -> None:
-        request.check_numbers(self.config, self._settings, len(self._names))
+        self._check_numbers()
         self._greet(question)
         self._awaits_greetings = True
 
     def _greet(self, question: Question[AnswerType]) -> None:
         """Has each present and later connection sent all that is agreed, with this question."""
         names, empty, digests = list(self._names), question.empty(self), self._digests
-        text, values = wire.pack_question(question, [])
+        (text, values), parts = wire.pack_question(question, []), self._parts
         sites = len(names) or len(self._connections.invited)
-        terms = terms_of(self.config, self._settings, self._study_name, sites)
+        terms = terms_of(self.config, self._settings, self._study_name, sites, self._has_successor)
 
         def greeting(site: str) -> Payload:
             if names and site not in names:
                 late = f"This run began without {site}, and its sites are fixed. Join the next one."
                 log.warning("%s", late)
                 return Stop(text=late, is_bad_input=True).payload()
-            encoding = self._agreement and Encoding(
-                encoding=self._agreement.encoding,
-                class_weights=self.study.class_weights.tolist(),
-                number=names.index(site),
-                mean_weights=self.study.mean_weights[names.index(site) :][:1],
-            )
             setup = Setup(
-                terms=terms, types=self._types, digest=digests.get(site), encoding=encoding
+                terms=terms,
+                types=self._types,
+                are_types_final=self._are_types_final,
+                part=parts.get(site, "train"),
+                digest=digests.get(site),
+                encoding=self._encoding_for(site),
             )
             return Ask(question=text, setup=setup).payload(values)
 
         def accepts(site: str, received: Received) -> bool:
             message = received.message
-            if isinstance(message, Refusal):  # Only the coordinator can mend a wrong name.
-                return not names and message.code == "no_column"
+            if isinstance(message, Refusal):  # The coordinator's own flags can mend these.
+                return not names and message.code in ("no_column", "unlike")
             if isinstance(message, Reply) and not message.min_count:
                 return False  # A site that came too late has confirmed its `Stop`.
             totals.understood(empty, received)
@@ -234,6 +283,23 @@ class SitesFederation(Federation):
 
         self._connections.greet_with(greeting, accepts)
 
+    def _encoding_for(self, site: str) -> Encoding | None:
+        if self.config.purpose == "evaluate":
+            schema = dataclasses.replace(self.schema, reading={})
+            stored = json.loads(json.dumps(schema.to_dict()))
+            return Encoding(encoding=stored, class_weights=[], number=0, population=1)
+        if not self._agreement:
+            return None
+        number = 0 if site in self._parts else self._names.index(site)
+        return Encoding(
+            encoding=self._agreement.encoding,
+            class_weights=self.study.class_weights.tolist(),
+            number=number,
+            population=len(self.training_clients),
+            scores_training_rows=self.study.scores_training_rows,
+            mean_weights=self.study.mean_weights[number:][:1],
+        )
+
     def _greet_and_wait(
         self, question: Question[AnswerType], min_sites: int | None
     ) -> dict[str, AnswerType]:
@@ -244,23 +310,27 @@ class SitesFederation(Federation):
             raise UserError("The sites have tables; set --label to the column to predict.")
         if lacking:
             told = " ".join(refusals.explain(site, refusal) for site, refusal in lacking.items())
-            raise UserError(f"{told} Check the name here, and the header there.")
+            has_wrong_name = any(refusal.code == "no_column" for refusal in lacking.values())
+            raise UserError(told + " Check the name here, and the header there." * has_wrong_name)
         return {site: totals.understood(question.empty(self), r) for site, r in replies.items()}
 
     def collect(
         self, question: Question[AnswerType], clients: Collection[int] | None = None
     ) -> Collected[AnswerType]:
-        # The statistics of the encoding are those of all the run's sites.
-        min_sites = (self._agreement and self._settings.min_sites) or len(self._names)
+        everyone = self.training_clients if question.part == "train" else self._names
+        # Only the rounds of SGD and their results can go without a site, unless it is held out.
+        is_needed = not self._agreement or not self.config.federated
+        is_needed |= bool(self._parts) and question.part != "train"
+        min_sites = len(everyone) if is_needed else self._settings.min_sites or len(everyone)
         if self._awaits_greetings:
             self._connections.gather(self._names, min_sites)
             self._awaits_greetings = False
         collector = totals.Collector(
             self._connections, self._names, question, question.empty(self), min_sites,
-            self.min_count, self.is_masked,
+            self.min_count, self.is_masked, self._known_counts,
         )  # fmt: skip
-        found = collector.collect(range(len(self._names)) if clients is None else clients)
-        if question.kind == "tally" and found.counted and clients is None:
+        found = collector.collect(range(len(everyone)) if clients is None else clients)
+        if question.kind == "tally" and found.counted and clients is None and not self._parts:
             self._warn_of_absent_sites(found.counted)
         return found
 
@@ -300,6 +370,12 @@ class SitesFederation(Federation):
                 "The final model has not reached %s. Repeat the command when it has joined again.",
                 ", ".join(lacking),
             )
+
+    def end(self) -> None:
+        payload = Ask(question=wire.pack_question(End(), [])[0]).payload()
+        there = self._connections.available(self._names, 0)
+        asked = self._connections.ask(dict.fromkeys(sorted(there), payload), 0, End.purpose, 0)
+        collections.deque(asked, 0)
 
     def command_options(self, options: dict[str, object]) -> dict[str, object]:
         """Returns the options of the `serve` command that repeats the run. None is a secret."""

@@ -14,6 +14,12 @@ _REASONS = {
     "declined": "declines to take part",
     "values": "names the values of {subject!r} only with --share_values, and has been told why",
     "data": "cannot read its data, and has been told why",
+    "query": "cannot run its --query, and has been told why",
+    "unlike": (
+        "has values unlike those that the model was trained on. It may correct them, or evaluate "
+        "may go on with --accept_differences={subject}"
+    ),
+    "many_terms": "has too few rows for so many terms",
     "no_column": "has no column {subject!r}",
     "other_data": "has come back with other data than it began the run with, and is refused",
     "few_rows": "would train on fewer rows than its --min_count",

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
 
 from fedtrain.config import OPTIONS, Config
 from fedtrain.config.common import READING_OPTIONS
 from fedtrain.config.scopes import FEDERATED_BACKENDS
 from fedtrain.config.sites import SiteSettings
-from fedtrain.data import defaults
+from fedtrain.data import defaults, splits
+from fedtrain.data.rows import PARTS, Part
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
 from fedtrain.federation.base import Conflict
@@ -35,7 +39,6 @@ _REFUSED = {
     **dict.fromkeys(
         ("client_column", "num_clients", "dirichlet_alpha", "shards_per_client"), _ONE_CLIENT
     ),
-    "test_clients": "every site trains; one that only tests can run evaluate on the export",
     "num_workers": "the sites do the training",
     "noise_seed": "noise that can be repeated protects no site",
     "open_ports": "its one port admits only the invited sites",
@@ -47,28 +50,54 @@ _SWITCHES = ("open_ports", "track_dissimilarity")
 # These may be given only with the value that they have across sites anyway.
 _FIXED = {
     "partition": (("files",), _ONE_CLIENT),
-    "split": (("rows", "time"), "each site holds out rows of its own"),
     "engine": (("auto", "sites"), "the rounds run at the sites"),
-    "backend": (FEDERATED_BACKENDS, "it needs the rows in one place"),
+    "backend": ((*FEDERATED_BACKENDS, "newton"), "it needs the rows in one place"),
 }
 # These options describe a served run.
 SERVED = [name for name in OPTIONS if name not in _REFUSED and name not in ("partition", "engine")]
 
 
-def config_from(options: Mapping[str, object]) -> Config:
+def check_options(options: Mapping[str, object], command: str = "serve") -> None:
+    """Refuses the options that a coordinator cannot give."""
     for name, value in options.items():
         if name in _REFUSED and not (name in _SWITCHES and _is_off(name, value)):
-            raise UserError(f"serve cannot take --{name}: {_REFUSED[name]}. Remove it.")
+            raise UserError(f"{command} cannot take --{name}: {_REFUSED[name]}. Remove it.")
         if name in _FIXED and OPTIONS[name].checked(name, value) not in _FIXED[name][0]:
-            raise UserError(f"serve cannot take --{name}={value}: {_FIXED[name][1]}. Remove it.")
-    config = Config.from_options(**options)
+            raise UserError(
+                f"{command} cannot take --{name}={value}: {_FIXED[name][1]}. Remove it."
+            )
+
+
+def config_from(options: Mapping[str, object]) -> Config:
+    check_options(options)
+    return for_sites(Config.from_options(**options))
+
+
+def for_sites(config: Config) -> Config:
+    for name in ("baselines", "local_layers", "finetune_epochs"):
+        if getattr(config, name) and (config.test_clients or config.split == "clients"):
+            raise UserError(f"--{name} needs each tested site to have trained; remove it.")
     if "pooled" in config.baselines:
         raise UserError("serve cannot take --baselines=pooled: the rows stay apart. Use local.")
     if config.select_by and Selection.of(config.select_by).metric not in (*BUILT_IN, CUSTOM_LOSS):
         raise UserError(
             "serve cannot --select_by one of --metrics, whose figures are each site's own."
         )
-    return dataclasses.replace(config, engine="sites", partition="files")
+    engine = "sites" if config.federated else config.engine
+    return dataclasses.replace(config, engine=engine, partition="files")
+
+
+def parts_of(config: Config, sites: Sequence[str]) -> dict[str, Part]:
+    """Returns the part that each site is in, as a simulation would hold its clients out."""
+    if not (config.test_clients or config.split == "clients"):
+        return dict.fromkeys(sites, "train")
+    settings = dataclasses.replace(
+        config.select(splits.SplitSettings), test_fraction=defaults.test_share(config)
+    )
+    if config.split != "clients":  # The other sites hold out rows of their own.
+        settings = dataclasses.replace(settings, split="rows", validation_share=0)
+    found = splits.split(settings, np.arange(len(sites)), clients=pd.Categorical(sites))
+    return {sites[number]: part for part in PARTS for number in getattr(found, part)}
 
 
 def _is_off(name: str, value: object) -> bool:
@@ -90,11 +119,14 @@ def with_defaults(config: Config, earlier: Schema | None, run: RunDirectory | No
     return defaults.with_pinned_encoder(config.resolved())
 
 
-def check_before_waiting(config: Config, settings: SiteSettings, sites: int) -> None:
-    """Makes all the checks of a new run that need nothing but the number of invited sites."""
+def check_before_waiting(config: Config, settings: SiteSettings, invited: Sequence[str]) -> None:
+    """Makes all the checks of a new study that need nothing but the names of the invited sites."""
+    sites = sum(part == "train" for part in parts_of(config, invited).values())
+    check_numbers(config, settings, sites, len(invited))
+    if not (config.federated and config.purpose == "train"):
+        return
     from fedtrain.backends.federated.remote import backend  # That loads TensorFlow.
 
-    check_numbers(config, settings, sites)
     refuse_in_a_new_run(*warm_start_problems(config))
     chooses_sites = backend.check_before_waiting(
         config.with_defaults(clients_per_round=sites), sites
@@ -103,11 +135,18 @@ def check_before_waiting(config: Config, settings: SiteSettings, sites: int) -> 
         raise UserError(f"--algorithm chooses the sites of a round itself, {_NEEDS_MIN_SITES}.")
 
 
-def check_numbers(config: Config, settings: SiteSettings, sites: int) -> None:
-    """Holds the flags against the number of sites."""
-    config = defaults.with_cohort_size(config.with_defaults(clients_per_round=sites), sites)
-    min_sites, count = settings.min_sites or sites, config.clients_per_round
-    reports = count - (config.straggler_policy == "drop") * round(config.stragglers * count)
+def check_numbers(config: Config, settings: SiteSettings, sites: int, all_sites: int) -> None:
+    """Holds the flags against the number of `sites` that train, out of `all_sites`."""
+    min_sites, reports = settings.min_sites or all_sites, sites
+    if config.federated:
+        config = defaults.with_cohort_size(config.with_defaults(clients_per_round=sites), sites)
+        count = config.clients_per_round
+        reports = count - (config.straggler_policy == "drop") * round(config.stragglers * count)
+    if sites < min_sites <= all_sites:
+        raise UserError(
+            f"With sites held out, {sites} of the {all_sites} train, {_NEEDS_MIN_SITES}={sites}. "
+            "The test then shows the totals of the tested sites alone."
+        )
     if min_sites > sites:
         raise UserError(f"--min_sites is {min_sites}, but there are {sites} sites; lower it.")
     if settings.secure_aggregation:
@@ -129,6 +168,8 @@ def _against_masks(config: Config, fewest: int, sites: int) -> Iterator[str]:
         yield f"{needs}, but there are {sites}; invite more"
     if fewest < FEWEST_IN_A_SUM:
         yield f"{needs}; raise --min_sites and --clients_per_round, lower --stragglers"
+    if config.client_effects:
+        yield "hides each site's own sums, which --client_effects shows; remove that"
     if config.aggregator != "mean":
         yield "hides the single updates that --aggregator needs; remove that"
 

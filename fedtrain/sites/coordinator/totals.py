@@ -49,6 +49,7 @@ class Collector(Generic[AnswerType]):
     Attributes:
       min_sites: the fewest sites in the total.
       min_count: the largest --min_count among the sites.
+      known_counts: the totals of earlier questions' counts, by their key and their sites.
     """
 
     connections: Connections
@@ -58,6 +59,7 @@ class Collector(Generic[AnswerType]):
     min_sites: int
     min_count: int
     is_masked: bool
+    known_counts: dict[tuple[object, ...], list[np.ndarray]]
 
     def __post_init__(self) -> None:
         self._answers: dict[int, AnswerType] = {}
@@ -84,14 +86,19 @@ class Collector(Generic[AnswerType]):
 
     def _attempt(self, sites: list[int]) -> tuple[list[int], AnswerType | None]:
         counts, sums = (wire.sums_of(self.empty, counts_only) for counts_only in (True, False))
-        totals, min_sites = [], self.min_sites
+        totals, min_sites = list[np.ndarray](), self.min_sites
         if self.question.counts_first and len(sums) > len(counts):
-            sites, found = self._total(sites, min_sites, [], counts_only=True)
-            if found is None:
-                return [], None
+            key = self.question.counts_key
+            if not (totals := self.known_counts.get((key, *sites), [])):
+                sites, found = self._total(sites, min_sites, [], counts_only=True)
+                if found is None:
+                    return [], None
+                each = (np.asarray(field.value) for field in wire.sums_of(found, counts_only=True))
+                totals = [np.where(total < self.min_count, 0, total) for total in each]
+            if key:
+                self.known_counts[key, *sites] = totals
             # Every site must leave out the same sums, and be in the total that allowed the others.
-            totals = [np.asarray(field.value) for field in wire.sums_of(found, counts_only=True)]
-            totals, min_sites = [np.where(t < self.min_count, 0, t) for t in totals], len(sites)
+            min_sites = len(sites)
         return self._total(sites, min_sites, totals, counts_only=len(sums) == len(counts))
 
     def _total(

@@ -86,6 +86,18 @@ class DisclosureRules:
             raise NoAnswer("too_few_rows")
         pooled = own if totals is None else dict(zip(own, totals, strict=True))
 
+        by_path = {field.path: field for field in answers.fields(answer)}
+        for field in wire.sums_of(answer, counts_only=True):
+            counts = (pooled if is_masked else own)[field.path]
+            if isinstance(field.rule, answers.Counts) and field.rule.at_least:
+                needed = by_path[field.over].value
+                if (counts < needed).any():
+                    raise Refused(
+                        f"The question needs {needed} {field.name}, or its sums would give them "
+                        "away. Ask the coordinator for a model with fewer terms.",
+                        "many_terms",
+                    )
+
         def allowed(field: Field) -> Field:
             if not isinstance(field.rule, answers.Sums):
                 return field

@@ -16,6 +16,9 @@ from fedtrain.sites import terms
 from fedtrain.sites.messages import Terms
 from fedtrain.version import __version__
 
+_HELD_OUT_FILES = ("validation_data", "test_data")
+_OF_THE_ENCODER = ("text_revision", "text_pooling")
+
 
 @contextlib.contextmanager
 def refusing(code: str) -> Iterator[None]:
@@ -54,14 +57,32 @@ class Policy:
                 "from it.",
                 "option",
             )
+        own = dict(self._own)
         for name in (*SITES_OWN_CODE, "text_encoder"):
-            self._check_own_copy(name, asked)
+            # A site that stays may have been given code for another study.
+            if name not in asked.digests and (self._settings.stay or asked.has_successor):
+                own = {
+                    n: v
+                    for n, v in own.items()
+                    if n not in (name, *_OF_THE_ENCODER * (name == "text_encoder"))
+                }
+            else:
+                self._check_own_copy(name, asked)
         with refusing("option"):
-            options = {**asked.options, **self._own}
+            options = {**asked.options, **own}
             if self._own.get("validation_data") is not None:
                 options.pop("validation_fraction", None)
+            if asked.purpose != "train":  # All the rows of --data are one part.
+                options = {n: v for n, v in options.items() if n not in _HELD_OUT_FILES}
+                options |= {"validation_fraction": 0, "test_fraction": 0}
             config = Config.from_options(**options).resolved()
-            return dataclasses.replace(config, engine="compiled")
+            return dataclasses.replace(
+                config,
+                engine="compiled" if config.federated else config.engine,
+                purpose=asked.purpose,
+                group_by=asked.group_by,
+                accept_differences=(*config.accept_differences, *asked.accepted),
+            )
 
     def _check_protection(self, asked: Terms) -> None:
         """Refuses a study that is weaker than this site's own flags."""
@@ -70,6 +91,21 @@ class Policy:
                 "The study does not mask its sums, so the coordinator would see this site's own. "
                 "To accept that, join with --secure_aggregation=false.",
                 "masking",
+            )
+        if self._settings.secure_aggregation and asked.options.get("client_effects"):
+            raise Refused(
+                "--client_effects shows this site's own sums. To accept that, join with "
+                "--secure_aggregation=false.",
+                "masking",
+            )
+        leaves_sites_out = (
+            asked.options.get("test_clients") or asked.options.get("split") == "clients"
+        )
+        if leaves_sites_out and not self._settings.min_sites:
+            raise Refused(
+                "The study holds whole sites out, so a total may be that of one tested site. To "
+                f"accept that, join with --min_sites={asked.min_sites}.",
+                "min_sites",
             )
         if asked.min_sites < (needed := self._settings.min_sites or asked.sites):
             raise Refused(

@@ -12,7 +12,7 @@ import pandas as pd
 
 from fedtrain import tasks
 from fedtrain.config import Config
-from fedtrain.data import builtin, defaults, differences, loading, readers, rows
+from fedtrain.data import builtin, dataset, defaults, differences, loading, readers, rows
 from fedtrain.data.clients import Clients
 from fedtrain.data.dataset import Dataset
 from fedtrain.data.examples import Examples, Table
@@ -22,6 +22,7 @@ from fedtrain.data.readers import libsvm
 from fedtrain.data.reading import ColumnFormat, Reading
 from fedtrain.data.rows import PARTS, Part, Rows
 from fedtrain.data.schema import Schema
+from fedtrain.data.splits import Split
 from fedtrain.data.statistics import SCALAR_KINDS
 from fedtrain.data.tables import data_warnings, texts
 from fedtrain.errors import UserError, listing
@@ -49,7 +50,7 @@ class Files:
         source = readers.read_training(
             config.data, config.test_data, reading, config.validation_data
         )
-        test, validation = source.test, None
+        test, validation = source.test if config.purpose == "train" else None, None
         if config.validation_data is not None:
             validation = _without(readers.read_test(config.validation_data, reading), ignored)
         if config.test_data is not None:
@@ -71,7 +72,7 @@ class Files:
             return reading
         own_label = builtin.LABELS.get(config.data) if isinstance(config.data, str) else None
         label = reading.label or (libsvm.LABEL if source.absent_is_zero else own_label)
-        if label is None and not reading.continues_text:
+        if label is None and reading.has_labels:
             raise Refused("The coordinator has not set --label; ask it to.", "no_column")
         reading = dataclasses.replace(reading, label=label)
         _require(source, list(reading.labels_among(source.frame.columns)), "the run's --label")
@@ -81,7 +82,22 @@ class Files:
             *reading.text_columns,
             *reading.time_column,
         ]
-        _require(source, [*named, *filter(None, [reading.weight_column])], "the run names it")
+        _require(
+            source,
+            [
+                *named,
+                *filter(
+                    None,
+                    [
+                        reading.weight_column,
+                        reading.group_by,
+                        reading.second_label,
+                        label if not reading.has_labels else None,
+                    ],
+                ),
+            ],
+            "the run names it",
+        )
         _require(source, [*filter(None, [reading.subject_column])], "--subject_column")
         return _ignoring_what_there_is(source, reading)
 
@@ -123,8 +139,8 @@ def _typed(
     return labelled(dataclasses.replace(examples, clients=None, files=None), reading, frequency)
 
 
-def type_rows(client: Client, files: Files, types: DataTypes) -> None:
-    """Gives the client its `rows`."""
+def type_rows(client: Client, files: Files, types: DataTypes, part: Part) -> None:
+    """Gives the client its `rows`. They are all in one `part` if the site is held out."""
     reading = dataclasses.replace(client.reading, task=types.task)
     # Sites in other countries write 1,250 or 01/02/2024 for other values, so a site goes by its own
     # cells and flags here, and never by the other sites'.
@@ -134,17 +150,17 @@ def type_rows(client: Client, files: Files, types: DataTypes) -> None:
     }
     examples, _, frequency = _typed(files.source, formats, reading)
     examples = _with_known_labels(examples, types) if types.classes else examples
-    if files.test is not None and client.config.folds:
-        raise UserError("--folds would be ignored: this site has a test set. Leave that out.")
+    examples = _with_named_levels(examples, types)
+    holds_sites_out = client.config.test_clients or client.config.split == "clients"
+    if files.test is not None and (client.config.folds or holds_sites_out):
+        raise UserError(
+            "The study chooses its test by --folds or by site, so this site's test set would be "
+            "ignored. Leave that out."
+        )
     config = defaults.with_task(client.config, types.task, files.test is not None)
     config = config if files.test is None else dataclasses.replace(config, test_fraction=0.0)
-    client.rows = Rows(reading, examples, rows.split(examples, config), examples, frequency)
-    if client.count_subjects() < client.min_count:
-        raise Refused(
-            f"The site has {client.count_subjects()} subject(s) to train on, which is fewer than "
-            f"--min_count={client.min_count}.",
-            "few_rows",
-        )
+    client.rows = Rows(reading, examples, _split(examples, config, part), examples, frequency)
+    _check_size(client)
     data_warnings.warn_of_doubtful_columns(examples)
     client.rows = client.rows.with_held_out(
         _held_out(client, files.validation, "--validation_data"),
@@ -153,16 +169,60 @@ def type_rows(client: Client, files: Files, types: DataTypes) -> None:
     if types.classes:
         task = tasks.of_classes(types.classes)
         client.rows.report_unseen_labels(task, files.validation is not None)
-    for part in PARTS[1:]:
-        if 0 < (count := client.count_subjects(part=part)) < client.min_count:
+    for scored in PARTS[1:]:
+        if 0 < (count := client.count_subjects(part=scored)) < client.min_count:
             log.warning(
                 "The %d subject(s) of the %s go unscored, as they are fewer than --min_count=%d.",
-                count, part, client.min_count,
+                count, scored, client.min_count,
             )  # fmt: skip
-            split = dataclasses.replace(client.rows.split, **{str(part): np.zeros(0, np.int64)})
+            split = dataclasses.replace(client.rows.split, **{str(scored): np.zeros(0, np.int64)})
             client.rows = dataclasses.replace(client.rows, split=split)
-    for part in PARTS:
-        _hide_rare_labels(client, part)
+    for each in PARTS:
+        _hide_rare_labels(client, each)
+
+
+def _split(examples: Examples, config: Config, part: Part) -> Split:
+    if part == "train" and config.split != "clients":
+        return rows.split(examples, dataclasses.replace(config, test_clients=()))
+    held_out = (examples.rows if part == name else np.zeros(0, np.int64) for name in PARTS[1:])
+    return Split(examples.rows, *held_out)
+
+
+def _check_size(client: Client) -> None:
+    if client.count_subjects() < client.min_count:
+        raise Refused(
+            f"The site has {client.count_subjects()} subject(s) for the study, which is fewer than "
+            f"--min_count={client.min_count}.",
+            "few_rows",
+        )
+
+
+def _with_named_levels(examples: Examples, types: DataTypes) -> Examples:
+    is_rare = {name: ~examples.features[name].isin(named) for name, named in types.levels.items()}
+    if not (columns := [name for name, marks in is_rare.items() if marks.any()]):
+        return examples
+    is_left_out = np.any([is_rare[name] for name in columns], axis=0)
+    log.warning(
+        "%d row(s) are left out, because no site has enough rows of their value of %s to name it.",
+        is_left_out.sum(), listing(columns),
+    )  # fmt: skip
+    return examples.without(is_left_out, "rare_level")
+
+
+def read_for_model(client: Client, files: Files, sent: Encoding) -> None:
+    """Gives the client its rows as the test of a model that it need not have trained."""
+    schema = _with_own_encoder(Schema.from_dict(sent.encoding), client.config)
+    if isinstance(files.source, Table) and not files.source.absent_is_zero:
+        names = [column.name for column in schema.given_columns]
+        _require(files.source, names, "a feature of the model")
+    try:
+        client.rows = rows.for_testing(files.source, schema, client.reading)
+    except differences.UnlikeTraining as error:
+        raise Refused(str(error), "unlike", error.columns) from None
+    _check_size(client)
+    _hide_rare_labels(client, "test")
+    owners = pd.Categorical(np.zeros(len(client.rows.split.test), int))
+    client.schema, client.data = schema, dataset.for_testing(client.rows, schema, owners)
 
 
 def _hide_rare_labels(client: Client, part: Part) -> None:
@@ -220,9 +280,7 @@ def _with_known_labels(examples: Examples, types: DataTypes) -> Examples:
         "%d row(s) are left out, because no site has enough rows of their label to name it: %s.",
         (~is_known).sum(), listing(examples.labels[~is_known].unique()),
     )  # fmt: skip
-    if examples.is_example is not None:  # Such a row is still part of other rows' windows.
-        return dataclasses.replace(examples, is_example=examples.is_example & is_known)
-    return examples.take(np.flatnonzero(is_known))
+    return examples.without(~is_known, "rare_label")
 
 
 def digest_of(typed: Rows) -> str:
@@ -231,8 +289,11 @@ def digest_of(typed: Rows) -> str:
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
 
-def encode_rows(client: Client, agreed: Encoding, population: int) -> None:
+def encode_rows(client: Client, agreed: Encoding) -> None:
     """Gives the client its `schema` and `data`: those of a federation whose others are empty."""
+    if agreed.scores_training_rows:
+        client.rows = client.rows.tested_on_training_rows()
+    population = agreed.population
     typed, split, number = client.rows, client.rows.split, agreed.number
     schema = _own_schema(Schema.from_dict(agreed.encoding), typed, client.config)
     texts.warn_of_cut_texts(typed.examples.features, schema)
@@ -254,19 +315,25 @@ def encode_rows(client: Client, agreed: Encoding, population: int) -> None:
     )
 
 
-def _own_schema(agreed: Schema, typed: Rows, config: Config) -> Schema:
-    """Returns the agreed schema, with this site's own formats and its own copy of the encoder."""
+def _with_own_encoder(sent: Schema, config: Config) -> Schema:
+    """Returns the schema with this site's own copy of the text encoder. It loads no other."""
     encoder, columns = defaults.text_encoder_of(config), []
-    for column in agreed.columns:
-        column = dataclasses.replace(column, format=typed.examples.formats[column.name])
+    for column in sent.columns:
         if column.encoder or column.encoder_is_exported:
             if encoder is None:
                 raise Refused("The run needs a --text_encoder.", "code", "text_encoder")
             column = column.embedded_by(encoder)
         columns.append(column)
+    return dataclasses.replace(sent, columns=tuple(columns))
+
+
+def _own_schema(agreed: Schema, typed: Rows, config: Config) -> Schema:
+    """Returns the agreed schema, with the way in which this site's own files are read."""
+    formats, columns = typed.examples.formats, _with_own_encoder(agreed, config).columns
     return dataclasses.replace(
         agreed,
-        columns=tuple(columns),
+        columns=tuple(dataclasses.replace(c, format=formats[c.name]) for c in columns),
+        had_query=bool(config.query),
         reading=loading.remembered(typed.reading),
         label_format=typed.examples.label_format,
         time_formats=dict(typed.examples.time_formats),

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
 import pydantic
 
-from fedtrain.backends.federated.remote.questions import ExportModel
 from fedtrain.config import Config
 from fedtrain.config.sites import SiteSettings
 from fedtrain.data import readers
+from fedtrain.data.readers.query import QueryError
+from fedtrain.data.reading import Reading
 from fedtrain.errors import RunError, UserError, first_line, printable
 from fedtrain.federation import catalog
 from fedtrain.federation.base import NoAnswer, Refused
@@ -34,33 +36,63 @@ log = logging.getLogger(__name__)
 
 
 def join(settings: SiteSettings, own: Mapping[str, object]) -> Path:
-    """Takes part until the run ends, and returns the folder of the model."""
+    """Takes part until the study ends, unless it stays. Returns the latest model's folder."""
     invitation = Invitation.read(Path(settings.invitation).expanduser())
     policy, folder = Policy(own, settings), SiteFolder(settings.site_dir)
     config = Config.from_options(**own)
     for source in (config.data, config.test_data, config.validation_data):
         readers.files_of(source)  # A wrong path shows now, and not once everyone is there.
+    _try_query(config)
     catalog.load()
     log.info(
         "The rows stay here, and no value that fewer than %d subjects hold is named. But the model "
         "and its updates can still reveal a row. Every message goes into %s.",
         settings.min_count, folder.audit,
     )  # fmt: skip
-    with contextlib.closing(Link(invitation, settings.wait_timeout)) as link, folder.claimed():
+    patience = math.inf if settings.stay else settings.wait_timeout
+    with contextlib.closing(Link(invitation, patience)) as link, folder.claimed():
         gate = Gate(DisclosureRules(settings.min_count, settings.share_values), folder, link.reply)
         site = Site(settings, policy, folder, gate)
-        while not site.has_model:
-            site.take(link.receive())
+        while site.stays or not site.has_finished:
+            try:
+                site.take(link.receive())
+            except _Ended as ending:
+                if not site.stays:
+                    raise ending.error from None
+                log.warning("%s This site waits for the next study.", ending.error)
     return folder.export
 
 
+def _try_query(config: Config) -> None:
+    """Refuses a wrong --query at once. Other faults of the file may depend on a study's flags."""
+    try:
+        if config.query:
+            readers.read(config.data, config.select(Reading))
+    except QueryError:
+        raise
+    except UserError:
+        pass
+
+
+class _Ended(Exception):
+    """A study has ended for this site without a result. Another one may still suit it."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 class Site:
-    """Answers the coordinator's messages. Between them it keeps only its prepared `Client`."""
+    """Answers the coordinator's messages. Between them it keeps only its prepared `Client`.
+
+    Attributes:
+      has_finished: whether its last study has come to its end.
+      stays: whether it waits for another study after that.
+    """
 
     def __init__(
         self, settings: SiteSettings, policy: Policy, folder: SiteFolder, gate: Gate
     ) -> None:
-        self.has_model = False
+        self.has_finished, self.stays = False, settings.stay
         self._settings, self._policy, self._folder, self._gate = settings, policy, folder, gate
         self._setup: Setup | None = None
         self._client: Client | None = None
@@ -69,7 +101,7 @@ class Site:
         self._line, self._told = AuditLine(), ""
 
     def take(self, payload: Payload) -> None:
-        """Deals with one message. An error ends the site, once the coordinator has its code."""
+        """Deals with one message. An error ends the study, once the coordinator has its code."""
         self._line = AuditLine(self._line.study)
         try:
             message = self._answer(payload)
@@ -85,15 +117,20 @@ class Site:
                 (error.code, error.subject) if isinstance(error, Refused) else ("failed", "")
             )
             self._gate.release(self._line, Refusal(code=code, subject=subject))
-            if isinstance(error, UserError | RunError):
+            # What is asked next must not be answered under the terms of an earlier study.
+            self._setup = self._client = None
+            if code == "query":
                 raise
+            self.stays = self._settings.stay
+            if isinstance(error, UserError | RunError):
+                raise _Ended(error) from error
             raise RunError(
                 f"This site failed with {type(error).__name__}: {first_line(error)}. Repeat the "
                 "command to rejoin."
             ) from error
         if isinstance(message, messages.Stop):
             kind = UserError if message.is_bad_input else RunError
-            raise kind(f"The coordinator says: {printable(message.text)}")
+            raise _Ended(kind(f"The coordinator says: {printable(message.text)}"))
 
     def _answer(self, payload: Payload) -> messages.FromCoordinator:
         try:
@@ -132,11 +169,13 @@ class Site:
             with refusing("model" if setup.encoding else "data"):
                 own = question.answer(client)
         reply = Reply(min_count=client.min_count, digest=self._digest) if ask.setup else Reply()
-        if isinstance(question, ExportModel):
+        self.has_finished = question.ends_study
+        if question.ends_study and setup.terms.purpose == "train":
             self._folder.make_latest(setup.terms.study)
-            self.has_model = True
         answer = Answer(own, question.empty(client), ask.counts_only, totals or None, question.unit)
         self._gate.release(self._line, reply, answer, payload.masking)
+        if question.ends_study and self.stays:
+            log.info("Study %s has ended. This site waits for the next one.", setup.terms.study)
 
     def _client_for(self, setup: Setup) -> Client:
         """Returns the client, with its rows prepared as far as the setup goes."""
@@ -149,34 +188,43 @@ class Site:
         )
         client = Client(config, self._settings.min_count)
         client.folder = self._folder.studies / terms.study
+        client.is_held_out = setup.part != "train"
+        self.stays = self._settings.stay or terms.has_successor
         with refusing("data"):
-            files = self._read(config)
+            files = self._read(config, terms.study)
             client.source, client.reading = files.source, files.reading(config)
             if not is_same:
                 is_approved = self._settings.yes or client.folder.exists()
-                approval.obtain(terms, client, self._settings.share_values, asks=not is_approved)
+                approval.obtain(setup, client, self._settings.share_values, asks=not is_approved)
             if last and earlier and is_same and setup.types and earlier.types == setup.types:
                 client.rows = last.rows
             elif setup.types:
-                rows.type_rows(client, files, setup.types)
+                rows.type_rows(client, files, setup.types, setup.part)
         self._digest = None
-        if setup.types:
+        if setup.types and setup.are_types_final:
             digest = rows.digest_of(client.rows)
             self._digest = self._folder.keyed_digest(terms.study, digest, setup.digest)
-        if setup.encoding:
-            rows.encode_rows(client, setup.encoding, terms.sites)
+        if setup.encoding and terms.purpose == "evaluate":
+            with refusing("data"):
+                rows.read_for_model(client, files, setup.encoding)
+        elif setup.encoding:
+            rows.encode_rows(client, setup.encoding)
+        if setup.encoding or (setup.types and terms.purpose == "describe"):
             client.folder.mkdir(exist_ok=True)
-            storage.write_text(client.folder / "study.txt", approval.describe(terms, client) + "\n")
+            storage.write_text(client.folder / "study.txt", approval.describe(setup, client) + "\n")
         is_masked = terms.secure_aggregation
         self._gate.masks = masking.SiteMasking(terms.min_sites) if is_masked else None
         self._setup, self._client = setup, client
         return client
 
-    def _read(self, config: Config) -> rows.Files:
-        """Reads the site's files once, unless another study needs them read in another way."""
-        key = (config.label, config.input_shape, config.text_columns, overrides.active())
+    def _read(self, config: Config, study: str) -> rows.Files:
+        """Reads the site's files once for each study, since they may change while it stays."""
+        key = (study, config.label, config.input_shape, config.text_columns, overrides.active())
         if self._files is None or self._files[0] != key:
-            self._files = (key, rows.Files.read(config, self._policy.ignored_columns))
+            try:
+                self._files = (key, rows.Files.read(config, self._policy.ignored_columns))
+            except QueryError as error:
+                raise Refused(str(error), "query") from None
         return self._files[1]
 
 

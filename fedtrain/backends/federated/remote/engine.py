@@ -50,7 +50,7 @@ class RemoteEngine:
 
     def __init__(self, learner: Learner, federation: Federation, run: RunDirectory) -> None:
         self._learner, self._federation, self._run = learner, federation, run
-        self._names, self._empty_rounds = federation.client_names, 0
+        self._names, self._empty_rounds = federation.training_clients, 0
         self._figures: Record = {}
         server, blocks, setup = learner.server, learner.blocks, learner.setup
         self._specs = (*blocks.totals_spec.update, *blocks.totals_spec.extra)

@@ -12,7 +12,7 @@ import pandas as pd
 
 from fedtrain.answers import Counts, Sums
 from fedtrain.data.rows import Part
-from fedtrain.federation.base import Party, Question
+from fedtrain.federation.base import Done, Instruction, Party, Question
 from fedtrain.federation.client import Client
 from fedtrain.federation.evaluation import Model
 from fedtrain.system import kernels
@@ -26,12 +26,7 @@ _LEARNERS: weakref.WeakKeyDictionary[Client, ClientLearner] = weakref.WeakKeyDic
 
 
 @dataclasses.dataclass(frozen=True)
-class Done:
-    """The answer to a question that only asks for something to be done."""
-
-
-@dataclasses.dataclass(frozen=True)
-class BuildModel(Question[Done]):
+class BuildModel(Instruction):
     """Has a site build the model, and check it on a batch of its own rows.
 
     Attributes:
@@ -41,11 +36,7 @@ class BuildModel(Question[Done]):
 
     weights: tuple[np.ndarray, ...]
     reference_outputs: list[float] | None
-    kind = "done"
     purpose = "to build the model"
-
-    def empty(self, party: Party) -> Done:
-        return Done()
 
     def answer(self, client: Client) -> Done:
         if client not in _LEARNERS:
@@ -176,7 +167,7 @@ class SharedWeights(Model):
 
 
 @dataclasses.dataclass(frozen=True)
-class ExportModel(Question[Done]):
+class ExportModel(Instruction):
     """Hands the final model over. A SavedModel is code, so each site makes its own.
 
     Attributes:
@@ -186,11 +177,8 @@ class ExportModel(Question[Done]):
     model: SharedWeights
     thresholds: tuple[float, ...]
     is_private: bool
-    kind = "done"
     purpose = "to take the final model"
-
-    def empty(self, party: Party) -> Done:
-        return Done()
+    ends_study = True
 
     def answer(self, client: Client) -> Done:
         _LEARNERS[client].export(self)

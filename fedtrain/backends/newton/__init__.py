@@ -1,0 +1,1 @@
+"""Exact regression by Newton's method, from the clients' gradients and Hessians."""

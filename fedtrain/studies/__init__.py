@@ -1,0 +1,1 @@
+"""The commands that train nothing: `describe` and `evaluate`, on one file or across sites."""
