@@ -75,3 +75,6 @@ trial["months"], trial["died"] = (
 trial["relapse"] = rng.logistic(size=300) < risk - 0.5
 trial["falls"] = rng.poisson(trial.years * np.exp(risk - 1))
 trial.to_csv(place("trial.csv"), index=False)
+trial[["clinic", "age", "marker", "arm", "relapse"]].sample(
+    6000, replace=True, random_state=0
+).to_csv(place("registry.csv"), index=False)

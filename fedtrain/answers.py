@@ -95,6 +95,25 @@ class Stays:
     """A field that never leaves a site. In the total, it has the empty answer's value."""
 
 
+@dataclasses.dataclass(frozen=True)
+class NoisySums(Sums):
+    """Sums that follow from noisy figures and public numbers alone. They are masked.
+
+    A study with privacy per row lets only these, `NoisyValues` and `Public` fields leave, and the
+    first two only once the site's ledger has counted their noise.
+    """
+
+
+@dataclasses.dataclass(frozen=True)
+class NoisyValues(Values):
+    """For each column, the values whose noisy counts have passed a threshold, which covers k."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Public(Form):
+    """What privacy per row does not hide: the columns' names and kinds, and the numbers of rows."""
+
+
 Rule = Counts | Sums | Part | Values | Figures | Form | Stays
 
 
@@ -159,7 +178,7 @@ def fields(answer: object, path: Path = (), over: Path = ()) -> Iterator[Field]:
             counted = (*path, rule.over) if isinstance(rules.get(rule.over), needed) else ()
         if isinstance(rule, Counts) and rule.at_least:
             counted = (*path, rule.at_least)
-        if isinstance(rule, Sums | Figures) and not counted:
+        if isinstance(rule, Sums | Figures) and not (counted or isinstance(rule, NoisySums)):
             raise Undeclared(f"{type(answer).__name__}.{name} does not name what it runs over")
         if value is not None and isinstance(rule, Part):
             yield from fields(value, (*path, name), counted)

@@ -11,12 +11,13 @@ from fedtrain.federation import client_results
 from fedtrain.federation.base import Federation
 from fedtrain.federation.evaluation import Evaluation
 from fedtrain.federation.local_model import LocalModel
+from fedtrain.federation.private.evaluation import NoisyEvaluation
 from fedtrain.migrations import reading
 from fedtrain.reports import notices
 from fedtrain.reports.findings import Findings, Rows, describe
 from fedtrain.reports.run_page import begin_report, write_report
 from fedtrain.reports.summary import summarise
-from fedtrain.runs import identity, keras_compatibility, spreadsheet, storage
+from fedtrain.runs import identity, keras_compatibility, noise_key, spreadsheet, storage
 from fedtrain.runs.callbacks import Record
 from fedtrain.runs.checkpoints import Checkpoint, Checkpoints
 from fedtrain.runs.directory import RunDirectory
@@ -45,12 +46,18 @@ def conclude(
     from fedtrain.serving.export import write_export
 
     config, task, k = backend.config, federation.schema.task, federation.min_count
-    if federation.has_rows and not config.is_exact_fit:
+    shows_rows = federation.has_rows and not config.protects_rows
+    if shows_rows and not config.is_exact_fit:
         begin_report(history, federation.data, config.step_name)
     chosen = checkpoint_to_export(run, config)
     servable, model = backend.trained_model(run, chosen)
     task, regression = backend.trained_task(task, chosen), backend.regression(chosen)
-    evaluation, validation, matrix = Evaluation(federation, model), None, {}
+    evaluation: Evaluation | NoisyEvaluation = (
+        NoisyEvaluation(federation, model, run)
+        if config.protects_rows
+        else Evaluation(federation, model)
+    )
+    validation, matrix = None, {}
     if thresholds.is_chosen_later(config.threshold):
         found = evaluation.results("validation", task).sums
         task = thresholds.chosen(task, str(config.threshold), found, min_count=k)
@@ -69,12 +76,15 @@ def conclude(
 
     results, rows = evaluation.results("test", task), None
     test = results.metrics(with_intervals=True, min_count=k)
-    if isinstance(model, LocalModel):
+    noise_key.delete(run)
+    if shows_rows and isinstance(model, LocalModel):
         data = dataclasses.replace(federation.data, schema=schema)
         rows = Rows(data, data.test_y, model.outputs(federation.pooled, "test"), model.exported)
         weak_results.compare_with_a_constant(data, rows.outputs, test, config)
     weak_results.warn(task, test)
-    clients = client_results.test_each_client(federation, model, task)
+    clients = client_results.ClientResults()
+    if not config.protects_rows:  # A client's own figures would cost its budget a second time.
+        clients = client_results.test_each_client(federation, model, task)
     run.clients.unlink(missing_ok=True)
     if clients.table is not None:
         sizes = "train_examples" if federation.study.scores_training_rows else "test_examples"
@@ -89,15 +99,15 @@ def conclude(
     findings = Findings(task, description, test, clients, results.sums, rows, regression)
     options = federation.command_options(identity.portable_options(config))
     last = Checkpoints(run.checkpoints).steps()[-1]
-    summary = summarise(
-        config, run, options, history, last, chosen.step, findings, federation.study
-    )
+    summary = summarise(config, options, history, last, chosen.step, findings, federation.study)
     summary["local_layers"] = notes.local_layers
     summary["validation"] = validation or (summary["validation"] and summary["validation"] | matrix)
     if federation.study.scores_training_rows:
         summary["train"], summary["test"] = test, task.score(*task.no_rows()) | {"intervals": {}}
-    if summary["privacy"]:
-        summary["privacy"] |= backend.privacy_spent(run, last)
+    if config.private:
+        stated = {"unit": config.privacy_unit, **(summary["privacy"] or {})}
+        summary["privacy"] = stated | backend.privacy_spent(run, last)
+        summary["privacy"]["protected"] = run.has_secret_noise
     summary["timings"]["last_attempt_seconds"] = time.perf_counter() - started
     write_report(run, summary, history, findings, notices.announced(config, run, summary, history))
     storage.write_json(run.summary, summary)

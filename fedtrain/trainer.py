@@ -18,6 +18,7 @@ from fedtrain.federation import preparation
 from fedtrain.federation.base import Federation
 from fedtrain.federation.evaluation import Model
 from fedtrain.federation.local import LocalFederation
+from fedtrain.federation.private.evaluation import Evaluations, check_scoring
 from fedtrain.migrations import reading
 from fedtrain.reports import notices
 from fedtrain.reports.findings import FittedRegression, describe
@@ -42,7 +43,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # A run keeps these defaults as it first found them.
-STORED_DEFAULTS = ("horizon", "stability_guard", "text_revision", "text_pooling")
+STORED_DEFAULTS = (
+    "horizon", "stability_guard", "text_revision", "text_pooling", "sampling_rate", "profile_share",
+)  # fmt: skip
 
 
 class Backend(abc.ABC):
@@ -85,6 +88,9 @@ class Backend(abc.ABC):
     def problems(self) -> Iterable[str]:
         """Yields a message for each combination of options under which a guarantee would fail."""
         return ()
+
+    def open_noise(self, run: RunDirectory) -> None:  # noqa: B027
+        """Loads or stores the key of a private simulation's noise."""
 
     def privacy_spent(self, run: RunDirectory, step: int) -> Metrics:
         """Returns the privacy figures after a step, where its record does not have them all."""
@@ -183,8 +189,10 @@ class Trainer:
             keras_compatibility.check(
                 run.stored_identity()["probe"], backend.checks.reference_outputs, run.path
             )
+        if config.protects_rows:
+            check_scoring(task, config.select_by)
         scoring = Scoring(task, config.select(ScoringSettings))
-        if federation.has_rows:
+        if federation.has_rows and not config.protects_rows:
             scoring.try_out(federation.data.y[federation.data.validation], config.select_by)
             scoring.try_out(federation.data.test_y)
         else:  # Each site tries the user's functions on its own labels.
@@ -202,7 +210,7 @@ class Trainer:
             )
 
         def advice() -> str:
-            if federation.has_rows:
+            if federation.has_rows and not config.protects_rows:
                 return divergence.advice_for_rows(config, federation.data)
             # The rows are not here, but a standardised input has a mean square of 1 at most.
             return divergence.advice(config, math.prod(federation.schema.input_shape))
@@ -211,6 +219,10 @@ class Trainer:
         needs_key = config.private and federation.has_rows and run.has_secret_noise
         may_repeat, stopping = not needs_key or run.noise_key.exists(), config.select(Stopping)
         resuming.roll_back(run, start, config.step_name, stopping, may_repeat)
+        if config.protects_rows:
+            Evaluations(run).roll_back(start)
+        if config.private:
+            backend.open_noise(run)
         options = federation.command_options(identity.portable_options(config))
         storage.write_text(run.flags, identity.flagfile(options))
         run.summary.unlink(missing_ok=True)  # It would describe another model than the next export.
@@ -222,7 +234,8 @@ class Trainer:
             if start < config.target_step and not recorder.stop_requested:
                 with divergence.advising(advice):
                     backend.train(run, start, recorder, signals)
-            noise_key.delete(run)
+            if not config.protects_rows:  # There the test needs noise too.
+                noise_key.delete(run)
             recorder.announce_pending()
         divergence.warn_if_any_diverged(recorder.history, advice)
         return recorder.history

@@ -22,12 +22,19 @@ def hospitals(rng):
         Path(f"processed.{name}.data").write_text("\n".join(lines))
 
 
-def four_hospitals(rng):
+def four_large_hospitals(rng):
+    four_hospitals(rng, 1000)
+    Path("heart-disease").mkdir()
+    for path in Path().glob("processed.*"):
+        path.rename("heart-disease" / path)
+
+
+def four_hospitals(rng, size=100):
     for name in ("east", "north", "south", "west"):
-        rows = rng.integers(2, size=(100, 14))
-        rows[:, [0, 4, 7]], rows[:, 2] = rng.integers(40, 80, (100, 3)), rng.integers(1, 5, 100)
+        rows = rng.integers(2, size=(size, 14))
+        rows[:, [0, 4, 7]], rows[:, 2] = rng.integers(40, 80, (size, 3)), rng.integers(1, 5, 100)
         rows[:, -1] = (
-            rng.logistic(size=100) < (rows[:, 0] - 60) / 5
+            rng.logistic(size=size) < (rows[:, 0] - 60) / 5
         )  # The odds grow by 1.22 a year.
         np.savetxt(f"processed.{name}.data", rows, "%d", ",")
 
@@ -61,6 +68,7 @@ def recordings(rng):
 # By script: what makes its data, its arguments, how many figures it draws, and for each of some
 # printed numbers the text before it and its range. No untrained model lies within a range.
 DIGITS = ["--data=digits"]
+AUDITED = ("training", "statistics", "evaluation")
 CASES = {
     "fedprox_paper": (None, [], 2, {"90% stragglers, FedProx, mu 1 +test accuracy": (0.6, 1)}),
     "server_optimizers": (
@@ -71,6 +79,11 @@ CASES = {
         "epsilon 2 .* accuracy": (0.7, 1),
         "still clipped: +accuracy": (0.7, 1),
     }),
+    "privacy_audit": (None, [], 0, {
+        **{f"{stage} with its noise: at least": (0, 1.3) for stage in AUDITED},
+        **{f"{stage} with no noise: at least": (2.1, 9) for stage in AUDITED},
+    }),
+    "row_privacy": (four_large_hospitals, [".", "--cases=heart"], 1, {"1: auc": (0.8, 1)}),
     "robustness": (
         None, DIGITS, 1, {"Krum +test accuracy": (0.6, 1), "mean +test accuracy": (0, 0.2)}
     ),

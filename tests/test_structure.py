@@ -22,7 +22,7 @@ LAYERS = [
     {"serving"},
     {"runs"},
     {"migrations"},
-    {"algorithms"},
+    {"algorithms", "privacy"},
     {"data"},
     {"tasks"},
     {"config"},

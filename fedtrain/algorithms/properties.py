@@ -30,7 +30,8 @@ class Properties:
 
     Attributes:
       overridden: the names of the methods that differ from FedAvg's.
-      used: the scalars that the methods read, such as "client.initial_loss" and "server.share".
+      used: the scalars that the methods read, such as "client.initial_loss" and "server.share",
+        and "batch" if the penalty reads that.
       operations: the types of operations in each traced method.
       is_affine: whether `gradients` is FedAvg's, or a rule of the kind that `affine.py` describes.
     """
@@ -75,7 +76,9 @@ def find_properties(algorithm: CheckedAlgorithm, weights: Specs, batch: Specs) -
             shaped = [tf.ensure_shape(a, b.shape) for a, b in zip(other, w, strict=True)]
             return outputs * tf.add_n([tf.reduce_sum(tensor) for tensor in shaped])
 
-        return algorithm.penalty(Batch(x, y, outputs, call), w, Client(w, c, own, **scalars))
+        result = algorithm.penalty(Batch(x, y, outputs, call), w, Client(w, c, own, **scalars))
+        tracer.used |= {"batch" for tensor in rows if tensor.consumers()}
+        return result
 
     def gradients(
         scalars: Scalars, g: Weights, w: Weights, start: Weights, c: Weights, own: Weights

@@ -47,7 +47,8 @@ def holding(held: Sequence[Weight], values: Weights) -> Iterator[Callable[[], We
     Yields a function that returns the current weights, in a form that a GradientTape can watch.
     """
     for weight, value in zip(held, values, strict=True):
-        weight.assign(value, read_value=False)
+        if value is not weight:
+            weight.assign(value, read_value=False)
     yield lambda: tuple(held)
 
 

@@ -170,17 +170,20 @@ class LayerCall(NamedTuple):
     layer: Layer
     arguments: tuple[tf.Tensor, ...]
     keywords: dict[str, object]
+    outputs: object
 
 
-def calls_in_a_pass(model: tf.keras.Model, x: tf.Tensor) -> list[LayerCall]:
-    """Returns each layer's arguments in a training pass, inner layers first, up to any failure."""
+def calls_in_a_pass(model: tf.keras.Model, x: tf.Tensor, training: bool = True) -> list[LayerCall]:
+    """Returns each layer's call in a pass, inner layers first, up to any failure."""
     calls = []
 
     def watch(layer: Layer, *arguments: object, **keywords: object) -> tf.Tensor:
+        outputs = None
         try:
-            return type(layer).call(layer, *arguments, **keywords)
+            outputs = type(layer).call(layer, *arguments, **keywords)
+            return outputs
         finally:
-            calls.append(LayerCall(layer, arguments, keywords))
+            calls.append(LayerCall(layer, arguments, keywords, outputs))
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(keeping_weights(model))
@@ -189,5 +192,5 @@ def calls_in_a_pass(model: tf.keras.Model, x: tf.Tensor) -> list[LayerCall]:
             if "call" not in vars(layer):
                 stack.enter_context(replacing_call(layer, functools.partial(watch, layer)))
         with contextlib.suppress(Exception):
-            model(x, training=True)
+            model(x, training=training)
     return calls

@@ -11,7 +11,7 @@ from typing import Any
 from rich.cells import cell_len
 
 from fedtrain.errors import RunError, printable
-from fedtrain.reports import baselines, evaluation_page, regressions
+from fedtrain.reports import baselines, evaluation_page, privacy, regressions
 from fedtrain.reports.description_page import Description
 from fedtrain.reports.names import by_model, heading, in_words, main_metrics, test_heading
 from fedtrain.runs.result import Result
@@ -91,10 +91,18 @@ def print_metrics(metrics: dict[str, Any], title: str = "Test metrics") -> None:
         show(f"Confusion matrix (rows are true classes)\n{table([['', *names], *body])}")
 
 
+def _print_privacy(figures: dict[str, Any] | None) -> None:
+    if figures:
+        show(f"Privacy\n{table(item for item in figures.items() if item[0] != 'clients')}")
+    if figures and "clients" in figures:
+        show(table(privacy.by_client(figures, _MOST_ROWS_SHOWN)))
+
+
 def print_description(description: Description) -> None:
     lines = description.table_1
     more = "\n  The report has the other rows." * (len(lines) > _MOST_LINES_SHOWN)
     show(f"Table 1\n{table(lines[:_MOST_LINES_SHOWN])}{more}")
+    _print_privacy(description.summary["privacy"])
     names = [
         "report.html",
         "description.csv",
@@ -127,8 +135,7 @@ def print_result(result: Result) -> None:
     if local := summary.get("local_layers"):
         names = printable(", ".join(local["names"]))
         show(f"Local layers: {names}. The export holds {local['export_holds']}.")
-    if privacy := summary["privacy"]:
-        show(f"Privacy\n{table(privacy.items())}")
+    _print_privacy(summary["privacy"])
     entries = {
         "run": "",
         "model": "export",

@@ -84,6 +84,8 @@ class Progress(Callback):
 
     def on_record(self, record: Record) -> None:
         text = f"loss {figure(record['train']['loss'])}"
+        if self._config.protects_rows:  # Such a run has no training loss.
+            text = f"epsilon {figure(record['privacy']['epsilon'])}"
         if validation := record.get("validation"):
             name = TASKS[self._config.task].headline
             self._validation = f"  validation {name} {figure(validation[name])}"

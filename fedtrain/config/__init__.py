@@ -12,7 +12,7 @@ import types
 import typing
 from typing import Any, Literal
 
-from fedtrain.config import combinations, scopes
+from fedtrain.config import combinations, privacy, scopes
 from fedtrain.config.central import CentralSettings, ClusterSettings
 from fedtrain.config.common import (
     DataSettings,
@@ -25,10 +25,10 @@ from fedtrain.config.federated import (
     AlgorithmSettings,
     ClientSettings,
     FederatedSettings,
-    PrivacySettings,
 )
 from fedtrain.config.newton import NewtonSettings
 from fedtrain.config.options import Option, Scope
+from fedtrain.config.privacy import PrivacySettings
 from fedtrain.config.scopes import FEDERATED_BACKENDS, SEQUENCE_MODELS
 from fedtrain.errors import UserError, suggestion
 
@@ -86,7 +86,7 @@ class Config(
         for name, default in DEFAULTS.items():
             if OPTIONS[name].scopes and getattr(self, name) not in (None, default):
                 self._refuse_if_ignored(name)
-        for problem in combinations.problems(self):
+        for problem in (*privacy.problems(self), *combinations.problems(self)):
             raise UserError(problem)
 
     @property
@@ -105,6 +105,14 @@ class Config(
     @property
     def private(self) -> bool:
         return bool(self.noise_multiplier or self.target_epsilon)
+
+    @property
+    def protects_rows(self) -> bool:
+        return self.private and self.privacy_unit == "row"
+
+    @property
+    def protects_clients(self) -> bool:
+        return self.private and self.privacy_unit == "client"
 
     @property
     def proximal(self) -> bool:
@@ -158,7 +166,11 @@ class Config(
         """Resolves the defaults that depend on other options but not on the data."""
         optimizer = self.optimizer or ("sgd" if self.federated else "adagrad")
         interval = 10 if self.federated else 500
-        config = self._with_sequence_defaults() if self.model in SEQUENCE_MODELS else self
+        config = self
+        if self.protects_rows:  # Its batches and its rate wait for the numbers of rows.
+            config = config.with_defaults(clip_norm=1.0, stability_guard=False)
+        if self.model in SEQUENCE_MODELS:
+            config = config._with_sequence_defaults()
         return config.with_defaults(
             data_seed=self.seed,
             eval_every=interval,
@@ -167,9 +179,9 @@ class Config(
             num_buckets=10 if self.model == "wide_deep" else 0,
             embedding_width=8 if self.model == "wide_deep" else 0,
             horizon=self.target_step,
-            weighting="uniform" if self.private else "examples",
+            weighting="uniform" if self.protects_clients else "examples",
             optimizer=optimizer,
-            batch_size=10 if self.federated else 64,
+            batch_size=None if self.protects_rows else 10 if self.federated else 64,
             straggler_policy="keep" if self.backend == "fedprox" else "drop",
             server_learning_rate=1.0 if self.server_optimizer in ("sgd", "momentum") else 0.01,
         )
@@ -181,7 +193,7 @@ class Config(
         recurrent = (256,) if self.continues_text else (64,)
         return self.with_defaults(
             optimizer=optimizer,
-            learning_rate=rates.get(optimizer),
+            learning_rate=None if self.protects_rows else rates.get(optimizer),
             clip_norm=1.0,
             hidden_units=(64, 64) if self.model == "transformer" else recurrent,
         )
@@ -215,6 +227,9 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
 def _with_implied(given: dict[str, Any]) -> dict[str, Any]:
     """Adds the options whose defaults follow from others that were given."""
     implied: dict[str, object] = {"split": "time"} if "window" in given else {}
+    privacy.refuse_other_backends(given)
+    if given.get("privacy_unit") == "row" and given.keys() & {"noise_multiplier", "target_epsilon"}:
+        implied["rounds"] = None  # They follow from the budget and the numbers of rows.
     if given.get("backend") == "newton" and "validation_data" not in given:
         implied["validation_fraction"] = 0.0
     for name in scopes.TASK_OF_COLUMN.keys() & given.keys():

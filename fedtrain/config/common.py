@@ -30,6 +30,7 @@ from fedtrain.config.scopes import (
     HIDDEN_LAYERS,
     LEARNING_RATES,
     MODELS,
+    PER_ROW,
     SGD,
     SYNTHETIC,
     TOKENS,
@@ -353,7 +354,7 @@ class OptimizerSettings:
     learning_rate: float = option(
         None, number,
         f"Default: {', '.join(f'{rate} for {name}' for name, rate in LEARNING_RATES.items())}. "
-        "The sequence models have their own.",
+        "The sequence models have their own, and so has --privacy_unit=row.",
         within=POSITIVE, scopes=(SGD,),
     )  # fmt: skip
     schedule: str = option(
@@ -370,11 +371,14 @@ class OptimizerSettings:
         "Rounds or steps that a schedule or --target_epsilon spans. Default: --rounds or --steps "
         "as the run first had it.",
         within=POSITIVE,
-        scopes=(Scope("runs with --schedule or --target_epsilon",
-                      lambda c: c.schedule != "constant" or bool(c.target_epsilon)),),
+        scopes=(Scope("runs with --schedule, --target_epsilon or --privacy_unit=row",
+                      lambda c: c.schedule != "constant" or bool(c.target_epsilon)
+                      or PER_ROW.holds(c)),),
     )  # fmt: skip
     batch_size: int = option(
-        None, integer, "Examples per step; 0 takes all. Default: 10 when federated, otherwise 64.",
+        None, integer,
+        "Examples per step; 0 takes all. Default: 10 when federated, otherwise 64. Under "
+        "--privacy_unit=row it is their expected number, and sets each client's sampling rate.",
         within=NOT_NEGATIVE, scopes=(SGD,),
     )  # fmt: skip
     shuffle: bool = option(
@@ -382,8 +386,8 @@ class OptimizerSettings:
     )
     clip_norm: float = option(
         None, number,
-        "Largest norm of a batch's gradient; 0 does not clip. Default: 0, or 1 for a sequence "
-        "model.",
+        "Largest norm of a batch's gradient, or under --privacy_unit=row of each row's; 0 does not "
+        "clip. Default: 0, or 1 for a sequence model and under --privacy_unit=row.",
         within=NOT_NEGATIVE, scopes=(SGD,),
     )  # fmt: skip
     stability_guard: bool = option(

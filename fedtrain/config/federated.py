@@ -9,7 +9,6 @@ from fedtrain.config.options import (
     FRACTION,
     NOT_NEGATIVE,
     POSITIVE,
-    SEED,
     SHARE,
     Range,
     Scope,
@@ -49,11 +48,14 @@ class FederatedSettings:
         scopes=(FEDERATED,), may_change=True,
     )  # fmt: skip
     rounds: int = option(
-        100, integer, "The round to train up to.",
+        100, integer,
+        "The round to train up to. Under --privacy_unit=row the default follows from the budget.",
         within=POSITIVE, scopes=(FEDERATED,), may_change=True,
     )  # fmt: skip
     clients_per_round: int = option(
-        None, integer, "Clients sampled each round. Default: 10, or all if there are fewer.",
+        None, integer,
+        "Clients sampled each round. Default: 10, or all if there are fewer or with "
+        "--privacy_unit=row.",
         within=POSITIVE, scopes=(FEDERATED,),
     )  # fmt: skip
     local_epochs: int = option(
@@ -71,7 +73,7 @@ class FederatedSettings:
     weighting: str = option(
         None, text,
         "Weigh a client's update by its number of examples, or all alike. Default: examples, or "
-        "uniform with differential privacy.",
+        "uniform with differential privacy for clients.",
         choices=("examples", "uniform"), scopes=(FEDERATED,),
     )  # fmt: skip
     stragglers: float = option(
@@ -204,31 +206,4 @@ class AlgorithmSettings:
     track_dissimilarity: bool = option(
         False, boolean, "With each validation, record the variance of the clients' gradients.",
         scopes=(FEDERATED,),
-    )  # fmt: skip
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class PrivacySettings:
-    """Client-level differential privacy (needs --update_clip_norm)"""
-
-    noise_multiplier: float | None = option(
-        None, number, "Standard deviation of the noise on the sum of updates, in clipping norms.",
-        within=POSITIVE, scopes=(FEDERATED,),
-    )  # fmt: skip
-    target_epsilon: float | None = option(
-        None, number,
-        "The privacy budget. Without --noise_multiplier, sets the noise that spends it by "
-        "--horizon.",
-        within=POSITIVE, scopes=(FEDERATED,),
-    )  # fmt: skip
-    delta: float = option(
-        1e-5, number, "The delta at which epsilon is stated.",
-        within=Range("above 0 and below 1", lambda delta: 0 < delta < 1),
-        scopes=(FEDERATED, given("noise_multiplier", "target_epsilon")),
-    )  # fmt: skip
-    noise_seed: int | None = option(
-        None, integer,
-        "Draw the noise and the sample from this seed, for an experiment that must repeat. The run "
-        "then gives no protection. Default: a secret key.",
-        within=SEED, scopes=(FEDERATED, given("noise_multiplier", "target_epsilon")),
     )  # fmt: skip

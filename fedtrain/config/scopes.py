@@ -40,6 +40,7 @@ PARAMETER_SERVER = when("backend", "parameter_server")
 CENTRAL = when("backend", *CENTRAL_BACKENDS)
 NEWTON = when("backend", "newton")
 SGD = when("backend", *SGD_BACKENDS)
+PER_ROW = when("privacy_unit", "row")
 SYNTHETIC = when("data", "synthetic")
 HIDDEN_LAYERS = when("model", "mlp", "wide_deep", "cnn", *SEQUENCE_MODELS)
 TOKENS = Scope(

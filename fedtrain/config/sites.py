@@ -14,7 +14,7 @@ SERVE_OPTIONS = (
 )  # fmt: skip
 JOIN_OPTIONS = (
     "invitation", "site_dir", "min_count", "share_values", "min_sites", "secure_aggregation",
-    "wait_timeout", "yes", "stay",
+    "wait_timeout", "yes", "stay", "max_epsilon",
 )  # fmt: skip
 
 # These options of a run may name code. A site gives its own copy, and only digests travel.
@@ -22,7 +22,7 @@ SITES_OWN_CODE = ("model", "algorithm", "loss", "metrics")
 # Each site sets these options of a run for itself.
 SITES_OWN_OPTIONS = (
     "data", "test_data", "validation_data", "ignore_columns", *READING_OPTIONS, *SITES_OWN_CODE,
-    "text_encoder", "text_revision", "text_pooling", "subject_column",
+    "text_encoder", "text_revision", "text_pooling", "subject_column", "delta",
 )  # fmt: skip
 
 
@@ -84,6 +84,12 @@ class SiteSettings:
         "For join, the columns with more than 12 categories, or with a text's vocabulary, whose "
         "common values the site may name.",
     )  # fmt: skip
+    max_epsilon: float | None = option(
+        None, number,
+        "For join, the site's privacy budget for each row, over all the studies of its --site_dir. "
+        "It then refuses a study that would pass it, or that lacks --privacy_unit=row.",
+        within=POSITIVE,
+    )  # fmt: skip
     yes: bool = option(False, boolean, "For join, take part without asking on the terminal.")
     stay: bool = option(
         False, boolean, "For join, take part in one study after another until it is stopped."
@@ -108,6 +114,7 @@ def set_apart(
 DESCRIBE_OPTIONS = (
     "run_dir", "label", "event_column", "event_value", "subject_column", "ignore_columns",
     "categorical_columns", "numeric_columns", "text_columns", "client_column", "partition",
+    "privacy_unit", "target_epsilon", "delta", "noise_seed",
     *(name for name in READING_OPTIONS if name != "accept_differences"),
 )  # fmt: skip
 EVALUATE_OPTIONS = (

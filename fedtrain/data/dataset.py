@@ -16,7 +16,7 @@ from fedtrain.data.rows import Rows, named_clients
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
 from fedtrain.system import reuse
-from fedtrain.tasks.base import with_row_weights
+from fedtrain.tasks.base import Task, with_row_weights
 
 _TRIAL_ROWS = 8
 
@@ -137,14 +137,14 @@ def encoded(
     """
     examples, split, task = rows.examples, rows.split, schema.task
     y = spill.by_row(task.encode(examples.labels))
-    clients, strata = None, task.strata(y)
+    clients, strata = None, _strata(task, y, config)
     if config.federated:
-        clients, config = _clients(examples, strata, split.train, config)
+        clients, config = dealt(examples, strata, split.train, config)
 
     def owners(source: Examples, held_out: np.ndarray) -> pd.Categorical | None:
         """Returns the clients of some held-out rows."""
         if clients is not None and config.partition in partitions.PARTITIONS:
-            own = task.strata(task.encode(source.labels.take(held_out, axis=0)))
+            own = _strata(task, task.encode(source.labels.take(held_out, axis=0)), config)
             return partitions.deal_held_out(own, strata, clients, config.data_seed)
         named = source.files if config.partition == "files" else source.clients
         if named is None and config.test_clients:
@@ -184,9 +184,15 @@ def _mean_weights(examples: Examples, clients: Clients) -> np.ndarray:
     return np.add.reduceat(weights, clients.starts[:-1]) / clients.sizes
 
 
-def _clients(
+def _strata(task: Task, y: np.ndarray, config: Config) -> np.ndarray:
+    """Under privacy per row, no row's label may decide which client gets another row."""
+    return np.zeros(len(y), np.int8) if config.protects_rows else task.strata(y)
+
+
+def dealt(
     examples: Examples, strata: np.ndarray, train: np.ndarray, config: Config
 ) -> tuple[Clients, Config]:
+    """Returns a simulation's clients, and `config` with the defaults that follow from them."""
     owners = named_clients(examples, config)
     if owners is None or config.partition in partitions.PARTITIONS:
         config = config.with_defaults(

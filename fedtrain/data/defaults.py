@@ -131,7 +131,8 @@ def test_share(config: Config) -> float:
 
 
 def with_cohort_size(config: Config, population: int) -> Config:
-    config = config.with_defaults(clients_per_round=min(CLIENTS, population))
+    usual = population if config.protects_rows else min(CLIENTS, population)
+    config = config.with_defaults(clients_per_round=usual)
     if config.clients_per_round > population:
         raise UserError(
             f"--clients_per_round is {config.clients_per_round}, but there are only "

@@ -33,6 +33,7 @@ _TIMES_SMALLER_IN_THE_MEDIAN = 4
 _TIMES_THE_MAGNITUDE = 16
 _SHARE_THAT_TRAINING_KNOWS = 0.03
 _LONE_VALUE_DEVIATIONS = 10
+_NOISY_DEVIATIONS = 10
 _YEARS = (1900, 2200)
 
 
@@ -117,7 +118,7 @@ def _is_judged(column: Column) -> bool:
 
 
 def _of_column(values: pd.Series, column: Column, schema: Schema) -> Iterator[str]:
-    if len(values) >= FEWEST_ROWS:
+    if len(values) >= FEWEST_ROWS and not schema.is_noisy:  # That may lack even common values.
         yield from _of_missing_values(values, column)
     if column.kind != "number" or schema.window or column.name in schema.time_formats:
         return
@@ -126,7 +127,7 @@ def _of_column(values: pd.Series, column: Column, schema: Schema) -> Iterator[st
         return
     if len(numbers) < FEWEST_ROWS:
         _warn_of_lone_values(numbers, column)
-    elif _are_far_out(numbers, column) or _have_shrunk(numbers, column):
+    elif _are_unlike(numbers, column, schema.is_noisy):
         yield (
             f"has a mean of {numbers.mean():.3g} and a standard deviation of {numbers.std():.3g}, "
             f"where training had {column.mean:.3g} and {column.scale:.3g}"
@@ -163,6 +164,12 @@ def _moves_on(numbers: np.ndarray, column: Column) -> bool:
     return all(_YEARS[0] <= value <= _YEARS[1] for value in both) or (
         len(numbers) >= FEWEST_ROWS and counts_rows
     )
+
+
+def _are_unlike(numbers: np.ndarray, column: Column, is_noisy: bool) -> bool:
+    if is_noisy:  # Its scale may be off by several times.
+        return bool(np.median(np.abs(numbers - column.mean)) > _NOISY_DEVIATIONS * column.scale)
+    return _are_far_out(numbers, column) or _have_shrunk(numbers, column)
 
 
 def _are_far_out(numbers: np.ndarray, column: Column) -> bool:

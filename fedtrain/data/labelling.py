@@ -35,6 +35,8 @@ class Labelled(NamedTuple):
 def labelled(examples: Examples, settings: Reading, frequency: Frequency | None = None) -> Labelled:
     """Returns the examples with typed labels. `frequency` is that of a trained forecast."""
     examples = dataclasses.replace(examples, flow=examples.flow or Flow(len(examples)))
+    if settings.protects_rows:
+        _check_one_row_each(examples)
     if settings.purpose == "describe":
         no_labels = np.zeros((len(examples), 0))
         return Labelled(dataclasses.replace(examples, labels=no_labels), settings.task)
@@ -55,6 +57,20 @@ def labelled(examples: Examples, settings: Reading, frequency: Frequency | None 
     return result._replace(
         examples=_complete(examples) if settings.needs_complete_rows else examples
     )
+
+
+def _check_one_row_each(examples: Examples) -> None:
+    """Refuses data in which a row does not stand for exactly one person."""
+    if examples.weights is not None:
+        raise UserError(
+            "Cannot combine --privacy_unit=row with the data's weights w: clipping gives every row "
+            "the same bound. Remove them."
+        )
+    if examples.subjects is not None and len(examples.subjects.unique()) < len(examples):
+        raise UserError(
+            "Cannot combine --privacy_unit=row with a --subject_column in which a subject has "
+            "several rows: epsilon would not hold for that person. A --query can keep one of each."
+        )
 
 
 def _complete(examples: Examples) -> Examples:

@@ -56,14 +56,17 @@ def lacks_label(labels: Labels) -> np.ndarray:
 
 
 def read_labels(examples: Examples, settings: Reading) -> tuple[Examples, str]:
-    """Like `with_typed_labels`, but rows without a label are left out, with a warning."""
+    """Like `with_typed_labels`, but rows without a label are left out, with a warning.
+
+    Under privacy per row they stay as blanks, since the other rows must keep their places.
+    """
     examples, task = with_typed_labels(examples, settings)
     missing = lacks_label(examples.labels)
     if missing.all():
         raise UserError("No row has a label; check --label.")
     if missing.any():
         examples.warn_of_rows_without("label", missing)
-        examples = examples.without(missing, "no_label")
+        examples = examples if settings.protects_rows else examples.without(missing, "no_label")
     return examples, task
 
 

@@ -30,7 +30,7 @@ class Reading:
     """The options for reading data. Each field without a default is the flag of that name.
 
     Attributes:
-      purpose, group_by, needs_complete_rows: as in `Config`.
+      purpose, group_by, needs_complete_rows, protects_rows: as in `Config`.
       test_files: the files of --test_data and --validation_data, which must not be trained on.
       held_out_by: the flags that name those files.
       expected_columns: the columns of a trained model, which show how its files are separated.
@@ -74,6 +74,7 @@ class Reading:
     purpose: str = "train"
     group_by: str | None = None
     needs_complete_rows: bool = False
+    protects_rows: bool = False
     test_files: frozenset[Path] = frozenset()
     held_out_by: str = ""
     expected_columns: tuple[str, ...] = ()

@@ -174,6 +174,7 @@ class Schema:
       identifiers: the columns that training left out, because they only name the rows.
       had_query: whether the holder of this model trained it on the result of a --query.
       had_complete_rows: whether training left out the rows that lacked a feature.
+      is_noisy: whether the statistics are those of privacy per row, which lack the rarer values.
     """
 
     task: Task
@@ -191,6 +192,7 @@ class Schema:
     identifiers: tuple[str, ...] = ()
     had_query: bool = False
     had_complete_rows: bool = False
+    is_noisy: bool = False
 
     @property
     def is_table(self) -> bool:

@@ -25,7 +25,10 @@ class Split:
 
 @dataclasses.dataclass(frozen=True)
 class SplitSettings:
-    """The options of a split. `test_fraction` is 0 if folds, clients or a file give the test."""
+    """The options of a split. `test_fraction` is 0 if folds, clients or a file give the test.
+
+    With `protects_rows`, a row's part follows from its position and its client alone.
+    """
 
     split: str
     validation_share: float
@@ -36,6 +39,7 @@ class SplitSettings:
     data_seed: int
     window: int | None
     ahead: int
+    protects_rows: bool = False
 
 
 def split(
@@ -48,6 +52,8 @@ def split(
 ) -> Split:
     """Divides `rows` into three parts. The later arguments have a value for every data row."""
     tested, rows = np.zeros(0, np.int64), spill.by_row(rows)
+    if settings.protects_rows:
+        classes = subjects = None
     if settings.test_clients:
         assert clients is not None
         is_tested = _belong_to(settings.test_clients, clients[rows])

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 
 # Why a client has no answer. A site that was restarted has lost the keys of its masks.
-Reason = Literal["diverged", "too_few_rows", "too_large", "restarted"]
+Reason = Literal["diverged", "too_few_rows", "too_large", "restarted", "spent"]
+SPENT = "would pass the site's privacy budget"  # This is the last of those as a fault.
 
 
 class Party(Protocol):
@@ -321,6 +322,14 @@ class Federation(abc.ABC):
     @abc.abstractmethod
     def encode_rows(self, schema: Schema, labels: LabelStatistics) -> None:
         """Gives the clients the schema, sets `schema` and `study`, and completes `config`."""
+
+    @abc.abstractmethod
+    def training_sizes(self) -> Mapping[str, int]:
+        """Returns the training rows of each client that has any, once the rows are typed."""
+
+    @abc.abstractmethod
+    def agree_on_budget(self, config: Config) -> None:
+        """Sets a `config` from which each client can size its noise, and has all accept it."""
 
     @abc.abstractmethod
     def read_for_model(self, config: Config, schema: Schema) -> None:

@@ -17,6 +17,9 @@ _MODULES = (
     "fedtrain.federation.life_tables",
     "fedtrain.federation.description",
     "fedtrain.federation.trained_weights",
+    "fedtrain.federation.private.public",
+    "fedtrain.federation.private.names",
+    "fedtrain.federation.private.measures",
     "fedtrain.backends.newton.questions",
     "fedtrain.backends.federated.remote.questions",
 )

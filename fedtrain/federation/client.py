@@ -34,6 +34,7 @@ class Client:
       is_held_out: whether it is a site that is only validated or tested. It keeps its rows in the
         training part too, where they serve to check the model.
       folder: where it keeps its states and the model.
+      account: under privacy per row, the `Account` from which it pays for noisy answers.
     """
 
     source: Examples | Table
@@ -44,6 +45,7 @@ class Client:
     number: int
     folder: Path
     is_held_out = False
+    account: object = None
 
     def __init__(self, config: Config, min_count: int = 1) -> None:
         self.config, self.min_count = config, min_count

@@ -308,6 +308,10 @@ def _label_types(
     numeric = DataTypes({}, USUAL["numbers"], (), each[0].label_width or 1, each[0].label_names)
     if len({own.task for own in each}) == 1 and TASKS[each[0].task].label_kind != "class":
         return dataclasses.replace(numeric, task=each[0].task, label_width=each[0].label_width)
+    if config.protects_rows:  # The classes are named later, with noise.
+        found = {name: TASKS[own.task].title for name, own in by_client.items()}
+        Conflict.check(f"{subject} is one for", found, "set --task")
+        return DataTypes({}, each[0].task)
     if config.task == "auto":
         held = {
             name: "numbers" if own.has_numeric_labels or _are_numbers(own.classes) else "text"

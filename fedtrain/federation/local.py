@@ -28,7 +28,12 @@ from fedtrain.federation.base import (
     Study,
 )
 from fedtrain.federation.client import Client
+from fedtrain.federation.private.noisy_question import SimulatedAccounts, sizes_of
+from fedtrain.federation.private.stored import StoredProfile, keyed_digest
+from fedtrain.privacy.budget import Budget, BudgetSettings
+from fedtrain.runs.directory import RunDirectory
 from fedtrain.system import reuse
+from fedtrain.system.secret_draws import SecretDraws
 from fedtrain.tasks import TASKS
 from fedtrain.tasks.base import LabelStatistics, value_counts
 
@@ -37,15 +42,23 @@ class LocalFederation(Federation):
     """The total of some clients' answers is the answer of their pooled rows, so it asks just that.
 
     Nothing leaves this process, so no answer passes a gate, and nothing is rounded or withheld.
+
+    Attributes:
+      accounts: under privacy per row, the budgets of the clients, each of which adds its own noise.
     """
 
     has_rows = True
+    _run: RunDirectory | None = None
 
     @classmethod
     def prepared(cls, config: Config) -> LocalFederation:
         federation = cls()
         preparation.prepare(federation, config)
         return federation
+
+    def resume(self, config: Config, earlier: Schema | None, run: RunDirectory | None) -> bool:
+        self._run = run
+        return False
 
     def type_rows(
         self, config: Config, earlier: Schema | None
@@ -78,6 +91,7 @@ class LocalFederation(Federation):
         if not self._is_warm_start:
             data_warnings.warn_of_doubtful_columns(client.rows.examples)
             texts.warn_of_cut_texts(client.rows.examples.features, schema)
+        if not (self._is_warm_start or config.protects_rows):
             schema = differences.with_reference(schema, *client.rows.part("train"), config.private)
         loading.check_accepted_names(schema, client.rows.reading)
         client.rows = typed = self._with_held_out(client.rows, schema)
@@ -89,6 +103,13 @@ class LocalFederation(Federation):
         )
         client.data, self.config = dataset.encoded(typed, schema, config, class_weights)
         self.schema = client.schema = schema
+        client_sizes = None if client.data.clients is None else client.data.clients.sizes
+        class_counts = schema.task.class_counts(labels).tolist()
+        if config.protects_rows:
+            stored = self._private_profile(class_counts).for_manifest()
+            self.study = Study("", sizes, client_sizes, class_counts, class_weights, stored=stored)
+            self._open_accounts(self.accounts.draws, PARTS)
+            return
         apart: dict[Part, bool] = {
             "validation": config.validation_data is not None,
             "test": typed.test_examples is not typed.examples,
@@ -96,13 +117,47 @@ class LocalFederation(Federation):
         self.study = Study(
             self._fingerprint(),
             sizes,
-            None if client.data.clients is None else client.data.clients.sizes,
-            schema.task.class_counts(labels).tolist(),
+            client_sizes,
+            class_counts,
             class_weights,
             on_training_rows=typed.parts_that_repeat_training(p for p in apart if apart[p]),
             flow=participants.count(self),
             scores_training_rows=scores_training_rows,
         )
+
+    def _private_profile(self, class_counts: list[int]) -> StoredProfile:
+        digest = keyed_digest(self._fingerprint())
+        if self._run and (earlier := StoredProfile.of(self._run)):
+            earlier.check_same_rows(digest, self._run)
+        return StoredProfile(self.schema, class_counts, digest)
+
+    def training_sizes(self) -> dict[str, int]:
+        return sizes_of(self._owners("train")).to_dict()
+
+    def agree_on_budget(self, config: Config) -> None:
+        self.config = self._pooled.config = config
+        self._open_accounts(SecretDraws(config.noise_seed), ("train",))
+
+    def _open_accounts(self, draws: SecretDraws, parts: Sequence[Part]) -> None:
+        budget_for = functools.partial(Budget, self.config.select(BudgetSettings))
+        owners = {part: self._owners(part) for part in parts}
+        self.accounts = self._pooled.account = SimulatedAccounts(owners, budget_for, draws)
+
+    def _owners(self, part: Part) -> pd.Categorical:
+        """Returns the client of each row of a part. Rows that have none are one client's."""
+        examples, rows = self._pooled.rows.part(part)
+        if part != "train":
+            owners = getattr(self.data, f"{part}_owners")
+        elif self._has_dealt_clients:
+            no_strata = np.zeros(len(examples), np.int8)
+            clients, _ = dataset.dealt(examples, no_strata, rows, self.config)
+            numbers = np.repeat(np.arange(len(clients)), clients.sizes)[np.argsort(clients.rows)]
+            owners = pd.Categorical.from_codes(numbers, clients.names)
+        else:
+            owners = self._named_clients
+        if owners is None or not len(owners.categories):
+            return repeated([part if self._has_dealt_clients else "all"], [len(rows)])
+        return owners
 
     def read_for_model(self, config: Config, schema: Schema) -> None:
         self.config, self.schema = config, schema
@@ -130,7 +185,8 @@ class LocalFederation(Federation):
 
         test = typed.examples.test if config.test_data is None else config.test_data
         whole = typed.with_held_out(read(config.validation_data), read(test))
-        whole.report_unseen_labels(schema.task, config.validation_data is not None)
+        if not config.protects_rows:  # The noise hides the rarer classes of training too.
+            whole.report_unseen_labels(schema.task, config.validation_data is not None)
         return whole
 
     def _fingerprint(self) -> str:

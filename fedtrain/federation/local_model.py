@@ -47,10 +47,11 @@ class LocalModel(Model):
         servable: Servable,
         by_client: ClientOutputs | None = None,
         baselines: Callable[[], dict[str, pd.Series]] = dict,
+        step: int = 0,
     ) -> None:
         """`baselines` trains each of --baselines, and gives its headline metric for each client."""
         self._run, self._servable, self._baselines = run, servable, baselines
-        self._by_client = by_client or ClientOutputs()
+        self._by_client, self.round = by_client or ClientOutputs(), step
         self._outputs: dict[Part, np.ndarray] = {}
 
     @functools.cached_property

@@ -16,8 +16,14 @@ from fedtrain.data.tables import data_warnings
 from fedtrain.errors import UserError, listing
 from fedtrain.federation import histograms
 from fedtrain.federation.base import DataTypes, Federation
+from fedtrain.federation.private import profile
+from fedtrain.federation.private.stored import StoredProfile
 from fedtrain.federation.statistics import pooled_statistics
 from fedtrain.migrations import reading
+from fedtrain.privacy import budget
+from fedtrain.privacy.budget import BudgetSettings
+from fedtrain.privacy.defaults import Planning
+from fedtrain.runs import identity
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.serving import exported
 from fedtrain.system import kernels
@@ -35,18 +41,33 @@ def prepare(federation: Federation, config: Config, run: RunDirectory | None = N
     earlier = exported.read_schema(folder) if folder else None
     if not federation.resume(config, earlier, run):
         with reading.for_warm_start(earlier):
-            _fit_schema(federation, config, earlier)
+            _fit_schema(federation, config, earlier, run)
     if folder:
         fingerprint = federation.study.fingerprint + exported.digest(folder)
         federation.study = dataclasses.replace(federation.study, fingerprint=fingerprint)
     kernels.choose_kernels(config.model, federation.schema.input_shape)
+    if config.protects_rows:
+        sizes = federation.training_sizes()
+        planning = Planning(Planning(federation.config, sizes).with_length(), sizes)
+        federation.config = config = planning.with_learning_rate(federation.schema)
+        budget.check_target(config.select(BudgetSettings), sizes.values(), config.rounds)
     federation.config = defaults.with_step_size(federation.config, federation.schema)
 
 
-def _fit_schema(federation: Federation, config: Config, earlier: Schema | None) -> None:
+def _fit_schema(
+    federation: Federation, config: Config, earlier: Schema | None, run: RunDirectory | None
+) -> None:
     types, of_files = federation.type_rows(config, earlier)
+    if config.protects_rows and run and (stored := StoredProfile.of(run)):
+        manifest = run.stored_identity()  # A schema of other flags might not fit the rows.
+        known = identity.identity(federation.config, "")["settings"]
+        run.check_same_run({**manifest, "settings": manifest["settings"] | known})
+        profile.plan(federation, types, ())
+        federation.encode_rows(stored.schema, stored.labels)  # To ask again would spend again.
+        return
+    gather = profile.statistics if config.protects_rows else pooled_statistics
+    statistics = gather(federation, types, () if earlier else tuple(types.columns))
     config = federation.config
-    statistics = pooled_statistics(federation, types, () if earlier else tuple(types.columns))
     statistics = _with_quantiles_of_the_label(federation, statistics)
     if earlier:
         schema = _continued(earlier, types, statistics, config)
@@ -67,6 +88,8 @@ def _fit_schema(federation: Federation, config: Config, earlier: Schema | None) 
         label_format=of_files.label_format,
         time_formats={**schema.time_formats, **of_files.time_formats},
     )
+    if config.protects_rows:
+        schema = profile.without_quoted_cells(dataclasses.replace(schema, is_noisy=True))
     if window := schema.window:
         has_own_loss = config.loss or config.model_fn or config.step_fn
         window = dataclasses.replace(
@@ -81,7 +104,7 @@ def _fit_schema(federation: Federation, config: Config, earlier: Schema | None) 
 
 def _with_quantiles_of_the_label(federation: Federation, found: DataStatistics) -> DataStatistics:
     levels, moments = TASKS[federation.config.task].quantile_levels, found.labels.moments
-    if not levels or federation.config.is_exact_fit:
+    if not levels or federation.config.is_exact_fit or federation.config.protects_rows:
         return found
     label = histograms.Variable(moments.mean[0], moments.variance[0] ** 0.5, "label")
     quantiles = histograms.find(federation, [label])[0].cuts(levels, federation.min_count)

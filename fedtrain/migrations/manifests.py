@@ -43,10 +43,12 @@ def _from_format_1(stored: Json) -> Json:
 
 
 def _from_format_2(stored: Json) -> Json:
-    """Turns two switches into `algorithm`, and an unset clip_norm into the stability guard."""
+    """Names the algorithm and the privacy unit, and turns an unset clip_norm into the guard."""
     current = {name: value for name, value in stored.items() if name not in _ALGORITHM_SWITCHES}
     for name in filter(stored.get, _ALGORITHM_SWITCHES):
         current["algorithm"] = name
+    if stored.get("noise_multiplier") or stored.get("target_epsilon"):
+        current["privacy_unit"] = "client"
     return {"stability_guard": "clip_norm" not in stored, "clip_norm": 0.0, **current}
 
 

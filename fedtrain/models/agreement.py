@@ -121,7 +121,7 @@ def _differences(ours: Pass, plain: Pass) -> list[int] | None:
 
 def _first_that_differs_in_a_graph(model: tf.keras.Model, x: np.ndarray) -> layers.Layer | None:
     def results(call: layers.LayerCall) -> list[tf.Tensor]:
-        layer, arguments, keywords = call
+        layer, arguments, keywords, _ = call
         inputs = [each for each in tf.nest.flatten(arguments) if _is_real(each)]
         with layers.drawing_from(layer, FixedDraws()), tf.GradientTape() as tape:
             tape.watch(inputs)

@@ -13,7 +13,7 @@ from fedtrain.bridge.network import Network
 from fedtrain.data.dataset import Dataset
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
-from fedtrain.models import ModelSettings, agreement, cause_of, inspection
+from fedtrain.models import ModelSettings, agreement, cause_of, inspection, mixing
 from fedtrain.runs.keras_compatibility import ReferenceOutputs
 from fedtrain.tasks.losses import Loss
 
@@ -56,7 +56,9 @@ def check_model(
     """
     if settings.is_built_in:
         return of_no_users_model()
-    schema, (x, y) = data.schema, data.trial_batch()
+    schema = data.schema
+    # Under privacy per row, no real row may decide whether a client takes part.
+    x, y = mixing.made_up_batch(schema) if schema.is_noisy else data.trial_batch()
     shape = input_shape or schema.input_shape
     if shape != schema.input_shape:  # Only Estimator's own graph can make such inputs of the rows.
         x = np.random.default_rng(0).random((len(y), *shape), np.float32)

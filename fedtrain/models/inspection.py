@@ -76,7 +76,7 @@ def unused_parts(model: tf.keras.Model) -> Iterator[str]:
 
 def wrong_axes(model: tf.keras.Model, shape: Shape) -> Iterator[str]:
     """Yields a problem for a Conv1D with a surplus axis, which Keras 2 takes for a batch axis."""
-    for layer, arguments, _ in layers.calls_in_a_pass(model, tf.zeros([2, *shape])):
+    for layer, arguments, *_ in layers.calls_in_a_pass(model, tf.zeros([2, *shape])):
         if isinstance(layer, tf.keras.layers.Conv1D) and arguments and arguments[0].shape.rank > 3:
             yield (
                 f"The {layers.described(layer)} of --model gets examples of shape "
@@ -87,7 +87,7 @@ def wrong_axes(model: tf.keras.Model, shape: Shape) -> Iterator[str]:
 
 def second_scalings(model: tf.keras.Model, shape: Shape) -> Iterator[str]:
     """Yields a problem if the model rescales uint8 examples, which are divided by 255 already."""
-    for layer, arguments, _ in layers.calls_in_a_pass(model, tf.ones([2, *shape])):
+    for layer, arguments, *_ in layers.calls_in_a_pass(model, tf.ones([2, *shape])):
         is_rescaling = isinstance(layer, tf.keras.layers.Rescaling) and arguments
         if is_rescaling and np.max(layer.scale) < 0.01 and np.allclose(arguments[0], 1):
             yield (
@@ -104,7 +104,7 @@ def takes_tokens(model: tf.keras.Model, shape: Shape) -> bool:
     # An embedding of positions, or of values that the model has scaled itself, gets other numbers.
     return any(
         isinstance(layer, kinds) and arguments and np.all(np.asarray(arguments[0]) == 2)
-        for layer, arguments, _ in layers.calls_in_a_pass(model, tf.fill([2, *shape], 2.0))
+        for layer, arguments, *_ in layers.calls_in_a_pass(model, tf.fill([2, *shape], 2.0))
     )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedtrain.reports import drawing, flow
+from fedtrain.reports import drawing, flow, privacy
 from fedtrain.reports.canvas import Canvas, literal
 from fedtrain.runs import storage
 from fedtrain.tasks.metrics import Metrics
@@ -210,12 +210,14 @@ def write(path: Path, description: Description) -> None:
         "description.html",
         title=f"Description: {path.parent.absolute().name}",
         min_count=summary["min_count"],
+        privacy=summary["privacy"],
+        spending=summary["privacy"] and privacy.by_client(summary["privacy"], _MOST_COLUMNS),
         group_by=summary["group_by"],
         identifiers=summary["identifiers"],
         table_1=description.table_1,
         curves=dict(zip(curves.charts, pictures)),
         medians=medians,
-        flow=flow.lines(summary["flow"], {"Described": summary["rows"][""]}),
+        flow=summary["flow"] and flow.lines(summary["flow"], {"Described": summary["rows"][""]}),
         missing=_missing_values(table, shown),
         differences=[*summary["warnings"], *_differences(table, sizes.to_dict())][:_MOST_COLUMNS],
         by_client=_side_by_side(table, "client", shown) if len(shown) > 1 else None,

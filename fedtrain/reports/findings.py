@@ -14,7 +14,7 @@ from fedtrain.federation.base import Study
 from fedtrain.federation.client_results import ClientResults
 from fedtrain.serving.predictor import ExportedModel
 from fedtrain.tasks import Task
-from fedtrain.tasks.base import MetricSums
+from fedtrain.tasks.base import Ranked
 from fedtrain.tasks.metrics import Metrics
 
 
@@ -67,7 +67,7 @@ class Findings:
     description: dict[str, object]
     test: Metrics
     clients: ClientResults
-    sums: MetricSums
+    sums: Ranked
     rows: Rows | None
     regression: FittedRegression | None = None
 

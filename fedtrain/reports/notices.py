@@ -82,7 +82,7 @@ def _of_the_loss_curve(
 
     A run too short for two validations is judged by its training loss.
     """
-    if config.is_exact_fit:
+    if config.is_exact_fit or config.protects_rows:  # The noise would raise false alarms.
         return
     is_validated = sum("validation" in record for record in history) > 1
     part, name = ("validation", "validation") if is_validated else ("train", "training")

@@ -9,7 +9,7 @@ from fedtrain.config import DEFAULTS
 from fedtrain.config.options import flag_text
 from fedtrain.config.sites import SiteSettings
 from fedtrain.data.dataset import Dataset
-from fedtrain.reports import baselines, charts, drawing, flow, regressions
+from fedtrain.reports import baselines, charts, drawing, flow, privacy, regressions
 from fedtrain.reports.evaluation_page import side_by_side
 from fedtrain.reports.findings import Findings
 from fedtrain.reports.names import by_model, client_columns, main_metrics, model_names
@@ -65,6 +65,8 @@ def write_report(
         coefficients=fit and regressions.table(fit, _MOST_TERMS),
         method=fit and regressions.method(fit),
         notices=notices,
+        spending="clients" in (summary["privacy"] or ())
+        and privacy.by_client(summary["privacy"], _MOST_BASELINES),
         spreads=by_model(summary["per_client"] or {}),
         models=model_names(summary),
         clients=_worst_clients(findings, summary),

@@ -12,13 +12,11 @@ from fedtrain.federation.base import Study
 from fedtrain.reports import baselines
 from fedtrain.reports.findings import Findings
 from fedtrain.runs.callbacks import Record
-from fedtrain.runs.directory import RunDirectory
 from fedtrain.version import __version__
 
 
 def summarise(
     config: Config,
-    run: RunDirectory,
     options: dict[str, object],
     history: list[Record],
     step: int,
@@ -27,7 +25,6 @@ def summarise(
     study: Study,
 ) -> dict[str, Any]:
     by_step = {record["step"]: record for record in history}
-    privacy = by_step.get(step, {}).get("privacy")
     libraries = ["tensorflow", "numpy"] + ["tensorflow-federated"] * (config.engine == "tff")
     return {
         "backend": config.backend,
@@ -42,7 +39,7 @@ def summarise(
         **({"fit": findings.regression.summarised()} if findings.regression else {}),
         "per_client": findings.clients.spread,
         "baselines": baselines.summarised(findings),
-        "privacy": privacy and {**privacy, "protected": run.has_secret_noise},
+        "privacy": by_step.get(step, {}).get("privacy"),
         "stability_guard": bool(config.stability_guard),
         "guard_factor": _guarded_mean(history, "guard_factor"),
         "learning_rate_used": _guarded_mean(history, "learning_rate"),

@@ -33,6 +33,7 @@ class RunDirectory:
         self.report = self.path / "report.html"
         self.cluster = self.path / "cluster"
         self.privacy = self.path / "privacy.json"
+        self.begun = self.path / ".study.json"
         self.noise_key = self.path / "noise.key"
         self.delivered = self.path / "delivered.json"
         self.logs = self.path / "logs"
@@ -60,7 +61,8 @@ class RunDirectory:
                     "or choose a new --run_dir."
                 )
         elif self.path.exists():
-            ours = {_LOCK, storage.partial_name(self.manifest).name, "lost+found"}
+            unfinished = (self.begun, *map(storage.partial_name, (self.manifest, self.begun)))
+            ours = {_LOCK, "lost+found", *(path.name for path in unfinished)}
             with _writing_to(self.path):
                 others = sorted({entry.name for entry in self.path.iterdir()} - ours)
             if others:
@@ -102,12 +104,16 @@ class RunDirectory:
         for path in (self.metrics, self.flags, self.manifest):
             path.unlink(missing_ok=True)
 
+    def make(self) -> None:
+        with _writing_to(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+
     @contextlib.contextmanager
     def claimed(self, current: dict[str, Any]) -> Iterator[None]:
         """Locks the folder and writes run.json. The system frees the lock if the process dies."""
         lock = filelock.FileLock(self.path / _LOCK, blocking=False)
+        self.make()
         with _writing_to(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire()
             except filelock.Timeout:
@@ -120,6 +126,7 @@ class RunDirectory:
             with _writing_to(self.path):
                 if not self.manifest.exists():
                     storage.write_json(self.manifest, current, storage.SETTINGS_FORMAT)
+                self.begun.unlink(missing_ok=True)
                 self.checkpoints.mkdir(exist_ok=True)
             yield
         finally:

@@ -102,12 +102,14 @@ class Setup(Checked):
       are_types_final: false while the levels are being agreed on. The site then gives no digest,
         since two that differ would show that it has rows of a rare level.
       part: the part that all the site's rows are in, if it is held out as a whole.
+      has_budget: under privacy per row, whether the terms have all that sizes the noise.
     """
 
     terms: Terms
     types: DataTypes | None = None
     are_types_final: bool = True
     part: Part = "train"
+    has_budget: bool = False
     digest: str | None = None
     encoding: Encoding | None = None
 

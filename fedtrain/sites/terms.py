@@ -33,14 +33,15 @@ SENT = (
     "proximal_strength", "weighting", "stragglers", "straggler_policy",
     "algorithm", "algorithm_args", "local_layers", "adaptive_mu",
     "update_clip_norm", "faulty_clients", "fault", "fault_scale", "finetune_epochs",
-    "noise_multiplier", "target_epsilon", "delta",
+    "privacy_unit", "noise_multiplier", "target_epsilon", "delta", "sampling_rate",
+    "profile_share", "classes",
 )  # fmt: skip
 # A study that trains nothing needs only these of them.
 _WITHOUT_TRAINING = (
     "label", "task", "label_map", "event_column", "event_value", "exposure_column",
     "ignore_columns", "categorical_columns", "numeric_columns", "text_columns", "input_shape",
     *(field.name for field in dataclasses.fields(SequenceSettings)),
-    "subject_column", "model", "hidden_units", "dropout",
+    "subject_column", "model", "hidden_units", "dropout", "privacy_unit", "target_epsilon", "delta",
 )  # fmt: skip
 
 

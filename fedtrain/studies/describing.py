@@ -15,6 +15,7 @@ from fedtrain.config.options import flag_text
 from fedtrain.errors import UserError
 from fedtrain.federation import description, groups, life_tables, participants
 from fedtrain.federation.base import DataTypes, Federation
+from fedtrain.federation.private import description as noisy_description
 from fedtrain.reports import description_page
 from fedtrain.reports.description_page import Description
 from fedtrain.runs import spreadsheet, storage
@@ -36,6 +37,10 @@ def config_from(options: Mapping[str, object], group_by: str | None) -> Config:
     if options.get("partition", "files") != "files":
         raise UserError("describe takes only --partition=files, since it deals no rows. Remove it.")
     config = Config.from_options(**options, validation_fraction=0, test_fraction=0)
+    if config.protects_clients:
+        raise UserError("describe has no updates to add noise to; set --privacy_unit=row.")
+    if config.protects_rows and config.event_column:
+        raise UserError("Cannot combine --privacy_unit=row with --event_column. Remove one.")
     task = tasks.USUAL["numbers"] if config.task == "auto" else config.task
     return dataclasses.replace(config, task=task, purpose="describe", group_by=group_by)
 
@@ -51,31 +56,38 @@ def describe(config: Config, federation: Federation, asked: Mapping[str, object]
     settings = {
         name: flag_text(value)
         for name, value in asked.items()
-        if isinstance(value, str | int | tuple | list)
+        if isinstance(value, str | int | float | tuple | list)
     }
-    if config.run_dir:
-        _check_same_description(Path(config.run_dir).expanduser(), settings)
+    run = RunDirectory(config.run_dir) if config.run_dir else None
+    if run:
+        _check_same_description(run.path, settings)
+    # Sites repeat their noisy answers at no cost, but here they would get new noise.
+    if run and config.protects_rows and federation.has_rows and (run.path / _SUMMARY).exists():
+        raise UserError(
+            f"{run.path} holds this description already. Another would spend the budget again; if "
+            "that is meant, choose a new --run_dir."
+        )
     with federation.connected():
-        federation.resume(config, None, None)
+        federation.resume(config, None, run if config.protects_rows else None)
         types, _ = federation.type_rows(config, None)
-        config, (found, sizes) = federation.config, groups.find(federation, "train")
-        table = description.describe(federation, types, found)
-        survival = _survival(federation, types, table, found) if config.event_column else None
-        is_withheld = small_counts.to_withhold(sizes.rows, sizes.subjects, federation.min_count)
-        rows = [None if hidden else n for n, hidden in zip(sizes.rows.tolist(), is_withheld)]
+        config, survival = federation.config, None
+        if config.protects_rows:
+            table, rows, privacy = noisy_description.describe(federation, types)
+            own = {"min_count": 1, "rows": rows, "flow": None, "privacy": privacy}
+        else:
+            found, sizes = groups.find(federation, "train")
+            table = description.describe(federation, types, found)
+            survival = _survival(federation, types, table, found) if config.event_column else None
+            own = _counted(federation, found, sizes)
         summary = {
             "settings": settings,
             "label": config.label,
             "group_by": config.group_by,
-            "min_count": federation.min_count,
-            "rows": {"": int(sizes.rows.sum()), **dict(zip(found.names, rows))},
-            "flow": participants.count(federation, found),
+            **own,
             "identifiers": list(types.identifiers),
             "warnings": list(dict.fromkeys(warning.text for warning in federation.warnings)),
         }
-        folder = (
-            RunDirectory(config.run_dir) if config.run_dir else RunDirectory.new("describe")
-        ).path
+        folder = (run or RunDirectory.new("describe")).path
         result = Description(folder, table, survival, summary)
         with spreadsheet.writing(folder / _TABLE):
             spreadsheet.write_csv(folder / _TABLE, table)
@@ -85,6 +97,19 @@ def describe(config: Config, federation: Federation, asked: Mapping[str, object]
             storage.write_json(folder / _SUMMARY, summary)
         federation.end()
     return result
+
+
+def _counted(
+    federation: Federation, found: groups.Groups, sizes: groups.GroupSizes
+) -> dict[str, object]:
+    is_withheld = small_counts.to_withhold(sizes.rows, sizes.subjects, federation.min_count)
+    rows = [None if hidden else n for n, hidden in zip(sizes.rows.tolist(), is_withheld)]
+    return {
+        "min_count": federation.min_count,
+        "rows": {"": int(sizes.rows.sum()), **dict(zip(found.names, rows))},
+        "flow": participants.count(federation, found),
+        "privacy": None,
+    }
 
 
 def _check_same_description(folder: Path, settings: Mapping[str, str]) -> None:

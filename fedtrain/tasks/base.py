@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, ClassVar, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, Literal, Protocol, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,7 @@ from fedtrain.tasks.rankings import Bins, Ranking, Scores
 
 if TYPE_CHECKING:
     from fedtrain.bridge import tf
+    from fedtrain.tasks.noisy_scoring import NoisyScoring
     from fedtrain.tasks.tokens import Tokenizer
 
 # Classes and texts are a categorical Series. Numeric targets and the marks of several labels are a
@@ -80,6 +81,15 @@ def value_counts(values: pd.Series, weights: np.ndarray | None = None) -> collec
     else:
         counts = pd.Series(weights).groupby(values.array, observed=True).sum()
     return collections.Counter(counts[counts > 0].to_dict())
+
+
+class Ranked(Protocol):
+    """What thresholds and charts need of a model's results, whether they are exact or noisy."""
+
+    @property
+    def ranking(self) -> Ranking | None: ...
+
+    def uncertainties(self) -> dict[str, float]: ...
 
 
 class MetricSums(abc.ABC):
@@ -157,6 +167,7 @@ class Task(abc.ABC):
       has_unbounded_gradients: whether the loss's gradient by the outputs can grow without limit.
       second_column: the option that names a column which completes the label, if there is one.
       quantile_levels: the shares at which `fit` needs quantiles of the label.
+      unbounded_labels: those of a numeric label's columns that `fit` needs beyond 0 and 1.
     """
 
     name: ClassVar[str]
@@ -168,6 +179,7 @@ class Task(abc.ABC):
     has_unbounded_gradients: ClassVar[bool] = False
     second_column: ClassVar[str] = ""
     quantile_levels: ClassVar[tuple[float, ...]] = ()
+    unbounded_labels: ClassVar[slice] = slice(None)
 
     classes: tuple[ClassName, ...] = ()
 
@@ -221,6 +233,10 @@ class Task(abc.ABC):
     def likelihood(self) -> Likelihood:
         """Returns the model that --backend=newton fits, or refuses the task."""
         raise UserError(f"--backend=newton cannot fit --task={self.name}; use another backend.")
+
+    def noisy_scoring(self) -> NoisyScoring:
+        """Returns how the metrics are measured under privacy per row, or refuses the task."""
+        raise UserError(f"Cannot combine --privacy_unit=row with --task={self.name}. Remove one.")
 
     def exact_labels(self, labels: Labels) -> np.ndarray:
         """Returns the labels for the `likelihood`, which are not rounded to float32."""

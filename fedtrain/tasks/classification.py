@@ -29,6 +29,7 @@ from fedtrain.tasks.base import (
 from fedtrain.tasks.intervals import Covariances, Interval
 from fedtrain.tasks.likelihood import GeneralisedLinear, Likelihood
 from fedtrain.tasks.metrics import Metrics, finite, mean
+from fedtrain.tasks.noisy_scoring import NoisyScoring, OfManyClasses, OfTwoClasses
 from fedtrain.tasks.rankings import Bins, Histogram, Scores
 
 if TYPE_CHECKING:
@@ -198,6 +199,9 @@ class Classification(Task):
         return GeneralisedLinear(
             model="logistic regression", ratio="odds ratio", output=positive, of_rows=of_rows
         )
+
+    def noisy_scoring(self) -> NoisyScoring:
+        return OfManyClasses(self) if self.positive is None else OfTwoClasses(self)
 
     def flipped(self, y: tf.Tensor) -> tf.Tensor:
         return len(self.classes) - 1 - y

@@ -16,6 +16,7 @@ from fedtrain.tasks.base import Labels, LabelStatistics, MetricSums, NamedArrays
 from fedtrain.tasks.intervals import Covariances, Interval
 from fedtrain.tasks.likelihood import GeneralisedLinear, Likelihood
 from fedtrain.tasks.metrics import Metrics, finite
+from fedtrain.tasks.noisy_scoring import NoisyScoring, OfCounts
 
 if TYPE_CHECKING:
     from fedtrain.bridge import tf
@@ -123,6 +124,9 @@ class EventCounts(Task):
             offset=np.log(self.rate),
             of_rows=of_rows,
         )
+
+    def noisy_scoring(self) -> NoisyScoring:
+        return OfCounts(self)
 
     def flipped(self, y: tf.Tensor) -> tf.Tensor:
         from fedtrain.bridge import tf

@@ -24,6 +24,7 @@ from fedtrain.tasks.base import (
 )
 from fedtrain.tasks.intervals import Covariances, Interval
 from fedtrain.tasks.metrics import Metrics, finite, mean
+from fedtrain.tasks.noisy_scoring import NoisyScoring, OfSeveralLabels
 from fedtrain.tasks.rankings import Histogram, Scores
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class Multilabel(Task):
     label_kind = "marks"
     headline = "micro_f1"
     higher_is_better = True
+    unbounded_labels = slice(0)
 
     thresholds: tuple[float, ...] = ()
 
@@ -112,6 +114,9 @@ class Multilabel(Task):
         from fedtrain.bridge import tf
 
         return tf.where(tf.math.is_nan(y), tf.stop_gradient(tf.sigmoid(outputs)), y)
+
+    def noisy_scoring(self) -> NoisyScoring:
+        return OfSeveralLabels(self)
 
     def flipped(self, y: tf.Tensor) -> tf.Tensor:
         return 1 - y

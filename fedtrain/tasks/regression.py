@@ -16,6 +16,7 @@ from fedtrain.tasks.intervals import Covariances, Interval
 from fedtrain.tasks.likelihood import GeneralisedLinear, Likelihood
 from fedtrain.tasks.metrics import Metrics, finite, mean
 from fedtrain.tasks.moments import Moments
+from fedtrain.tasks.noisy_scoring import NoisyScoring, OfRegression
 
 if TYPE_CHECKING:
     from fedtrain.bridge import tf
@@ -114,6 +115,9 @@ class Regression(Task):
     @property
     def loss_scale(self) -> float:
         return 1.0 if isinstance(self.scale, tuple) else self.scale**2
+
+    def noisy_scoring(self) -> NoisyScoring:
+        return OfRegression(self)
 
     def flipped(self, y: tf.Tensor) -> tf.Tensor:
         return -y

@@ -12,7 +12,7 @@ import numpy as np
 from fedtrain.answers import Counts, Part, Stays, Sums
 from fedtrain.system import mistakes, references
 from fedtrain.tasks import intervals
-from fedtrain.tasks.base import MetricSums, Task
+from fedtrain.tasks.base import MetricSums, NamedArrays, Task
 from fedtrain.tasks.metrics import (
     CUSTOM_LOSS,
     YIELDING,
@@ -131,16 +131,27 @@ class Scoring:
         if select_by:
             Selection.of(select_by).check(metrics)
 
+    def figures_by_row(self, y: np.ndarray, outputs: np.ndarray) -> NamedArrays:
+        """Returns the figures of the task's `NoisyScoring`, and each row's --loss if any."""
+        figures = self._task.noisy_scoring().figures(y, outputs)
+        if self._loss:
+            figures[CUSTOM_LOSS] = np.full(len(y), np.nan)
+            figures[CUSTOM_LOSS][self._task.is_known(y)] = self._losses_of_known(y, outputs)
+        return figures
+
     def _custom_losses(self, y: np.ndarray, outputs: np.ndarray) -> Moments | None:
         if not self._loss:
             return None
+        with np.errstate(all="ignore"):  # The losses of a model that has diverged are not finite.
+            return Moments.of(self._losses_of_known(y, outputs))
+
+    def _losses_of_known(self, y: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         from fedtrain.bridge import tf
 
+        assert self._loss is not None
         known = self._task.is_known(y)
         tensors = (tf.constant(values[known]) for values in (y, outputs))
-        losses = self._loss.per_example(*tensors).numpy() if known.any() else np.zeros(0)
-        with np.errstate(all="ignore"):  # The losses of a model that has diverged are not finite.
-            return Moments.of(losses)
+        return self._loss.per_example(*tensors).numpy() if known.any() else np.zeros(0)
 
     def _custom_metrics(
         self, function: Callable[..., object], y: np.ndarray, outputs: np.ndarray, taken: Metrics

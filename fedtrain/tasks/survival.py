@@ -16,6 +16,7 @@ from fedtrain.tasks.base import Labels, LabelStatistics, MetricSums, NamedArrays
 from fedtrain.tasks.intervals import Covariances, Interval
 from fedtrain.tasks.likelihood import Derivatives, Likelihood
 from fedtrain.tasks.metrics import Metrics, finite
+from fedtrain.tasks.noisy_scoring import NoisyScoring, OfSurvival
 
 if TYPE_CHECKING:
     from fedtrain.bridge import tf
@@ -44,6 +45,7 @@ class Survival(Task):
     higher_is_better = True
     second_column = "event_column"
     quantile_levels = tuple(np.arange(1, 11) / 10)
+    unbounded_labels = slice(TIME, EVENT)
 
     times: tuple[float, ...] = ()
     hazards: tuple[float, ...] = ()
@@ -139,11 +141,18 @@ class Survival(Task):
             cox, x, ones = self.likelihood(), outputs.astype(np.float64), np.ones(len(y))
             each = (cox.derivatives(x[b], y[b], ones[b], np.ones(1)) for b in cox.blocks(y, 1))
             return sum(block.loss for block in each)
+        return self.interval_losses(y, outputs).sum()
+
+    def interval_losses(self, y: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+        """Returns each row's `loss`, in double precision."""
         (starts, ends, after), time = self._edges(), y[:, TIME, None]
         failed = y[:, EVENT, None] * ((time > after) & (time <= ends))
         survived = (1 - failed) * np.clip((time - starts) / (ends - starts), 0, 1)
         log_odds = outputs.astype(np.float64) + self._base_log_odds
-        return ((failed + survived) * np.logaddexp(0, log_odds) - failed * log_odds).sum()
+        return ((failed + survived) * np.logaddexp(0, log_odds) - failed * log_odds).sum(axis=1)
+
+    def noisy_scoring(self) -> NoisyScoring:
+        return OfSurvival(self)
 
     def flipped(self, y: tf.Tensor) -> tf.Tensor:
         return y * [1.0, -1.0, 1.0] + [0.0, 1.0, 0.0]

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from fedtrain.errors import UserError, listing
-from fedtrain.tasks.base import MetricSums, Task
+from fedtrain.tasks.base import Ranked, Task
 from fedtrain.tasks.metrics import Metrics
 from fedtrain.tasks.rankings import Levels
 
@@ -46,7 +46,7 @@ def before_training(task: Task, rule: str | None) -> Task:
 
 
 def chosen(
-    task: Task, rule: str, validation: MetricSums, warns: bool = True, min_count: int = 1
+    task: Task, rule: str, validation: Ranked, warns: bool = True, min_count: int = 1
 ) -> Task:
     """Returns the task with a threshold for each class that meets `rule` on the validation rows.
 

@@ -22,7 +22,7 @@ from fedtrain.federation import (
     evaluation,
     statistics,
 )
-from fedtrain.federation.base import Begin, End, NoAnswer, Question, Sendable
+from fedtrain.federation.base import Begin, End, Instruction, NoAnswer, Question, Sendable
 from fedtrain.federation.client import Client
 from fedtrain.federation.column_types import ColumnTypes
 from fedtrain.federation.description import Described
@@ -33,6 +33,8 @@ from fedtrain.federation.life_tables import CountEvents
 from fedtrain.federation.local import LocalFederation
 from fedtrain.federation.part_sizes import PartSizes
 from fedtrain.federation.participants import CountFlow
+from fedtrain.federation.private import measures, names, public
+from fedtrain.federation.private.noisy_question import AskSpending, NoisyQuestion
 from fedtrain.federation.trained_weights import TrainedWeights
 from fedtrain.sites import wire
 from fedtrain.sites.flower.masking import SiteMasking
@@ -233,6 +235,38 @@ def test_every_kind_of_answer_leaves_as_its_declarations_say(seed, label):
                 released(Answer(own, empty, totals=list(totals.values())), k, SiteMasking(3))
 
 
+def private_questions(*weights):
+    size, age = sum(map(np.size, weights)), measures.Variable("column", "age")
+    rules = questions.UpdateRules(size, size, 0.0, None, 1.0, False)
+    asked = (measures.ClippedMoments(age, 0, 99), measures.Bins(age, np.array([50.0])))
+    return [
+        public.AskKinds(),
+        public.AskSizes(),
+        names.NameFrequentValues((measures.Variable("column", "ward"),), (0.5,)),
+        measures.AddUpWithNoise("means", asked, (0.2, 0.3), Groups(), None),
+        questions.TrainPrivately(
+            questions.TrainRound(1, 0.01, 0.0, weights, (), (), (0,), ((0,),), rules)
+        ),
+        AskSpending(),
+    ]
+
+
+def test_under_privacy_per_row_only_public_facts_and_counted_noise_leave():
+    rng, gate = np.random.default_rng(0), Gate(DisclosureRules(5), SiteFolder("site"), print)
+    gate.protects_rows = True
+    for label in ("two", SURVIVAL):
+        client, exact = client_and_questions(rng, label, 5)
+        for question in (each for each in exact if not isinstance(each, Instruction)):
+            with pytest.raises(fedtrain.UserError, match="epsilon would not cover"):
+                gate.check_noise(question.empty(client))
+    for asked in private_questions(np.zeros((3, 2), np.float32)):
+        question, _ = wire.unpack_question(*wire.pack_question(asked, []))
+        gate.check_noise(empty := question.empty(client))
+        if isinstance(question, NoisyQuestion):
+            with pytest.raises(fedtrain.UserError, match="epsilon would not cover"):
+                released(Answer(empty, empty))  # It has no receipt from the ledger.
+
+
 def test_those_are_all_the_kinds_that_there_are():
     catalog.load()
     kinds = {
@@ -243,6 +277,7 @@ def test_those_are_all_the_kinds_that_there_are():
     }
     rng = np.random.default_rng(0)
     tried = {type(q) for label in ("two", SURVIVAL) for q in client_and_questions(rng, label, 5)[1]}
+    tried |= set(map(type, private_questions(np.zeros((1, 1)))))
     # Their answer is that of BuildModel.
     assert kinds - tried == {questions.ExportModel, newton.ExportFit}
 

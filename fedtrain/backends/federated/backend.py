@@ -18,16 +18,19 @@ from fedtrain.backends.federated.engines.base import Engine
 from fedtrain.backends.federated.engines.compiled import CompiledEngine
 from fedtrain.backends.federated.learner import FederatedData, Learner
 from fedtrain.backends.federated.loop import LoopSettings, RoundLoop
+from fedtrain.backends.federated.private_rounds import PrivateDiagnostics
 from fedtrain.config import Config
 from fedtrain.errors import UserError
 from fedtrain.federation.base import Federation
 from fedtrain.federation.local_model import ClientOutputs, LocalModel
+from fedtrain.federation.private.noisy_question import simulated_accounts
 from fedtrain.runs import noise_key
 from fedtrain.runs.checkpoints import Checkpoint
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.recorder import Recorder
 from fedtrain.serving.export import Servable
 from fedtrain.system.signals import StopSignals
+from fedtrain.tasks.metrics import Metrics
 from fedtrain.trainer import Backend
 
 
@@ -40,7 +43,7 @@ class FederatedBackend(Backend):
             refuse_closures(_portable(config))
         if config.num_workers and not cluster:
             spec.check_local_ports(config)
-        self._data = data
+        self._data, self._federation = data, federation
         if config.baselines and (data.test_owners is None or not len(data.test)):
             raise UserError("--baselines needs a test set whose rows belong to clients.")
         self.learner = Learner(config, data.schema, FederatedData.of(data), self._on_cluster)
@@ -55,19 +58,30 @@ class FederatedBackend(Backend):
     def problems(self) -> Iterator[str]:
         return compatibility.problems(self.learner.combination, self.learner.setup)
 
+    def open_noise(self, run: RunDirectory) -> None:
+        noise_key.load_or_store(run, self.learner.secret_draws)
+        if self.config.protects_rows:
+            simulated_accounts(self._federation).draws = self.learner.secret_draws
+
     def train(
         self, run: RunDirectory, start: int, recorder: Recorder, signals: StopSignals
     ) -> None:
         config, learner = self.config, self.learner
-        if config.private:
-            noise_key.load_or_store(run, learner.secret_draws)
         if self._on_cluster:
             entry, arrays = f"{__package__}.engines.cluster:run_task", learner.data._asdict()
             job = Job(entry, _portable(config), learner.schema, run, start, arrays)
             return run_tasks(job, recorder, signals)
+        observer = (
+            PrivateDiagnostics(learner, self._federation, run) if config.protects_rows else None
+        )
         with contextlib.closing(self.engine()) as engine:
             settings = config.select(LoopSettings)
-            RoundLoop(learner, engine, settings, run, start, recorder).run(signals.held)
+            RoundLoop(learner, engine, settings, run, start, recorder, observer).run(signals.held)
+
+    def privacy_spent(self, run: RunDirectory, step: int) -> Metrics:
+        if not self.config.protects_rows:
+            return {}
+        return PrivateDiagnostics(self.learner, self._federation, run).spent(step)
 
     def engine(self) -> Engine:
         if self.config.engine == "compiled":
@@ -87,7 +101,7 @@ class FederatedBackend(Backend):
             by_client = self._client_outputs(models)
         servable, settings = learner.servable(models.averaged), self.config.select(BaselineSettings)
         train_baselines = functools.partial(baselines.scores, learner, data, settings)
-        return servable, LocalModel(run, servable, by_client, train_baselines)
+        return servable, LocalModel(run, servable, by_client, train_baselines, checkpoint.step)
 
     def _client_outputs(self, models: personal.Models) -> ClientOutputs:
         data, test, validation, finetuned = self._data, None, None, None

@@ -29,7 +29,8 @@ class StepSettings:
     stability_guard: bool
     weight_decay: float
     proximal: bool
-    private: bool
+    protects_clients: bool
+    protects_rows: bool
     update_clip_norm: float
     faulty_clients: float
     fault: str
@@ -116,7 +117,7 @@ class LocalTraining:
         """Takes one step of the client's optimiser on a batch. `step` counts from 0."""
         setup, settings, shared = self.setup, self.setup.settings, self.setup.variables.shared
         broadcast, rate = assignment.broadcast, assignment.learning_rate
-        batch = batch._replace(y=self.labels(batch.y, assignment))
+        batch = self.counted(batch._replace(y=self.labels(batch.y, assignment)), assignment)
         losses, gradients, after = self.training_pass(local.weights, batch, assignment, step)
         weights, statistics = after[: len(gradients)], after[len(gradients) :]
 
@@ -124,7 +125,7 @@ class LocalTraining:
             norms = stability.curvatures(setup.schema, stability.squared_norms(batch.x), batch.y)
             mean_squared_norm = tf.reduce_sum(norms * batch.shares)
             gradients = _times(stability.factor(mean_squared_norm, rate), gradients)
-        if settings.clip_norm:
+        if settings.clip_norm and not settings.protects_rows:  # There each row's is clipped.
             norm = tf.maximum(self.norm(gradients), settings.clip_norm)
             gradients = _times(settings.clip_norm / norm, gradients)
         if settings.weight_decay:
@@ -146,6 +147,10 @@ class LocalTraining:
             local.loss + batch.size * tf.reduce_sum(losses * batch.shares),
             local.examples + batch.size,
         )
+
+    def counted(self, batch: Batch, assignment: Assignment) -> Batch:
+        """Returns the batch with the size by which its sums are divided."""
+        return batch
 
     def training_pass(
         self, weights: Weights, batch: Batch, assignment: Assignment, step: tf.Tensor
@@ -203,7 +208,9 @@ class LocalTraining:
             is_finite &= _is_usable(report)
             # The noise is sized for a bounded update, whatever the algorithm has made of it.
             update = (
-                self._clipped(tuple(report.update)) if settings.private else tuple(report.update)
+                self._clipped(tuple(report.update))
+                if settings.protects_clients
+                else tuple(report.update)
             )
 
         sent, weight = (*update, *statistics), report.weight

@@ -11,6 +11,7 @@ from fedtrain.backends.federated.client import Setup
 from fedtrain.backends.federated.engines import tff_install
 from fedtrain.bridge import layers
 from fedtrain.errors import UserError
+from fedtrain.models import mixing
 from fedtrain.system import private_network
 
 
@@ -26,7 +27,8 @@ class Combination:
     stragglers: float
     straggler_policy: str
     tff_aggregator: object
-    private: bool
+    protects_clients: bool
+    protects_rows: bool
     update_clip_norm: float
     adaptive_mu: bool
     weighting: str
@@ -37,10 +39,12 @@ class Combination:
 def check(combination: Combination, setup: Setup) -> None:
     """Refuses a combination of options that cannot run."""
     algorithm = combination.choice.flag
-    if combination.private and not combination.update_clip_norm:
+    if combination.protects_clients and not combination.update_clip_norm:
         raise UserError("Differential privacy needs --update_clip_norm, which sizes the noise.")
-    for other, reason in _privacy_leaks(combination, setup) if combination.private else ():
+    for other, reason in _privacy_leaks(combination, setup) if combination.protects_clients else ():
         raise UserError(f"Cannot combine differential privacy with {other}: {reason}.")
+    for other, reason in _row_leaks(combination, setup) if combination.protects_rows else ():
+        raise UserError(f"Cannot combine --privacy_unit=row with {other}: {reason}.")
     if _sends_a_second_model(setup) and combination.tff_aggregator is not None:
         raise UserError(_bypass(algorithm, "--tff_aggregator"))
     optimizers = setup.algorithm.algorithm.client_optimizers(combination.proximal)
@@ -53,7 +57,7 @@ def check(combination: Combination, setup: Setup) -> None:
 
 def problems(combination: Combination, setup: Setup) -> Iterator[str]:
     """Yields a message for each combination that can run, but would break a guarantee."""
-    if combination.private and combination.class_weights == ("balanced",):
+    if combination.protects_clients and combination.class_weights == ("balanced",):
         yield (
             "Cannot combine differential privacy with --class_weights=balanced: the weights come "
             "from everyone's labels, so one client would move every update. Give them as "
@@ -104,6 +108,17 @@ def _privacy_leaks(combination: Combination, setup: Setup) -> Iterator[tuple[str
         yield "BatchNorm", "its statistics are not noised. Use Group- or LayerNormalization"
 
 
+def _row_leaks(combination: Combination, setup: Setup) -> Iterator[tuple[str, str]]:
+    """Yields what would see a row outside the private step, or mix it with others, and why."""
+    for name in sorted(
+        setup.properties.used & {"client.initial_loss", "client.loss", "server.loss"}
+    ):
+        yield combination.choice.flag, f"it reads {name}, which has no noise. Remove one"
+    if "batch" in setup.properties.used:
+        yield combination.choice.flag, "its penalty reads the batch without noise. Remove one"
+    yield from mixing.problems(setup.network, setup.schema, setup.loss)
+
+
 def _sends_a_second_model(setup: Setup) -> bool:
     """Returns whether the extra's tensors are together as large as the largest shared variable."""
     extra, weights = setup.properties.extra, setup.variables.shared.of(setup.network.variables)
@@ -127,6 +142,10 @@ def choose_engine(combination: Combination, setup: Setup, on_cluster: bool) -> s
         needs["--tff_aggregator"] = "tff"
     if on_cluster:
         needs["a cluster"] = "compiled"
+    if combination.protects_rows:
+        if on_cluster:
+            raise UserError("A cluster's workers cannot draw the noise of --privacy_unit=row.")
+        needs["--privacy_unit=row"] = "compiled"
     if setup.properties.calls_python:
         if on_cluster:
             raise UserError("A cluster's workers cannot run the algorithm's tf.numpy_function.")

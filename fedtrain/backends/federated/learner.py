@@ -18,6 +18,7 @@ from fedtrain.algorithms.properties import find_properties, specs_of
 from fedtrain.backends.federated import compatibility, fast, personal
 from fedtrain.backends.federated.blocks import BlockTraining
 from fedtrain.backends.federated.client import LocalTraining, Setup, StepSettings
+from fedtrain.backends.federated.dp_sgd import PoissonPlanner, PrivateTraining
 from fedtrain.backends.federated.plans import Planner, PlanSettings, Work
 from fedtrain.backends.federated.server import Server, ServerSettings
 from fedtrain.backends.federated.variables import Variables
@@ -30,9 +31,11 @@ from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
 from fedtrain.models import checks
 from fedtrain.models.forward import Forward
+from fedtrain.privacy.budget import BudgetSettings
 from fedtrain.runs.client_states import ClientStates
 from fedtrain.serving.export import Servable
 from fedtrain.system.secret_draws import SecretDraws
+from fedtrain.tasks import Task
 from fedtrain.tasks.losses import Loss
 from fedtrain.tasks.metrics import Metrics
 from fedtrain.tasks.scoring import Scoring, ScoringSettings
@@ -100,6 +103,13 @@ class ClientSizes(NamedTuple):
     mean_weights: np.ndarray = np.zeros(0)
 
 
+def _blanks(data: FederatedData | ClientSizes, task: Task) -> np.ndarray:
+    """Marks the rows that have no label, or one of a class that was not named."""
+    if isinstance(data, ClientSizes):
+        return np.zeros(0, bool)
+    return ~task.is_known(data.y) | np.isnan(data.y).reshape(len(data.y), -1).all(axis=1)
+
+
 class Learner:
     """Holds a federated run's model, algorithm, planner, client step and server step.
 
@@ -147,8 +157,11 @@ class Learner:
         algorithm = self.setup.algorithm
         sample = algorithm.sample if "sample" in algorithm.overridden else None
         self.secret_draws = SecretDraws(config.noise_seed)
-        self.planner = Planner(
-            config.select(PlanSettings), clients, self.secret_draws, sample, data.mean_weights
+        arguments = (config.select(PlanSettings), clients, self.secret_draws, sample)
+        self.planner = (
+            PoissonPlanner(*arguments, config.select(BudgetSettings), _blanks(data, schema.task))
+            if config.protects_rows
+            else Planner(*arguments, data.mean_weights)
         )
         self.combination = config.select(compatibility.Combination)
         self.engine = compatibility.choose_engine(self.combination, self.setup, on_cluster)
@@ -221,13 +234,16 @@ class Learner:
 
     @functools.cached_property
     def privacy(self) -> Privacy | None:
-        if not self._config.private:
+        if not self._config.protects_clients:
             return None
         return Privacy(self._config.select(PrivacySettings), self.population, self.secret_draws)
 
     @functools.cached_property
     def blocks(self) -> BlockTraining:
         batch_size, each_update = self.planner.batch_size, self.aggregator is not None
+        if isinstance(self.planner, PoissonPlanner):
+            private = PrivateTraining(self.setup, self.planner, self.secret_draws)
+            return BlockTraining(private, batch_size, each_update)
         if not self._config.fast_paths:
             return BlockTraining(LocalTraining(self.setup), batch_size, each_update)
         runs_on = "tff" if self.engine == "tff" else "cluster" if self._on_cluster else "threads"

@@ -1,6 +1,6 @@
 """Everything random about a round, decided in NumPy from (seed, round, client) alone.
 
-Only the sample of a private run is not: it comes from the run's secret key.
+Only the samples of a private run are not: they come from the run's secret key.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ Sampler = Callable[[int, np.ndarray, int, np.random.Generator], list[int]]
 class PlanSettings:
     seed: int
     clients_per_round: int
-    private: bool
+    protects_clients: bool
     local_epochs: int
     local_steps: int | None
     batch_size: int
@@ -93,20 +93,25 @@ class Planner:
         order = seeds.generator(settings.seed, seeds.FAULTS).permutation(len(clients))
         self.faulty = order < round(settings.faulty_clients * len(clients))
         # None stands for full batches, whose size differs from client to client.
-        self.batch_size = min(settings.batch_size, int(self.sizes.max())) or None
+        self.batch_size = min(settings.batch_size or 0, int(self.sizes.max())) or None
         # A real site knows the other clients' numbers, but has none of their rows.
         self.typical_steps = self._steps(int(np.median(self.sizes[self.sizes > 0])))
 
     def plan(self, number: int) -> Round:
-        settings = self._settings
         cohort, late = self.cohort(number)
-        stragglers = set(cohort[:late])
-        work = [
-            self.work(number, client, client in stragglers)
-            for client in sorted(cohort)
-            if settings.straggler_policy == "keep" or client not in stragglers
-        ]
-        return Round(number, float(settings.schedule.rate(number - 1)), work, len(cohort), late)
+        work = [self.work(number, *each) for each in self._reporting(cohort, late)]
+        rate = float(self._settings.schedule.rate(number - 1))
+        return Round(number, rate, work, len(cohort), late)
+
+    def _reporting(self, cohort: list[int], late: int) -> list[tuple[int, bool]]:
+        """Returns the clients whose work counts, each with whether it straggles."""
+        stragglers, keeps = set(cohort[:late]), self._settings.straggler_policy == "keep"
+        return [(c, c in stragglers) for c in sorted(cohort) if keeps or c not in stragglers]
+
+    def steps_in(self, number: int) -> dict[int, int]:
+        """Returns the steps of each client that reports in a round, without drawing its batches."""
+        reporting = self._reporting(*self.cohort(number))
+        return {each[0]: self.steps_of(number, *each)[0] for each in reporting}
 
     def alone(self, number: int, client: int) -> Round:
         """Returns a round in which only this client trains."""
@@ -116,7 +121,7 @@ class Planner:
     def cohort(self, number: int) -> tuple[list[int], int]:
         """Returns a round's clients, and how many of the first ones straggle."""
         settings, population = self._settings, len(self._clients)
-        if settings.private:
+        if settings.protects_clients:
             return self._private_cohort(number)
         rng = seeds.generator(settings.seed, seeds.COHORT, number)
         count = settings.clients_per_round
@@ -137,15 +142,19 @@ class Planner:
     def check_size(self, flag: str, local_epochs: int | None = None) -> None:
         """Refuses a round too large to plan. `local_epochs` overrides the run's own."""
         size = int(self.sizes.max())
-        batch_size = self.batch_size or size
-        steps = local_epochs * -(-size // batch_size) if local_epochs else self._steps(size)
+        per_epoch = -(-size // (self.batch_size or size))
+        steps = local_epochs * per_epoch if local_epochs else self._steps(size)
         if steps > _MOST_STEPS:
             raise UserError(
                 f"The largest client would take {steps:,} steps in a round, and {_MOST_STEPS:,} "
                 f"can be counted; lower {flag}."
             )
         # Each visit of an example is a position of 8 bytes in the plan, and of 4 in a block.
-        memory.check_fits(12 * steps * batch_size, f"The plan of {steps:,} steps", f"lower {flag}")
+        needed = 12 * self._visits(size, steps)
+        memory.check_fits(needed, f"The plan of {steps:,} steps", f"lower {flag}")
+
+    def _visits(self, size: int, steps: int) -> int:
+        return steps * (self.batch_size or size)
 
     def _steps(self, size: int) -> int:
         """Returns how many steps a client of this size takes, unless it straggles."""
@@ -155,15 +164,27 @@ class Planner:
     def work(self, number: int, client: int, straggles: bool) -> Work:
         if not isinstance(self._clients, Clients):
             return Work(client, Batches(*[np.zeros(0, np.int32)] * 3), straggles)
-        rows, epochs = self._clients[client], self._settings.local_epochs
-        rng, steps = self._streams.at(number, client), self._steps(len(rows))
+        steps, rng = self.steps_of(number, client, straggles)
+        batches = self._batches(number, client, self._clients[client], steps, rng)
+        return Work(client, batches, straggles)
+
+    def steps_of(
+        self, number: int, client: int, straggles: bool
+    ) -> tuple[int, np.random.Generator]:
+        """Returns a client's steps in a round, and the generator that then shuffles its rows."""
+        rng, steps = self._streams.at(number, client), self._steps(int(self.sizes[client]))
+        epochs = self._settings.local_epochs
         if straggles and epochs > 1:
             steps = int(rng.integers(1, epochs)) * (steps // epochs)
         elif straggles and steps > 1:
             steps = int(rng.integers(1, steps))
+        return steps, rng
+
+    def _batches(
+        self, number: int, client: int, rows: np.ndarray, steps: int, rng: np.random.Generator
+    ) -> Batches:
         batch_size = self.batch_size or len(rows)
-        batches = draw_batches(rows, steps, batch_size, rng if self._settings.shuffle else None)
-        return Work(client, batches, straggles)
+        return draw_batches(rows, steps, batch_size, rng if self._settings.shuffle else None)
 
 
 def balance(work: Sequence[Work], lanes: int) -> list[list[Work]]:

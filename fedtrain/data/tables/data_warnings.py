@@ -66,7 +66,8 @@ def identifiers(examples: Examples) -> Iterator[str]:
 
 def warn_of_weak_columns(schema: Schema) -> None:
     """Warns of columns that are constant, and of those that need more digits than float32 has."""
-    if constant := [c.name for c in schema.given_columns if c.is_constant and c.missing in (0, 1)]:
+    constant = [c.name for c in schema.given_columns if c.is_constant and c.missing in (0, 1)]
+    if constant and not schema.is_noisy:
         log.warning("The model ignores %s: in training it is empty or constant.", listing(constant))
     if coarse := [c.name for c in schema.columns if c.origin and c.kind == "number"]:
         log.warning(
@@ -99,7 +100,8 @@ def warn_of_unseen_values(features: pd.DataFrame, schema: Schema) -> None:
             np.any([are_missing(features[name]) for name in lacking], axis=0).sum(),
             listing(lacking, 4),
         )
-    for column in schema.columns:
+    # Under privacy per row, rare values and whole columns were hidden in training too.
+    for column in () if schema.is_noisy else schema.columns:
         values = features[column.name]
         if column.is_constant and column.is_scalar:
             if (present_numbers(values, column.kind) != column.mean).any():

@@ -12,6 +12,7 @@ from fedtrain.data.rows import PARTS, Part
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
 from fedtrain.federation.base import ClientWarning, DataTypes, Study
+from fedtrain.runs import identity, storage
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.sites.messages import Checked
 from fedtrain.sites.terms import digests_of
@@ -96,3 +97,24 @@ class Agreement(Checked):
             self.flow,
             config.is_exact_fit and not rows["test"],
         )
+
+
+class BegunStudy:
+    """Keeps a private study's name until run.json does.
+
+    A coordinator that is killed during the profile then goes on with the same study, whose answers
+    the sites repeat without spending again.
+    """
+
+    def __init__(self, run: RunDirectory, config: Config) -> None:
+        self._run, self._settings = run, identity.identity(config, "")["settings"]
+
+    @property
+    def name(self) -> str | None:
+        """The name of the study that these flags have begun in this folder, if they have."""
+        stored = storage.read_json(self._run.begun) if self._run.begun.exists() else {}
+        return stored.get("study") if stored.get("settings") == self._settings else None
+
+    def write(self, name: str) -> None:
+        self._run.make()
+        storage.write_json(self._run.begun, {"study": name, "settings": self._settings})

@@ -37,11 +37,12 @@ from fedtrain.federation.base import (
     Question,
 )
 from fedtrain.federation.part_sizes import OwnSizes, PartSizes
+from fedtrain.federation.private import public
 from fedtrain.runs import storage
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.sites import wire
 from fedtrain.sites.coordinator import refusals, request, totals
-from fedtrain.sites.coordinator.agreement import Agreement, Member
+from fedtrain.sites.coordinator.agreement import Agreement, BegunStudy, Member
 from fedtrain.sites.coordinator.connections import Connections, Received
 from fedtrain.sites.flower.server import serving
 from fedtrain.sites.invitations import Address, FederationFolder
@@ -79,7 +80,8 @@ class SitesFederation(Federation):
         self._are_types_final = True
         self._known_counts: dict[tuple[object, ...], list[np.ndarray]] = {}
         self._absent: list[str] = []
-        self._awaits_greetings = False
+        self._awaits_greetings = self._has_budget = False
+        self._begun: BegunStudy | None = None
         self._types: DataTypes | None = None
         self._agreement: Agreement | None = None
         self._exits = contextlib.ExitStack()
@@ -108,10 +110,11 @@ class SitesFederation(Federation):
     def resume(self, config: Config, earlier: Schema | None, run: RunDirectory | None) -> bool:
         self.config = request.with_defaults(config, earlier, run)
         if not (run and (agreement := Agreement.stored_in(run))):
-            if run:
-                run.check_same_run(
-                    {}
-                )  # This refuses a folder with other files before anyone waits.
+            if run and config.purpose == "train":
+                run.check_same_run({})  # A folder with other files is refused before anyone waits.
+            if run and config.protects_rows:
+                self._begun = BegunStudy(run, self.config)
+                self._study_name = self._begun.name or self._study_name
             return False
         if agreement.secure_aggregation != self.is_masked:
             raise UserError(
@@ -128,7 +131,7 @@ class SitesFederation(Federation):
     ) -> tuple[DataTypes, FileConventions]:
         invited = sorted(self._folder.register().invited.values())
         request.check_before_waiting(self.config, self._settings, invited)
-        own_types = self._greet_and_wait(column_types.ColumnTypes(), self._settings.min_sites)
+        own_types = self._types_by_site()
         config, parts = self.config, request.parts_of(self.config, list(own_types))
         self._names, self._parts = list(parts), {s: p for s, p in parts.items() if p != "train"}
         self._check_numbers()
@@ -140,7 +143,7 @@ class SitesFederation(Federation):
         if config.is_exact_fit:
             self._agree_on_levels(types)
 
-        self._sizes = self._greet_and_wait(PartSizes(), len(self._names))
+        self._sizes = self._sizes_by_site()
         time_formats = next(iter(own_types.values())).time_formats
         request.check_parts(self.config, self._sizes)
         frequency = _common_frequency(self._sizes, times.are_dates(time_formats))
@@ -148,7 +151,8 @@ class SitesFederation(Federation):
         warnings = [w for site, own in self._sizes.items() for w in own.warnings_of(site)]
         # A site that is held out must agree in its codes and units too.
         held_out, self._parts = self._parts, {}
-        self.warnings = warnings + comparison.compare_sites(self, types, classes)
+        if not config.protects_rows:
+            self.warnings = warnings + comparison.compare_sites(self, types, classes)
         self._parts = held_out
         for warning in self.warnings:
             # What a difference says of other sites is not for this one.
@@ -157,6 +161,29 @@ class SitesFederation(Federation):
             )
         reading = loading.remembered(self.config.select(Reading))
         return types, FileConventions(reading, None, time_formats, frequency)
+
+    def _types_by_site(self) -> dict[str, column_types.OwnTypes]:
+        if not self.config.protects_rows:
+            return self._greet_and_wait(column_types.ColumnTypes(), self._settings.min_sites)
+        found = self._greet_and_wait(public.AskKinds(), self._settings.min_sites)
+        return {site: own.types for site, own in found.items()}
+
+    def _sizes_by_site(self) -> dict[str, OwnSizes]:
+        if not self.config.protects_rows:
+            return self._greet_and_wait(PartSizes(), len(self._names))
+        found = self._greet_and_wait(public.AskSizes(), len(self._names))
+        return {site: own.sizes for site, own in found.items()}
+
+    def training_sizes(self) -> dict[str, int]:
+        if agreement := self._agreement:
+            return {site: agreement.sites[site].rows["train"] for site in self.training_clients}
+        return {site: self._sizes[site].rows["train"] or 0 for site in self.training_clients}
+
+    def agree_on_budget(self, config: Config) -> None:
+        self.config, self._has_budget = config, True
+        self._greet_and_wait(Begin(), len(self._names))
+        if self._begun:
+            self._begun.write(self._study_name)
 
     def _check_numbers(self) -> None:
         sites = len(self.training_clients)
@@ -219,7 +246,7 @@ class SitesFederation(Federation):
             else [],
             min_count=self.min_count,
             warnings=list(self.warnings),
-            flow=participants.count(self),
+            flow={} if self.config.protects_rows else participants.count(self),
         )
         self._adopt(agreement)
 
@@ -250,6 +277,7 @@ class SitesFederation(Federation):
         """Has each present and later connection sent all that is agreed, with this question."""
         names, empty, digests = list(self._names), question.empty(self), self._digests
         (text, values), parts = wire.pack_question(question, []), self._parts
+        has_budget = self._has_budget or self._agreement is not None
         sites = len(names) or len(self._connections.invited)
         terms = terms_of(self.config, self._settings, self._study_name, sites, self._has_successor)
 
@@ -263,6 +291,7 @@ class SitesFederation(Federation):
                 types=self._types,
                 are_types_final=self._are_types_final,
                 part=parts.get(site, "train"),
+                has_budget=has_budget,
                 digest=digests.get(site),
                 encoding=self._encoding_for(site),
             )
@@ -271,7 +300,9 @@ class SitesFederation(Federation):
         def accepts(site: str, received: Received) -> bool:
             message = received.message
             if isinstance(message, Refusal):  # The coordinator's own flags can mend these.
-                return not names and message.code in ("no_column", "unlike")
+                is_early = not names and message.code in ("no_column", "unlike")
+                is_needed = not self._agreement and bool(names or not self._settings.min_sites)
+                return is_early or (message.code == "budget" and is_needed)
             if isinstance(message, Reply) and not message.min_count:
                 return False  # A site that came too late has confirmed its `Stop`.
             totals.understood(empty, received)
@@ -306,7 +337,7 @@ class SitesFederation(Federation):
         self._greet(question)
         replies = self._connections.gather(self._names or None, min_sites)
         lacking = {s: r.message for s, r in replies.items() if isinstance(r.message, Refusal)}
-        if any(not refusal.subject for refusal in lacking.values()):
+        if any(r.code == "no_column" and not r.subject for r in lacking.values()):
             raise UserError("The sites have tables; set --label to the column to predict.")
         if lacking:
             told = " ".join(refusals.explain(site, refusal) for site, refusal in lacking.items())

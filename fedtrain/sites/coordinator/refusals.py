@@ -11,6 +11,8 @@ _REASONS = {
     "code": "has no matching copy of --{subject}, which it must give to join",
     "masking": "refuses to send its sums without --secure_aggregation, or with weaker masks",
     "min_sites": "refuses totals of so few sites, unless it joins with the same --min_sites",
+    "budget": "refuses the study under its --max_epsilon, which needs --privacy_unit=row and room",
+    "noise": "was asked for something without noise in a study with privacy per row",
     "declined": "declines to take part",
     "values": "names the values of {subject!r} only with --share_values, and has been told why",
     "data": "cannot read its data, and has been told why",

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedtrain import answers
 from fedtrain.answers import AnswerType
-from fedtrain.federation.base import Collected, Question
+from fedtrain.federation.base import SPENT, Collected, Question
 from fedtrain.sites import wire
 from fedtrain.sites.coordinator.connections import Connections, Received, Traffic
 from fedtrain.sites.flower import masking
@@ -25,6 +25,7 @@ MOST_CONTENT_BYTES = 2**26
 _IN_WORDS = {
     "too_few_rows": "would rest on fewer rows than the site's --min_count",
     "too_large": "is too large to be masked",
+    "spent": SPENT,
     "restarted": "was lost when the site restarted",
 }
 

@@ -45,7 +45,10 @@ def describe(setup: Setup, client: Client) -> str:
         f"It uses: {used}.",
         f"Its sums are {sums}. A total holds {terms.min_sites} or more of its {terms.sites} sites.",
     )
-    return "\n".join(map(printable, lines))
+    config = client.config
+    size = f"epsilon {config.target_epsilon:g}" if config.target_epsilon else "no stated budget"
+    noise = f"This site adds noise to all that it sends, with {size} for each row."
+    return "\n".join(map(printable, [*lines, *[noise] * config.protects_rows]))
 
 
 def obtain(setup: Setup, client: Client, share_values: Collection[str], asks: bool) -> None:

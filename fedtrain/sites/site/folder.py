@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import datetime
 import hmac
@@ -18,6 +19,7 @@ import filelock
 from fedtrain.errors import RunError, UserError
 from fedtrain.federation.base import Refused
 from fedtrain.migrations import site_folders
+from fedtrain.privacy.accounting import Release
 from fedtrain.runs import storage
 from fedtrain.sites.messages import Payload
 
@@ -31,12 +33,20 @@ class AuditLine(NamedTuple):
     round: int | None = None
 
 
+class Receipt(NamedTuple):
+    """What a noisy answer has cost. One that `is_repeated` was paid for earlier."""
+
+    release: Release
+    is_repeated: bool
+
+
 class SiteFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.export = self.path / "export"
         self.audit = self.path / "audit.jsonl"
         self.studies = self.path / "studies"
+        self.privacy = self.path / "privacy.json"
         self._secrets = self.path / "site.json"
 
     @contextlib.contextmanager
@@ -73,7 +83,12 @@ class SiteFolder:
             lock.release()
 
     def record(
-        self, line: AuditLine, payload: Payload, sums: dict[str, str], unmasked: int
+        self,
+        line: AuditLine,
+        payload: Payload,
+        sums: dict[str, str],
+        unmasked: int,
+        receipt: Receipt | None,
     ) -> None:
         """Writes a message into the audit log. Nothing is sent unless this has succeeded.
 
@@ -82,6 +97,7 @@ class SiteFolder:
           payload: the message.
           sums: for each of its counts and sums by name, "masked" or "not masked".
           unmasked: how many bytes of a model's update it holds without masks.
+          receipt: what it has cost, if it has noise.
         """
         message = json.loads(payload.text)
         entry = {
@@ -94,6 +110,8 @@ class SiteFolder:
             "unmasked_update_bytes": unmasked,
             "masking": sorted(payload.masking),
         }
+        if receipt:
+            entry["privacy"] = {**receipt.release._asdict(), "repeated": receipt.is_repeated}
         try:
             with self.audit.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(entry) + "\n")
@@ -104,6 +122,20 @@ class SiteFolder:
                 f"Cannot write {self.audit}: {error.strerror}. Nothing is sent without it."
             ) from None
 
+    def noisy_answers(self) -> collections.Counter[str]:
+        """Returns for each study how many answers the audit log shows to have cost privacy."""
+        with self.audit.open(encoding="utf-8") as file:
+            paid = (line for line in file if line.endswith('"repeated": false}}\n'))
+            # A kill can leave half a line, which the next one then continues.
+            entries = (json.loads(line[line.rindex('{"time": ') :]) for line in paid)
+            return collections.Counter(entry["study"] for entry in entries)
+
+    def secret_of(self, text: str) -> bytes:
+        """Returns 32 bytes that follow from the text, and that only this site can know."""
+        return hmac.digest(
+            storage.read_json(self._secrets)["key"].encode(), text.encode(), "sha256"
+        )
+
     def keyed_digest(self, study: str, digest: str, earlier: str | None) -> str:
         """Returns a digest of the rows that nobody else can test a guess against.
 
@@ -111,10 +143,7 @@ class SiteFolder:
           Refused: the site has given another digest, `earlier`, in this study.
         """
         stored = storage.read_json(self._secrets)
-        of_folder, of_rows = (
-            hmac.new(stored["key"].encode(), f"{study} {text}".encode(), "sha256").hexdigest()
-            for text in ("", digest)
-        )
+        of_folder, of_rows = (self.secret_of(f"{study} {text}").hex() for text in ("", digest))
         keyed = of_folder[:16] + of_rows
         if earlier in (None, keyed) or earlier == digest in stored["digests_sent_without_key"]:
             return earlier or keyed

@@ -7,6 +7,7 @@ the disclosure rules, masks the sums, writes the audit log, and only then sends.
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, cast
 
@@ -21,7 +22,9 @@ from fedtrain.federation.base import NoAnswer, Refused
 from fedtrain.sites import wire
 from fedtrain.sites.flower.masking import SiteMasking
 from fedtrain.sites.messages import FromSite, Masking, Payload
-from fedtrain.sites.site.folder import AuditLine, SiteFolder
+from fedtrain.sites.site.folder import AuditLine, Receipt, SiteFolder
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +40,8 @@ class DisclosureRules:
         for field in fields.values():
             if isinstance(field.rule, answers.Form):
                 content[field.name] = wire.as_json(field)
+            elif isinstance(field.rule, answers.NoisyValues):
+                content[field.name] = self._frequent_values(field, field.rule)
             elif isinstance(field.rule, answers.Values):
                 content[field.name] = self._common_values(field, field.rule)
             elif isinstance(field.rule, answers.Figures):
@@ -53,14 +58,23 @@ class DisclosureRules:
         The values are sorted, so that their order reveals nothing about the rows.
         """
         columns = cast(Mapping[str, Mapping[str, int]], field.value)
-        most = np.inf if rule.most is None else rule.most
-        unshared = [n for n in columns if len(columns[n]) > most and n not in self.share_values]
-        if unshared:
+        if unshared := self._unshared(columns, rule):
             raise Refused(_how_to_share(unshared, rule), "values", unshared[0])
         return {
             name: [value for value in sorted(counts) if counts[value] >= self.min_count]
             for name, counts in columns.items()
         }
+
+    def _frequent_values(self, field: Field, rule: answers.Values) -> JsonValue:
+        """Returns the values that have passed the noise. To refuse now would waste the budget."""
+        columns = cast(Mapping[str, Mapping[str, int]], field.value)
+        if unshared := self._unshared(columns, rule):
+            log.warning("%s This site names none of its values.", _how_to_share(unshared, rule))
+        return {name: [] if name in unshared else [*sorted(columns[name])] for name in columns}
+
+    def _unshared(self, columns: Mapping[str, Collection[str]], rule: answers.Values) -> list[str]:
+        most = np.inf if rule.most is None else rule.most
+        return [n for n in columns if len(columns[n]) > most and n not in self.share_values]
 
     def _coarse(self, value: float | None, subjects: int, is_exact: bool) -> JsonValue:
         k = self.min_count
@@ -99,7 +113,7 @@ class DisclosureRules:
                     )
 
         def allowed(field: Field) -> Field:
-            if not isinstance(field.rule, answers.Sums):
+            if type(field.rule) is not answers.Sums:  # Noise hides how few rows a sum may have.
                 return field
             is_enough = pooled[field.over] >= self.min_count
             for_measured = is_enough & (is_masked | (own[field.over] >= self.min_count))
@@ -153,6 +167,7 @@ class Gate:
 
     Attributes:
       masks: they are set if the study's sums are masked.
+      protects_rows: whether the study has privacy per row.
     """
 
     def __init__(
@@ -160,6 +175,19 @@ class Gate:
     ) -> None:
         self._rules, self._folder, self._send = rules, folder, send
         self.masks: SiteMasking | None = None
+        self.protects_rows = False
+
+    def check_noise(self, answer: object, is_paid: bool = True) -> None:
+        """Refuses an exact answer under privacy per row, and noise that was not counted."""
+        for field in answers.fields(answer):
+            is_noisy = isinstance(field.rule, answers.NoisySums | answers.NoisyValues)
+            is_free = isinstance(field.rule, answers.Public | answers.Stays)
+            if not is_paid if is_noisy else self.protects_rows and not is_free:
+                raise Refused(
+                    f"The coordinator asked for {type(answer).__name__}.{field.name}, which the "
+                    "study's epsilon would not cover.",
+                    "noise",
+                )
 
     def release(
         self,
@@ -167,6 +195,7 @@ class Gate:
         message: FromSite,
         answer: Answer | None = None,
         masking: Masking | None = None,
+        receipt: Receipt | None = None,
     ) -> None:
         """Sends a message, with what the rules let pass of an answer.
 
@@ -175,6 +204,7 @@ class Gate:
           message: a `Reply` if there is an answer.
           answer: the answer to the question.
           masking: the coordinator's part of the present stage of secure aggregation, if any.
+          receipt: what the site's ledger has counted for the answer, if that has noise.
 
         Raises:
           Undeclared: a field of the answer does not say what it is.
@@ -183,6 +213,7 @@ class Gate:
         """
         sums, vector, values = list[Field](), None, b""
         if answer is not None:
+            self.check_noise(answer.own, is_paid=receipt is not None)
             message = message.model_copy(update={"content": self._rules.content(answer.own)})
             like = wire.sums_of(answer.empty, answer.counts_only)
             if answer.counts_only:
@@ -197,5 +228,5 @@ class Gate:
         payload = message.payload(values, masking if self.masks else None)
         unmasked = vector.floats.nbytes if vector and not self.masks else 0
         states = {field.name: "masked" if self.masks else "not masked" for field in sums}
-        self._folder.record(line, payload, states, unmasked)
+        self._folder.record(line, payload, states, unmasked, receipt)
         self._send(payload)

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping
 from fedtrain.config import Config
 from fedtrain.config.sites import SITES_OWN_CODE, SiteSettings
 from fedtrain.data.defaults import with_pinned_encoder
+from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError, listing, printable
 from fedtrain.federation.base import Refused
 from fedtrain.runs.identity import is_code
 from fedtrain.sites import terms
-from fedtrain.sites.messages import Terms
+from fedtrain.sites.messages import Setup, Terms
 from fedtrain.version import __version__
 
 _HELD_OUT_FILES = ("validation_data", "test_data")
@@ -83,6 +84,22 @@ class Policy:
                 group_by=asked.group_by,
                 accept_differences=(*config.accept_differences, *asked.accepted),
             )
+
+    @staticmethod
+    def check_private(setup: Setup) -> None:
+        """Refuses a setup under which a row would count twice, or decide what is public."""
+        types, sent = setup.types, setup.encoding
+        schema = sent and Schema.from_dict(sent.encoding)
+        found = {
+            "evaluate": setup.terms.purpose == "evaluate",
+            "an earlier release's way of reading": setup.terms.conventions,
+            "leaving rows out by their values": types and (types.classes or types.levels),
+            "a test on the training rows": sent and sent.scores_training_rows,
+            "an exact encoding": schema
+            and (schema.window or schema.mean_weight or not schema.is_noisy),
+        }
+        for name in filter(found.get, found):
+            raise Refused(f"Privacy per row does not hold with {name}.", "noise")
 
     def _check_protection(self, asked: Terms) -> None:
         """Refuses a study that is weaker than this site's own flags."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import pandas as pd
@@ -26,8 +26,11 @@ from fedtrain.data.splits import Split
 from fedtrain.data.statistics import SCALAR_KINDS
 from fedtrain.data.tables import data_warnings, texts
 from fedtrain.errors import UserError, listing
+from fedtrain.federation import column_types
 from fedtrain.federation.base import DataTypes, Refused
 from fedtrain.federation.client import Client
+from fedtrain.federation.private import profile
+from fedtrain.federation.private.public import AskKinds
 from fedtrain.sites.messages import Encoding
 from fedtrain.tasks import small_counts
 
@@ -177,8 +180,23 @@ def type_rows(client: Client, files: Files, types: DataTypes, part: Part) -> Non
             )  # fmt: skip
             split = dataclasses.replace(client.rows.split, **{str(scored): np.zeros(0, np.int64)})
             client.rows = dataclasses.replace(client.rows, split=split)
-    for each in PARTS:
+    for each in () if config.protects_rows else PARTS:
         _hide_rare_labels(client, each)
+
+
+def try_out(client: Client, files: Files, share_values: Collection[str]) -> None:
+    """Makes every check that reads the rows, before a private study gets its first answer.
+
+    A refusal that came later would tell the coordinator something without noise.
+    """
+    own = AskKinds().answer(client).types
+    config = dataclasses.replace(client.config, ignore_columns=own.ignored)
+    types = column_types.agreed({"this site": own}, config, None)
+    type_rows(client, files, types, "train")
+    for name, known in types.columns.items():
+        if known.kind == "tokens" and name not in share_values:
+            problem = f"Column {name!r} is read as tokens. To name them, join with --share_values."
+            raise Refused(problem, "values", name)
 
 
 def _split(examples: Examples, config: Config, part: Part) -> Split:
@@ -298,6 +316,9 @@ def encode_rows(client: Client, agreed: Encoding) -> None:
     schema = _own_schema(Schema.from_dict(agreed.encoding), typed, client.config)
     texts.warn_of_cut_texts(typed.examples.features, schema)
     starts = np.where(np.arange(population + 1) > number, len(split.train), 0)
+    if client.config.protects_rows:
+        schema = profile.without_quoted_cells(schema)
+        _warn_of_other_units(schema, client)
     client.schema, client.number = schema, number
     client.data = Dataset(
         schema,
@@ -313,6 +334,14 @@ def encode_rows(client: Client, agreed: Encoding) -> None:
         np.array(agreed.class_weights, np.float32),
         np.repeat(agreed.mean_weights, population),
     )
+
+
+def _warn_of_other_units(schema: Schema, client: Client) -> None:
+    """Warns of numbers in another unit than the others'. Only this site's own screen may tell."""
+    try:
+        differences.check(client.rows.examples.features, schema, client.reading.accept_differences)
+    except differences.UnlikeTraining as error:
+        log.warning("This site's %s lies far from the other sites'; check its unit.", error.columns)
 
 
 def _with_own_encoder(sent: Schema, config: Config) -> Schema:

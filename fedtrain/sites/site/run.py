@@ -7,10 +7,11 @@ import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
 import pydantic
 
-from fedtrain.config import Config
+from fedtrain.config import DEFAULTS, OPTIONS, Config
 from fedtrain.config.sites import SiteSettings
 from fedtrain.data import readers
 from fedtrain.data.readers.query import QueryError
@@ -27,8 +28,9 @@ from fedtrain.sites.flower.link import Link
 from fedtrain.sites.invitations import Invitation
 from fedtrain.sites.messages import Ask, NoReply, Payload, Refusal, Reply, Setup
 from fedtrain.sites.site import approval, rows
-from fedtrain.sites.site.folder import AuditLine, SiteFolder
+from fedtrain.sites.site.folder import AuditLine, Receipt, SiteFolder
 from fedtrain.sites.site.gate import Answer, DisclosureRules, Gate
+from fedtrain.sites.site.ledger import Ledger, SiteAccount
 from fedtrain.sites.site.policy import Policy, refusing
 from fedtrain.system import overrides, refusals
 
@@ -38,6 +40,8 @@ log = logging.getLogger(__name__)
 def join(settings: SiteSettings, own: Mapping[str, object]) -> Path:
     """Takes part until the study ends, unless it stays. Returns the latest model's folder."""
     invitation = Invitation.read(Path(settings.invitation).expanduser())
+    delta = OPTIONS["delta"].checked("delta", own.get("delta", DEFAULTS["delta"]))
+    own = {name: value for name, value in own.items() if name != "delta"}
     policy, folder = Policy(own, settings), SiteFolder(settings.site_dir)
     config = Config.from_options(**own)
     for source in (config.data, config.test_data, config.validation_data):
@@ -52,7 +56,10 @@ def join(settings: SiteSettings, own: Mapping[str, object]) -> Path:
     patience = math.inf if settings.stay else settings.wait_timeout
     with contextlib.closing(Link(invitation, patience)) as link, folder.claimed():
         gate = Gate(DisclosureRules(settings.min_count, settings.share_values), folder, link.reply)
-        site = Site(settings, policy, folder, gate)
+        ledger = Ledger(folder, settings.max_epsilon, cast(float, delta))
+        if settings.max_epsilon:
+            log.info("Of --max_epsilon=%g, %.3g is spent.", settings.max_epsilon, ledger.epsilon())
+        site = Site(settings, policy, folder, gate, ledger)
         while site.stays or not site.has_finished:
             try:
                 site.take(link.receive())
@@ -90,8 +97,9 @@ class Site:
     """
 
     def __init__(
-        self, settings: SiteSettings, policy: Policy, folder: SiteFolder, gate: Gate
+        self, settings: SiteSettings, policy: Policy, folder: SiteFolder, gate: Gate, ledger: Ledger
     ) -> None:
+        self._ledger = ledger
         self.has_finished, self.stays = False, settings.stay
         self._settings, self._policy, self._folder, self._gate = settings, policy, folder, gate
         self._setup: Setup | None = None
@@ -110,7 +118,7 @@ class Site:
                 log.warning(
                     "This site has no answer (%s), and tells the coordinator.", cause.reason
                 )
-            self._gate.release(self._line, NoReply(reason=cause.reason))
+            self._gate.release(self._line, NoReply(reason=cause.reason), receipt=self._receipt())
             return
         except Exception as error:
             code, subject = (
@@ -163,6 +171,7 @@ class Site:
             self._gate.masks.check_in_step(payload.masking)
         with refusals.waived_if(setup.terms.has_begun), reading.for_study(setup.terms.conventions):
             client = self._client_for(setup)
+            self._gate.check_noise(question.empty(client))
             if question.purpose != self._told:
                 log.info("Asked %s.", question.purpose)
                 self._told = question.purpose
@@ -173,9 +182,13 @@ class Site:
         if question.ends_study and setup.terms.purpose == "train":
             self._folder.make_latest(setup.terms.study)
         answer = Answer(own, question.empty(client), ask.counts_only, totals or None, question.unit)
-        self._gate.release(self._line, reply, answer, payload.masking)
+        self._gate.release(self._line, reply, answer, payload.masking, self._receipt())
         if question.ends_study and self.stays:
             log.info("Study %s has ended. This site waits for the next one.", setup.terms.study)
+
+    def _receipt(self) -> Receipt | None:
+        account = self._client and self._client.account
+        return account.take_receipt() if isinstance(account, SiteAccount) else None
 
     def _client_for(self, setup: Setup) -> Client:
         """Returns the client, with its rows prepared as far as the setup goes."""
@@ -186,6 +199,9 @@ class Site:
             self._policy.config_under(terms),
             earlier and earlier.terms.study == terms.study,
         )
+        self._ledger.check_terms(terms.study, config)
+        if config.protects_rows:
+            self._policy.check_private(setup)
         client = Client(config, self._settings.min_count)
         client.folder = self._folder.studies / terms.study
         client.is_held_out = setup.part != "train"
@@ -200,10 +216,14 @@ class Site:
                 client.rows = last.rows
             elif setup.types:
                 rows.type_rows(client, files, setup.types, setup.part)
+            elif config.protects_rows:
+                rows.try_out(client, files, self._settings.share_values)
         self._digest = None
         if setup.types and setup.are_types_final:
             digest = rows.digest_of(client.rows)
             self._digest = self._folder.keyed_digest(terms.study, digest, setup.digest)
+            if config.protects_rows and setup.has_budget:
+                client.account = SiteAccount.opened(self._ledger, setup, client, digest)
         if setup.encoding and terms.purpose == "evaluate":
             with refusing("data"):
                 rows.read_for_model(client, files, setup.encoding)
@@ -214,6 +234,7 @@ class Site:
             storage.write_text(client.folder / "study.txt", approval.describe(setup, client) + "\n")
         is_masked = terms.secure_aggregation
         self._gate.masks = masking.SiteMasking(terms.min_sites) if is_masked else None
+        self._gate.protects_rows = config.protects_rows
         self._setup, self._client = setup, client
         return client
 

@@ -24,10 +24,14 @@ _MOST_PRODUCTS_PER_STEP = 2**26
 # These list all that the native step supports. A run with any other setting, choice, method or kind
 # of column takes its steps in TensorFlow, so add one here only once the native step honours it.
 _SETTINGS = {
-    "seed", "clip_norm", "stability_guard", "weight_decay", "proximal", "private",
+    "seed", "clip_norm", "stability_guard", "weight_decay", "proximal", "protects_clients",
     "update_clip_norm", "faulty_clients", "fault_scale",
 }  # fmt: skip
-_CHOICES = {"optimizer": {"sgd"}, "fault": {"scale_update", "flip_labels"}}
+_CHOICES: dict[str, set[object]] = {
+    "optimizer": {"sgd"},
+    "fault": {"scale_update", "flip_labels"},
+    "protects_rows": {False},
+}
 _METHODS = {"init_server", "init_client", "sample", "gradients", "report", "advance"}
 _COLUMN_KINDS = {"number", "boolean", "date", "category", "hashed", "text", "embedding"}
 

@@ -19,16 +19,19 @@ from fedtrain.backends.federated.learner import ClientSizes, Learner
 from fedtrain.backends.federated.loop import LoopSettings, RoundLoop
 from fedtrain.backends.federated.remote.engine import RemoteEngine, state_rounds
 from fedtrain.backends.federated.remote.ledger import PrivacyWithLedger
+from fedtrain.backends.federated.remote.private_engine import BudgetSpent, PrivateEngine
 from fedtrain.backends.federated.remote.questions import BuildModel, ExportModel, SharedWeights
 from fedtrain.config import Config
 from fedtrain.data import defaults
 from fedtrain.data.schema import Schema
 from fedtrain.errors import RunError, UserError
 from fedtrain.federation.base import Federation
+from fedtrain.federation.private.noisy_question import spent_at_sites
 from fedtrain.models import ModelSettings, checks
 from fedtrain.runs.checkpoints import Checkpoint
 from fedtrain.runs.client_states import ClientStates
 from fedtrain.runs.directory import RunDirectory
+from fedtrain.runs.identity import is_code
 from fedtrain.runs.recorder import Recorder
 from fedtrain.serving import exported
 from fedtrain.serving.export import Servable
@@ -50,7 +53,7 @@ class RemoteLearner(Learner):
 
     @functools.cached_property
     def privacy(self) -> PrivacyWithLedger | None:
-        if not self._config.private:
+        if not self._config.protects_clients:
             return None
         settings = self._config.select(PrivacySettings)
         return PrivacyWithLedger(settings, self.population, self.secret_draws)
@@ -87,11 +90,15 @@ class RemoteBackend(Backend):
         learner, privacy = self._learner, self._learner.privacy
         if privacy:
             privacy.open_ledger(run)
-        engine = RemoteEngine(learner, self._federation, run)
-        settings = self.config.select(LoopSettings)
-        RoundLoop(learner, engine, settings, run, start, recorder, engine).run(signals.held)
+        kind = PrivateEngine if self.config.protects_rows else RemoteEngine
+        engine, settings = kind(learner, self._federation, run), self.config.select(LoopSettings)
+        try:
+            RoundLoop(learner, engine, settings, run, start, recorder, engine).run(signals.held)
+            is_spent = bool(privacy and privacy.is_exhausted)
+        except BudgetSpent:
+            is_spent = True
         reached = recorder.history[-1]["step"] if recorder.history else start
-        if privacy and privacy.is_exhausted and reached < self.config.rounds:
+        if is_spent and reached < self.config.rounds:
             problem = (
                 f"--target_epsilon is spent after round {reached}. Rounds that a crash undid count "
                 "too."
@@ -111,8 +118,8 @@ class RemoteBackend(Backend):
         return learner.servable(weights), SharedWeights(checkpoint.step, weights, rounds)
 
     def privacy_spent(self, run: RunDirectory, step: int) -> Metrics:
-        privacy = self._learner.privacy
-        assert privacy is not None
+        if (privacy := self._learner.privacy) is None:
+            return spent_at_sites(self._federation)
         privacy.open_ledger(run)
         return privacy.record(step)
 
@@ -142,11 +149,21 @@ def check_before_waiting(config: Config, sites: int) -> bool:
     )
     local_layers = ("head",) * bool(config.local_layers)
     stand_in = dataclasses.replace(stand_in, hidden_units=(2,), local_layers=local_layers)
+    if config.protects_rows:
+        stand_in = stand_in.with_defaults(rounds=1, horizon=1, batch_size=0)
+        # A model that mixes rows had better be refused before the profile has spent anything.
+        if is_code("model", config.model):
+            options = stand_in.applicable() | {"model": config.model, "local_layers": None}
+            _check_stand_in(Config.from_applicable(**options), sites)
+    return _check_stand_in(stand_in, sites)
+
+
+def _check_stand_in(config: Config, sites: int) -> bool:
     schema = Schema(tasks.of_classes("01"), shape=(2,))
     clients = ClientSizes(np.ones(sites, int), np.zeros(0, np.float32))
     try:
-        learner = RemoteLearner(defaults.with_step_size(stand_in, schema), schema, clients)
-    except UserError:  # The algorithm may be written for its own model. It is checked with that.
+        learner = RemoteLearner(defaults.with_step_size(config, schema), schema, clients)
+    except UserError:  # The code may be written for the real model or data, and is checked later.
         return False
     compatibility.check(learner.combination, learner.setup)
     refuse_in_a_new_run(*compatibility.problems(learner.combination, learner.setup))

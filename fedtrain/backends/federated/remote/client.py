@@ -12,13 +12,14 @@ import numpy as np
 import pandas as pd
 
 from fedtrain import models
-from fedtrain.backends.federated import baselines, finetuning, personal, plans
+from fedtrain.backends.federated import baselines, compatibility, finetuning, personal, plans
 from fedtrain.backends.federated.engines.compiled import runner_for
 from fedtrain.backends.federated.exchange import Exchange
 from fedtrain.backends.federated.learner import FederatedData, Learner
-from fedtrain.backends.federated.messages import Broadcast
+from fedtrain.backends.federated.messages import Broadcast, Totals
 from fedtrain.backends.federated.remote.questions import (
     ExportModel,
+    NoisyRoundSums,
     RoundSums,
     SharedWeights,
     TrainRound,
@@ -34,6 +35,7 @@ from fedtrain.runs.archives import write_arrays
 from fedtrain.runs.client_states import ClientStates
 from fedtrain.serving.export import write_export
 from fedtrain.system.refusals import refuse_in_a_new_run
+from fedtrain.system.secret_draws import SecretDraws
 from fedtrain.tasks import Task
 
 
@@ -58,19 +60,26 @@ class ClientLearner:
         )
         if ours and reference_outputs and not keras_compatibility.agree(reference_outputs, ours):
             raise _another_model()
-        for labels in (data.y[data.validation], data.test_y):
-            learner.scoring.try_out(labels)
         learner.planner.check_size("--local_steps" if config.local_steps else "--local_epochs")
+        if config.protects_rows:  # The site does not leave these checks to its coordinator.
+            compatibility.check(learner.combination, learner.setup)
+        else:
+            self._check_rows()
+        self._train_block = learner.blocks.on_arrays(runner_for(learner.blocks, lanes=1))
+
+    def _check_rows(self) -> None:
+        client, learner = self._client, self._learner
+        for labels in (client.data.y[client.data.validation], client.data.test_y):
+            learner.scoring.try_out(labels)
         if len(learner.planner.work(0, client.number, False).batches.rows) < client.min_count:
             raise Refused(
                 f"An update would rest on fewer rows than --min_count={client.min_count}; ask the "
                 "coordinator for more --local_steps or a larger --batch_size.",
                 "few_rows",
             )
-        self._train_block = learner.blocks.on_arrays(runner_for(learner.blocks, lanes=1))
 
-    def train(self, question: TrainRound) -> RoundSums:
-        """Takes a round's local steps. The site's new state is on disk before the answer leaves."""
+    def _steps(self, question: TrainRound) -> tuple[plans.Round, Totals, Arrays]:
+        """Takes a round's local steps. Returns their plan and result, and the site's new state."""
         learner, number = self._learner, self._client.number
         work = learner.planner.work(question.number, number, number in question.stragglers)
         plan = plans.Round(question.number, question.learning_rate, [work], 1, 0)
@@ -78,15 +87,32 @@ class ClientLearner:
             block = Exchange(learner, plan, states).block([work])
         broadcast = Broadcast(question.weights, np.float32(question.mu), question.shared)
         totals, outcomes = self._train_block(broadcast, block)
+        return plan, totals, tuple(part[0] for part in outcomes.kept) if outcomes else ()
+
+    def steps_in(self, question: TrainRound) -> int:
+        number = self._client.number
+        return self._learner.planner.steps_of(
+            question.number, number, number in question.stragglers
+        )[0]
+
+    def train_privately(self, question: TrainRound, draws: SecretDraws) -> NoisyRoundSums:
+        """Takes a round of DP-SGD. Even that it diverged must be paid for, so that is an answer."""
+        self._learner.secret_draws.key = draws.key
+        _, totals, state = self._steps(question)
+        return NoisyRoundSums(_flat(totals), float(totals.weight), float(totals.examples), 0, state)
+
+    def train(self, question: TrainRound) -> RoundSums:
+        """Takes a round's local steps. The site's new state is on disk before the answer leaves."""
+        learner, (plan, totals, state) = self._learner, self._steps(question)
         if totals.diverged:
             raise NoAnswer("diverged")
-        if outcomes and outcomes.kept:
-            self._write_state(question, [part[0] for part in outcomes.kept])
+        self.keep_state(question, state)
+        [work] = plan.work
         guard_factor = learner.guard_record([work], plan.learning_rate).get("guard_factor", 1)
         is_visited = np.isin(self._client.data.train, work.batches.rows)
         return RoundSums(
             np.array(self._client.count_subjects(is_visited)),
-            np.concatenate([np.ravel(part) for part in (*totals.update, *totals.extra)]),
+            _flat(totals),
             weight=float(totals.weight),
             loss=float(totals.loss),
             examples=float(totals.examples),
@@ -153,16 +179,22 @@ class ClientLearner:
                 states.write([self._client.number], tuple(part[None] for part in groups["state"]))
             yield states
 
-    def _write_state(self, question: TrainRound, state: list[np.ndarray]) -> None:
+    def keep_state(self, question: TrainRound, state: Arrays) -> None:
+        if not state:
+            return
         path, client = self._state_file(question.number), self._client.number
         path.parent.mkdir(exist_ok=True)
-        write_arrays(path, {"state": state}, storage.TRAINING_FORMAT)
+        write_arrays(path, {"state": list(state)}, storage.TRAINING_FORMAT)
         needed = {question.number, question.state_rounds[client], *question.kept_rounds[client]}
         for old in set(checkpoints.numbered(path.parent, "round")) - needed:
             self._state_file(old).unlink()
 
     def _state_file(self, round_number: int) -> Path:
         return self._client.folder / "states" / f"round-{round_number:08d}.npz"
+
+
+def _flat(totals: Totals) -> np.ndarray:
+    return np.concatenate([np.ravel(part) for part in (*totals.update, *totals.extra)])
 
 
 def _another_model() -> Refused:

@@ -56,7 +56,9 @@ class RemoteEngine:
         self._specs = (*blocks.totals_spec.update, *blocks.totals_spec.extra)
         self._sizes = sizes = [spec.shape.num_elements() for spec in self._specs]
         # An algorithm's `report` may enlarge the clipped update, except under differential privacy.
-        stays_clipped = setup.settings.private or "report" not in setup.properties.overridden
+        stays_clipped = (
+            setup.settings.protects_clients or "report" not in setup.properties.overridden
+        )
         self._rules = UpdateRules(
             sum(sizes),
             sum(sizes[: len(setup.variables.shared)]),
@@ -87,7 +89,7 @@ class RemoteEngine:
             self._kept_rounds(),
             self._rules,
         )
-        found = self._federation.collect(question, [work.client for work in plan.work])
+        found = self._collect(question, plan)
         sums = found.total or question.empty(self._federation)
         diverged = [client for client, fault in found.faults.items() if fault == "diverged"]
         self._account_for(found, question, plan, len(diverged))
@@ -101,6 +103,9 @@ class RemoteEngine:
             self._learner.privacy.spend()
         state, metrics = self._update(state, exchange.aggregated(totals))
         return state, {name: float(value) for name, value in metrics.items()}
+
+    def _collect(self, question: TrainRound, plan: Round) -> Collected[RoundSums]:
+        return self._federation.collect(question, [work.client for work in plan.work])
 
     def figures_of(self, plan: Round) -> Record:
         return self._figures

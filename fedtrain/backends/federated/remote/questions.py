@@ -10,12 +10,16 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 import pandas as pd
 
-from fedtrain.answers import Counts, Sums
+from fedtrain.answers import Counts, NoisySums, Public, Stays, Sums
 from fedtrain.data.rows import Part
-from fedtrain.federation.base import Done, Instruction, Party, Question
+from fedtrain.federation.base import Done, Instruction, NoAnswer, Party, Question
 from fedtrain.federation.client import Client
 from fedtrain.federation.evaluation import Model
+from fedtrain.federation.private.noisy_question import NoisyQuestion, account_of
+from fedtrain.privacy.accounting import Release
+from fedtrain.privacy.budget import Budget
 from fedtrain.system import kernels
+from fedtrain.system.secret_draws import SecretDraws
 from fedtrain.tasks import Task
 
 if TYPE_CHECKING:
@@ -149,6 +153,73 @@ class TrainRound(Question[RoundSums]):
                 return "is too large"
         norm = math.sqrt(np.square(update[: rules.clipped]).sum(dtype=np.float64))
         return "is too large" if rules.clip_norm and norm > _ROUNDING * rules.clip_norm else ""
+
+
+@dataclasses.dataclass(frozen=True)
+class NoisyRoundSums:
+    """A client's round of DP-SGD. It has no loss, and its `examples` are the expected number.
+
+    Attributes:
+      epsilon: what the site's training rows have spent in this study, with this round.
+      state: what the site keeps, once the round has been paid for.
+    """
+
+    values: Annotated[np.ndarray, NoisySums()]
+    weight: Annotated[float, NoisySums()] = 0.0
+    examples: Annotated[float, NoisySums()] = 0.0
+    epsilon: Annotated[float, Public()] = 0.0
+    state: Annotated[tuple[np.ndarray, ...], Stays()] = ()
+
+    @property
+    def sums(self) -> RoundSums:
+        return RoundSums(np.array(0), self.values, self.weight, examples=self.examples)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainPrivately(NoisyQuestion[NoisyRoundSums]):
+    """Has a site take the steps of a round with DP-SGD, whose noise it sizes itself."""
+
+    plain: TrainRound
+    kind = TrainRound.kind
+
+    @property
+    def purpose(self) -> str:
+        return self.plain.purpose
+
+    @property
+    def round(self) -> int:
+        return self.plain.round
+
+    @property
+    def unit(self) -> float:
+        return self.plain.unit
+
+    @property
+    def needs_each_answer(self) -> bool:
+        return self.plain.needs_each_answer
+
+    @property
+    def essentials(self) -> TrainPrivately:
+        return TrainPrivately(dataclasses.replace(self.plain, kept_rounds=()))
+
+    def empty(self, party: Party) -> NoisyRoundSums:
+        return NoisyRoundSums(self.plain.empty(party).values)
+
+    def cost(self, budget: Budget, client: Client) -> Release:
+        return budget.training(_LEARNERS[client].steps_in(self.plain))
+
+    def noisy_answer(self, client: Client, draws: SecretDraws) -> NoisyRoundSums:
+        return _LEARNERS[client].train_privately(self.plain, draws)
+
+    def answer(self, client: Client) -> NoisyRoundSums:
+        own = super().answer(client)
+        if not own.examples:
+            raise NoAnswer("diverged")
+        _LEARNERS[client].keep_state(self.plain, own.state)
+        return dataclasses.replace(own, epsilon=account_of(client).epsilon_of_training())
+
+    def fault(self, answer: NoisyRoundSums, client: int) -> str:
+        return self.plain.fault(answer.sums, client)
 
 
 @dataclasses.dataclass(frozen=True)
