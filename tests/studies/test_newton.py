@@ -149,7 +149,8 @@ def test_ridge_equals_scikit_learn_on_the_encoded_inputs(train, model):
         **{f"stage={level}": 1.0 * (frame.stage == level) for level in ("II", "III")}
     )
     if model == "logistic":
-        fit = LogisticRegression(C=1 / 30, tol=1e-10).fit(x, frame.ill)
+        # Rows that weigh a thirtieth make the default penalty one of 30, in every release.
+        fit = LogisticRegression(tol=1e-10).fit(x, frame.ill, np.full(len(x), 1 / 30))
     else:
         fit = Ridge(alpha=30).fit(x, frame.pressure)
     expected = np.ravel(fit.coef_) / numbers.std(ddof=0).reindex(x.columns, fill_value=1)
