@@ -167,8 +167,8 @@ class Config(
         optimizer = self.optimizer or ("sgd" if self.federated else "adagrad")
         interval = 10 if self.federated else 500
         config = self
-        if self.protects_rows:  # Its batches and its rate wait for the numbers of rows.
-            config = config.with_defaults(clip_norm=1.0, stability_guard=False)
+        if self.protects_rows:  # Its batches, rate and clipping wait for the numbers of rows.
+            config = config.with_defaults(stability_guard=False)
         if self.model in SEQUENCE_MODELS:
             config = config._with_sequence_defaults()
         return config.with_defaults(

@@ -387,7 +387,8 @@ class OptimizerSettings:
     clip_norm: float = option(
         None, number,
         "Largest norm of a batch's gradient, or under --privacy_unit=row of each row's; 0 does not "
-        "clip. Default: 0, or 1 for a sequence model and under --privacy_unit=row.",
+        "clip. Default: 0, or 1 for a sequence model. Under --privacy_unit=row it follows from the "
+        "number of columns.",
         within=NOT_NEGATIVE, scopes=(SGD,),
     )  # fmt: skip
     stability_guard: bool = option(

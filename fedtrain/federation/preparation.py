@@ -49,7 +49,7 @@ def prepare(federation: Federation, config: Config, run: RunDirectory | None = N
     if config.protects_rows:
         sizes = federation.training_sizes()
         planning = Planning(Planning(federation.config, sizes).with_length(), sizes)
-        federation.config = config = planning.with_learning_rate(federation.schema)
+        federation.config = config = planning.with_step_size(federation.schema)
         budget.check_target(config.select(BudgetSettings), sizes.values(), config.rounds)
     federation.config = defaults.with_step_size(federation.config, federation.schema)
 

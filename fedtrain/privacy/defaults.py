@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _LEAST_SIGNAL_OF_A_CLIENT, _WEAK_SIGNAL_OF_A_CLIENT, _LEAST_SIGNAL = 5, 20, 15
 _FEWEST_ROUNDS, _MOST_ROUNDS, _MOST_STEPS = 20, 40, 1200
 _LONGEST_STEP = 2.0
+_LENGTH_TO_CONVERGE = 8  # This is the length of all steps together, in clipping norms.
 _PIXELS_PER_COLUMN = 6  # A standardised column has about the mean square of so many pixels.
 # The profile aims to name a class or a category that this share of the largest client's rows has,
 # and to know a mean to this share of its column's range.
@@ -147,8 +148,8 @@ class Planning:
         per_epoch = max(1, round(steps / config.horizon / config.local_epochs))
         return config.with_defaults(sampling_rate=1 / per_epoch)
 
-    def with_learning_rate(self, schema: Schema) -> Config:
-        """Resolves --learning_rate.
+    def with_step_size(self, schema: Schema) -> Config:
+        """Resolves --clip_norm and --learning_rate.
 
         The noise in each weight ends up as the length of all steps together, over the signal. So
         that length is made proportional to the signal, and shorter where many inputs add noise up.
@@ -158,7 +159,21 @@ class Planning:
         columns = sum(not column.is_constant for column in schema.columns)
         inputs = _PIXELS_PER_COLUMN * columns or math.prod(schema.input_shape)
         step = min(self.signal / math.sqrt(inputs) / steps, _LONGEST_STEP)
+        is_flat = len(schema.input_shape) == 1 and not schema.tokenizer
+        config = config.with_defaults(
+            clip_norm=_clip_norm(inputs, step * steps) if is_flat else 1.0
+        )
         # The other optimisers divide by the gradients' size, so clipping does not shorten a step.
         rates = {"sgd": step / config.clip_norm, "momentum": step / config.clip_norm / 10}
         rate = rates.get(config.optimizer, 0.01 if config.optimizer == "adam" else 0.1)
         return config.with_defaults(learning_rate=float(f"{rate:.2g}"))
+
+
+def _clip_norm(inputs: int, length: float) -> float:
+    """Returns about the gradient's norm of a row on which a linear model is surely wrong.
+
+    Clipping below that weakens the rows of a rare outcome, so its risk comes out far too low. But a
+    larger norm needs a lower rate, so it is up to halved where the steps' whole `length` is short.
+    """
+    unclipped = math.sqrt(2 * (inputs / _PIXELS_PER_COLUMN + 1))
+    return float(f"{np.clip(length / _LENGTH_TO_CONVERGE, unclipped / 2, unclipped):.2g}")

@@ -5,8 +5,10 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
+from scipy import special
 
 import fedtrain
 from fedtrain.privacy.accounting import Release
@@ -206,3 +208,17 @@ def test_what_would_pass_the_noise_is_refused_before_training(options, message):
 def test_a_sweep_does_not_drop_the_noise_for_a_backend_that_has_none():
     with pytest.raises(fedtrain.UserError, match="with --backend=newton"):
         fedtrain.sweep({"backend": ["fedavg", "newton"]}, data=patients(), **OPTIONS)
+
+
+@pytest.mark.parametrize("columns", [3, 12])
+def test_the_default_clipping_leaves_the_risk_of_a_rare_outcome_as_it_is(train, columns):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(20_000, columns))
+    risks = special.expit(x.sum(axis=1) / columns**0.5 - 3)
+    frame = pd.DataFrame(x).add_prefix("x").assign(y=rng.random(len(x)) < risks)
+    result = train(
+        data=frame, label="y", num_clients=3, **ROW | {"target_epsilon": 1}, noise_seed=0
+    )
+    found = fedtrain.load_model(result.run_dir).predict(frame).iloc[:, -1]
+    assert found.mean() == pytest.approx(risks.mean(), rel=0.12)
+    assert np.abs(found - risks).mean() < 0.015

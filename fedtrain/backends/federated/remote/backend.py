@@ -150,7 +150,7 @@ def check_before_waiting(config: Config, sites: int) -> bool:
     local_layers = ("head",) * bool(config.local_layers)
     stand_in = dataclasses.replace(stand_in, hidden_units=(2,), local_layers=local_layers)
     if config.protects_rows:
-        stand_in = stand_in.with_defaults(rounds=1, horizon=1, batch_size=0)
+        stand_in = stand_in.with_defaults(rounds=1, horizon=1, batch_size=0, clip_norm=1.0)
         # A model that mixes rows had better be refused before the profile has spent anything.
         if is_code("model", config.model):
             options = stand_in.applicable() | {"model": config.model, "local_layers": None}
