@@ -1,5 +1,6 @@
 """Each experiment's quick mode, on built-in or made-up data in the real data's form."""
 
+import logging
 import re
 import runpy
 import sys
@@ -32,10 +33,9 @@ def four_large_hospitals(rng):
 def four_hospitals(rng, size=100):
     for name in ("east", "north", "south", "west"):
         rows = rng.integers(2, size=(size, 14))
-        rows[:, [0, 4, 7]], rows[:, 2] = rng.integers(40, 80, (size, 3)), rng.integers(1, 5, 100)
-        rows[:, -1] = (
-            rng.logistic(size=size) < (rows[:, 0] - 60) / 5
-        )  # The odds grow by 1.22 a year.
+        rows[:, [0, 4, 7]], rows[:, 2] = rng.integers(40, 80, (size, 3)), rng.integers(1, 5, size)
+        # The odds grow by 1.22 a year.
+        rows[:, -1] = rng.logistic(size=size) < (rows[:, 0] - 60) / 5
         np.savetxt(f"processed.{name}.data", rows, "%d", ",")
 
 
@@ -104,12 +104,14 @@ CASES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
-def test_quick_mode(name, monkeypatch, capsys):
+def test_quick_mode(name, monkeypatch, capsys, caplog):
     if name in ("real_sites", "study") and stacks.IS_PINNED:
         pytest.skip("needs the current stack")
     make_data, arguments, figures, ranges = CASES[name]
     if make_data:
         make_data(np.random.default_rng(0))
+    # Some scripts silence the warnings. This call makes pytest put the level back afterwards.
+    caplog.set_level(logging.NOTSET, "fedtrain")
     monkeypatch.syspath_prepend(ROOT / "experiments")
     monkeypatch.setattr(sys, "argv", [name, "--quick", "--output=out", *arguments])
     runpy.run_path(str(ROOT / "experiments" / f"{name}.py"), run_name="__main__")
