@@ -19,7 +19,7 @@ from fedtrain.federation.base import Federation
 from fedtrain.federation.local import LocalFederation
 from fedtrain.reports.comparison import Comparison, compare
 from fedtrain.reports.description_page import Description
-from fedtrain.runs import sweeps
+from fedtrain.runs import notebook, storage, sweeps
 from fedtrain.runs.callbacks import Callback
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.result import Result
@@ -43,7 +43,7 @@ def train(*, callbacks: Sequence[Callback] = (), **options: object) -> Result:
     `data` and `test_data` may also be a DataFrame, a structured array, `(x, y)` or
     `(x, y, client)`, and `model` a function `(input_shape, num_outputs) -> tf.keras.Model`.
     """
-    return create_trainer(Config.from_options(**options), callbacks).fit()
+    return create_trainer(Config.from_options(**options), notebook.with_progress(callbacks)).fit()
 
 
 def load_model(
@@ -92,25 +92,41 @@ def learning_process(**options: object) -> Iterator[TffEngine]:
 
 
 def sweep(
-    grid: Mapping[str, Iterable[object]], *, callbacks: Sequence[Callback] = (), **options: object
+    grid: sweeps.Grid | Sequence[sweeps.Options] = (),
+    *,
+    settings: sweeps.Settings = (),
+    callbacks: Sequence[Callback] = (),
+    **options: object,
 ) -> Comparison:
-    """Trains each combination of `grid`'s values, with those of the options that apply to it.
+    """Trains each setting at each combination of `grid`'s values.
 
-    `run_dir` is the folder of the whole sweep. Finished runs are not repeated, and unfinished ones
-    resume. A run that fails is listed in the result's `failures`; if all fail, the first error is
-    raised. With `federation` in place of `data`, each run is served to its sites.
+    Finished runs are not repeated, and unfinished ones resume. A run that fails is listed in the
+    result's `failures`; if all fail, the first error is raised.
+
+    Args:
+      grid: the values of each option that varies. A list in its place is taken for `settings`.
+      settings: dicts of options, each with an optional `name`; or a dict of them by name.
+      callbacks: they get the events of every run.
+      **options: what all runs share, as far as it applies and their setting does not differ.
+        `run_dir` is the folder of the whole sweep. With `federation` in place of `data`, each run
+        is served to its sites.
     """
+    if not isinstance(grid, Mapping):
+        if grid and settings:
+            raise UserError("sweep got two lists of settings; the grid must be a dict.")
+        settings = list(grid) or settings
+        grid = {}
     if spec.parse_tf_config():
         raise UserError("A sweep cannot run under TF_CONFIG; unset it, and use --num_workers.")
     run_dir = options.pop("run_dir", None)
-    settings, options = _data_or_sites("sweep", options, OPTIONS)
-    configs = sweeps.configs_by_folder(grid, options)
-    if settings:
+    at_sites, options = _data_or_sites("sweep", options, OPTIONS)
+    runs = sweeps.runs_by_folder(grid, settings, options)
+    configs = {name: run.config for name, run in runs.items()}
+    if at_sites:
         from fedtrain.sites.coordinator import request
 
-        for config in configs.values():
-            varied = {name: getattr(config, name) for name in grid}
-            request.check_options(varied, "sweep --federation")
+        for config, _, varied in runs.values():
+            request.check_options({n: getattr(config, n) for n in varied}, "sweep --federation")
         configs = {name: request.for_sites(config) for name, config in configs.items()}
     folder = (RunDirectory(text(run_dir)) if run_dir else RunDirectory.new("sweep")).path
     errors: dict[Path, Exception] = {}
@@ -119,10 +135,13 @@ def sweep(
             log.info("Run %d of %d: %s", number, len(configs), folder / name)
             try:
                 placed = dataclasses.replace(config, run_dir=str(folder / name))
-                if settings:
-                    _served(placed, settings, callbacks, has_successor=number < len(configs))
+                shown = notebook.with_progress(callbacks, name)
+                if at_sites:
+                    _served(placed, at_sites, shown, has_successor=number < len(configs))
                 else:
-                    create_trainer(placed, callbacks).fit()
+                    create_trainer(placed, shown).fit()
+                if setting := runs[name].setting:
+                    storage.write_text(RunDirectory(folder / name).setting, setting)
             except KeyboardInterrupt as stop:
                 stop.args = (f"Interrupted. Repeat the sweep with --run_dir={folder} to resume.",)
                 raise
@@ -166,7 +185,7 @@ def serve(*, callbacks: Sequence[Callback] = (), **options: object) -> Result:
     settings, of_run = _for_sites("serve", options, sites.SERVE_OPTIONS, OPTIONS, ("federation",))
     from fedtrain.sites.coordinator import request
 
-    return _served(request.config_from(of_run), settings, callbacks)
+    return _served(request.config_from(of_run), settings, notebook.with_progress(callbacks))
 
 
 def _federation(settings: sites.SiteSettings | None, has_successor: bool = False) -> Federation:

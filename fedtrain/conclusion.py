@@ -100,6 +100,8 @@ def conclude(
     options = federation.command_options(identity.portable_options(config))
     last = Checkpoints(run.checkpoints).steps()[-1]
     summary = summarise(config, options, history, last, chosen.step, findings, federation.study)
+    summary["algorithm"] = backend.algorithm_name
+    summary["personal_models"] = model.is_personal
     summary["local_layers"] = notes.local_layers
     summary["validation"] = validation or (summary["validation"] and summary["validation"] | matrix)
     if federation.study.scores_training_rows:
@@ -108,6 +110,7 @@ def conclude(
         stated = {"unit": config.privacy_unit, **(summary["privacy"] or {})}
         summary["privacy"] = stated | backend.privacy_spent(run, last)
         summary["privacy"]["protected"] = run.has_secret_noise
+    summary["timings"]["compile_seconds"] = backend.compile_seconds
     summary["timings"]["last_attempt_seconds"] = time.perf_counter() - started
     write_report(run, summary, history, findings, notices.announced(config, run, summary, history))
     storage.write_json(run.summary, summary)

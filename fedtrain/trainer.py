@@ -55,11 +55,15 @@ class Backend(abc.ABC):
       config: the configuration, with every default resolved.
       checks: what was found out about the model.
       export_holds: what the export has in place of --local_layers.
+      algorithm_name: a federated run's algorithm with its arguments, as in `FedDyn(alpha=0.1)`.
+      compile_seconds: this attempt's time for building the model, tracing and compiling.
     """
 
     config: Config
     checks: ModelChecks
     export_holds = "the weighted mean of the clients' own layers"
+    compile_seconds = 0.0
+    algorithm_name: str | None = None
 
     @abc.abstractmethod
     def __init__(self, federation: Federation) -> None: ...
@@ -183,7 +187,10 @@ class Trainer:
         """Builds the model, and refuses whatever would fail or mislead once training has begun."""
         config, task = federation.config, federation.schema.task
         refusals.refuse_in_a_new_run(*warm_start_problems(config))
-        backend = self._load_backend()(federation)
+        kind = self._load_backend()
+        started = time.perf_counter()
+        backend = kind(federation)
+        backend.compile_seconds = time.perf_counter() - started
         refusals.refuse_in_a_new_run(*backend.checks.problems, *backend.problems())
         if run and run.manifest.exists():
             keras_compatibility.check(
@@ -237,6 +244,7 @@ class Trainer:
             if not config.protects_rows:  # There the test needs noise too.
                 noise_key.delete(run)
             recorder.announce_pending()
+        backend.compile_seconds += recorder.compile_seconds
         divergence.warn_if_any_diverged(recorder.history, advice)
         return recorder.history
 

@@ -77,3 +77,53 @@ def brier(labels, probabilities):
 
 def bias(labels, predictions):
     return {"bias": np.mean(predictions - labels)}
+
+
+class Draws(fedtrain.Algorithm):
+    """Keeps a client's last four random numbers and its own number, and the server's last two."""
+
+    def init_server(self, weights):
+        return tf.zeros(2)
+
+    def init_client(self, weights):
+        return tf.zeros(4), -1
+
+    def step_state(self, weights, client):
+        drawn = tf.random.stateless_uniform([1], client.seed)
+        return tf.concat([client.state[0][1:], drawn], 0), client.number
+
+    def advance(self, update, server):
+        drawn = tf.random.stateless_uniform([1], server.seed)
+        return update, tf.concat([server.shared[1:], drawn], 0)
+
+
+class Everything(fedtrain.Algorithm):
+    """Uses each thing that a method is given, and lets it change the weights or the logs."""
+
+    def init_client(self, weights):
+        return 0.0
+
+    def start(self, client):
+        gradients = client.mean_gradients(client.global_weights)
+        return [w - 0.1 * g for w, g in zip(client.global_weights, gradients)]
+
+    personal = start
+
+    def penalty(self, batch, weights, client):
+        return 0.1 * tf.reduce_mean(batch.call(weights, layer="penultimate") ** 2)
+
+    def gradients(self, gradients, weights, client):
+        noise = 0.01 * tf.random.stateless_normal([], client.seed) * tf.tanh(client.state)
+        others = client.batch.step_gradients(client.global_weights)
+        return [(g + other) / 2 + noise for g, other in zip(gradients, others)]
+
+    def step_state(self, weights, client):
+        return 0.5 * client.state + client.batch.loss(weights)
+
+    def report(self, update, client):
+        logs = {"state": client.state, "at_start": client.mean_loss(client.global_weights)}
+        return fedtrain.Report(update, logs=logs, bytes_up=100 + client.number)
+
+    def advance(self, update, server):
+        factor = tf.random.stateless_uniform([], server.seed, 0.5, 1)
+        return [factor * u for u in update], ()

@@ -8,6 +8,7 @@ step. SCAFFOLD and FedDyn are such rules.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fedtrain.bridge import Weights, tf
@@ -29,12 +30,18 @@ _CONSTANT = _Form(None)
 _SIGNS = {"Identity": (1,), "Neg": (-1,), "AddV2": (1, 1), "Sub": (1, -1)}
 
 
-def is_affine(results: Weights, gradients: Weights, weights: Weights, step: tf.Tensor) -> bool:
-    """Returns whether `results` are an affine rule of the other tensors of their graph."""
-    forms: dict[str, _Form | None] = {step.name: None}
+def is_affine(
+    results: Weights, gradients: Weights, weights: Weights, changing: Sequence[tf.Tensor]
+) -> bool:
+    """Returns whether `results` are an affine rule of the gradients and weights of their graph.
+
+    `changing` has the graph's other inputs that may differ from one step to the next.
+    """
+    forms: dict[str, _Form | None] = {tensor.name: None for tensor in changing}
     for index, (gradient, weight) in enumerate(zip(gradients, weights, strict=True)):
         forms |= {gradient.name: _Form(index, 1), weight.name: _Form(index)}
-    for operation in step.graph.get_operations():  # Each comes after those that it takes from.
+    # Each operation comes after those that it takes from.
+    for operation in gradients[0].graph.get_operations():
         form = _form_of(operation, [forms[tensor.name] for tensor in operation.inputs])
         forms |= {tensor.name: form for tensor in operation.outputs if tensor.name not in forms}
     return all(forms.get(result.name) == _Form(index, 1) for index, result in enumerate(results))

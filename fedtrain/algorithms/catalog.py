@@ -5,10 +5,14 @@ from __future__ import annotations
 import ast
 import dataclasses
 import inspect
+import numbers
 
 from fedtrain.algorithms.base import Algorithm
+from fedtrain.algorithms.ditto import Ditto
 from fedtrain.algorithms.feddyn import FedDyn
 from fedtrain.algorithms.fednova import FedNova
+from fedtrain.algorithms.ifca import IFCA
+from fedtrain.algorithms.moon import Moon
 from fedtrain.algorithms.qffl import QFFL
 from fedtrain.algorithms.scaffold import Scaffold
 from fedtrain.errors import UserError, listing, suggestion
@@ -20,6 +24,9 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "fednova": FedNova,
     "feddyn": FedDyn,
     "qffl": QFFL,
+    "ditto": Ditto,
+    "moon": Moon,
+    "ifca": IFCA,
 }
 
 
@@ -83,6 +90,18 @@ def _value(text: str) -> object:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):
         return {"true": True, "false": False}.get(text, text)
+
+
+def name_of(instance: Algorithm) -> str:
+    """Returns a name such as `FedDyn(alpha=0.1)`, with the plain arguments that it has kept."""
+    kind, attributes = type(instance), vars(instance)
+    arguments = [
+        f"{name}={value}"
+        for name in inspect.signature(kind).parameters
+        if isinstance(value := attributes.get(name), str | numbers.Number | tuple)
+    ]
+    name = "FedAvg" if kind is Algorithm else kind.__name__
+    return f"{name}({', '.join(arguments)})" if arguments else name
 
 
 def as_flags(instance: Algorithm) -> tuple[str, tuple[str, ...]] | None:

@@ -5,20 +5,51 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import inspect
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from fedtrain.algorithms.base import Algorithm, Batch, Client, Nest, Report, ReportingClient, Server
+from fedtrain.algorithms.base import (
+    Algorithm,
+    Client,
+    Nest,
+    Report,
+    ReportingClient,
+    Server,
+    SteppingClient,
+)
 from fedtrain.bridge import Arrays, Weights, tf
 from fedtrain.errors import UserError
 from fedtrain.system import mistakes, syntax
 from fedtrain.system.refusals import refuse_in_a_new_run
 
-METHODS = ("init_server", "init_client", "sample", "penalty", "gradients", "report", "advance")
+METHODS = (
+    "init_server", "init_client", "sample", "start", "penalty", "gradients", "step_state", "report",
+    "advance", "personal",
+)  # fmt: skip
+BYTES_UP = "bytes_up"
+# A round's record has these under `train` already, so no log may take their names.
+_RECORDED = (
+    "loss", "examples", "clients", "stragglers", "diverged", "learning_rate", "mu", "guard_factor",
+    "bytes_down", BYTES_UP, "stated_bytes_up", "clock", "staleness",
+)  # fmt: skip
 _FLAG = "--algorithm"
 _Client = TypeVar("_Client", bound=Client)
+
+
+class FlatReport(NamedTuple):
+    """A report with every field filled in. Only `weight` may still be None.
+
+    Attributes:
+      logs: the logs as float64 scalars, and the stated size under `BYTES_UP`.
+    """
+
+    update: Weights
+    state: Weights
+    extra: Weights = ()
+    weight: tf.Tensor | None = None
+    logs: Mapping[str, tf.Tensor] = {}
 
 
 class CheckedAlgorithm:
@@ -53,16 +84,27 @@ class CheckedAlgorithm:
             )
         return [int(client) for client in cohort]
 
-    def penalty(self, batch: Batch, weights: Weights, client: Client) -> tf.Tensor:
-        result = self._call("penalty", batch, weights, self._nested(client))
+    def start(self, client: Client) -> Weights:
+        result = self._call("start", self._nested(client))
+        return self._like("start", "weights", result, self._weights)
+
+    def penalty(self, weights: Weights, client: SteppingClient) -> tf.Tensor:
+        result = self._call("penalty", client.batch, weights, self._nested(client))
         return self._scalar("penalty", "a penalty", result)
 
-    def gradients(self, gradients: Weights, weights: Weights, client: Client) -> Weights:
+    def gradients(self, gradients: Weights, weights: Weights, client: SteppingClient) -> Weights:
         result = self._call("gradients", gradients, weights, self._nested(client))
         return self._like("gradients", "gradients", result, self._weights)
 
-    def report(self, update: Weights, client: ReportingClient) -> Report:
-        """Returns the report with every field filled in. Only `weight` may still be None."""
+    def step_state(self, weights: Weights, client: SteppingClient) -> Weights:
+        result = self._call("step_state", weights, self._nested(client))
+        return self._like("step_state", "a state", result, self._state, "init_client gave")
+
+    def personal(self, client: Client) -> Weights:
+        result = self._call("personal", self._nested(client))
+        return self._like("personal", "weights", result, self._weights)
+
+    def report(self, update: Weights, client: ReportingClient) -> FlatReport:
         result = self._call("report", update, self._nested(client))
         if not isinstance(result, Report):
             raise self._wrong("report", f"returned {_kind(result)}, not a fedtrain.Report")
@@ -72,7 +114,7 @@ class CheckedAlgorithm:
         if weight is not None:
             weight = self._scalar("report", "a weight", weight)
         update = self._like("report", "an update", result.update, self._weights)
-        return Report(update, state, self._flat_extra(result.extra), weight)
+        return FlatReport(update, state, self._flat_extra(result.extra), weight, self._logs(result))
 
     def advance(self, update: Weights, server: Server) -> tuple[Weights, Weights]:
         server = dataclasses.replace(
@@ -123,6 +165,18 @@ class CheckedAlgorithm:
             raise self._wrong("report", "returned an extra whose shape is not fixed")
         return tuple(tf.cast(tensor, tf.float32) for tensor in flat)
 
+    def _logs(self, report: Report) -> dict[str, tf.Tensor]:
+        logs = {} if report.logs is None else report.logs
+        if not isinstance(logs, Mapping) or not all(isinstance(name, str) for name in logs):
+            raise self._wrong("report", f"returned {_kind(logs)} as logs, not scalars by name")
+        for name in (name for name in logs if name in _RECORDED):
+            raise self._wrong("report", f"logs {name!r}, which the records have already; rename it")
+        stated = {} if report.bytes_up is None else {BYTES_UP: report.bytes_up}
+        return {
+            name: self._scalar("report", f"a value for {name!r}", value, tf.float64)
+            for name, value in sorted({**logs, **stated}.items())
+        }
+
     def _tensor(self, method: str, what: str, value: Nest, hint: tf.DType = None) -> tf.Tensor:
         try:
             tensor = tf.convert_to_tensor(value, dtype_hint=hint)
@@ -132,11 +186,13 @@ class CheckedAlgorithm:
             raise self._wrong(method, f"returned {_kind(value)} where {what} needs a tensor")
         return tensor
 
-    def _scalar(self, method: str, what: str, value: Nest) -> tf.Tensor:
-        tensor = self._tensor(method, what, value)
+    def _scalar(
+        self, method: str, what: str, value: Nest, dtype: tf.DType = tf.float32
+    ) -> tf.Tensor:
+        tensor = self._tensor(method, what, value, dtype)
         if tensor.shape.rank not in (0, None):
             raise self._wrong(method, f"returned {what} of shape {tensor.shape}, not a scalar")
-        return tf.ensure_shape(tf.cast(tensor, tf.float32), [])
+        return tf.ensure_shape(tf.cast(tensor, dtype), [])
 
     def _like(
         self, method: str, what: str, value: Nest, expected: Nest, source: str = "the model has"

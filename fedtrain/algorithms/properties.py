@@ -8,20 +8,41 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from fedtrain.algorithms import affine
-from fedtrain.algorithms.base import Batch, Client, ReportingClient, Server
-from fedtrain.algorithms.checked import CheckedAlgorithm
+from fedtrain.algorithms.base import Batch, Client, Nest, ReportingClient, Server, SteppingClient
+from fedtrain.algorithms.checked import CheckedAlgorithm, FlatReport
 from fedtrain.bridge import Arrays, Weights, graphs, tf
 from fedtrain.system import mistakes
 
 Specs = tuple[tf.TensorSpec, ...]
 Scalars = dict[str, tf.Tensor]
 
+STEP_METHODS = frozenset({"penalty", "gradients", "step_state"})
+ROUND_METHODS = frozenset({"start", *STEP_METHODS, "report"})  # A client runs these in a round.
+# These are the ways in which a method can read all of a client's rows.
+PASSES_OVER_ROWS = frozenset({"client.initial_loss", "client.mean_loss", "client.mean_gradients"})
+
 _CLIENT_SCALARS = (
-    "size", "weight", "round", "step", "steps", "learning_rate", "mu", "momentum", "initial_loss",
+    "number", "seed", "size", "weight", "round", "step", "steps", "learning_rate", "mu", "momentum",
+    "initial_loss",
 )  # fmt: skip
-_SERVER_SCALARS = ("round", "loss", "mu", "share")
+_SERVER_SCALARS = ("round", "seed", "loss", "mu", "share")
+_INTEGERS = {"number": tf.TensorSpec([], tf.int32), "seed": tf.TensorSpec([2], tf.int64)}
+
+
+class BatchSpecs(NamedTuple):
+    """Describes a batch as an algorithm sees it.
+
+    Attributes:
+      hidden: gives the spec of a hidden layer's outputs, from the layer's name.
+    """
+
+    x: Nest
+    y: tf.TensorSpec
+    outputs: tf.TensorSpec
+    hidden: Callable[[str], tf.TensorSpec]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +51,9 @@ class Properties:
 
     Attributes:
       overridden: the names of the methods that differ from FedAvg's.
-      used: the scalars that the methods read, such as "client.initial_loss" and "server.share",
-        and "batch" if the penalty reads that.
+      logs: the names of what its reports log or state, in the order in which that is summed.
+      used_by: what each traced method reads, such as "client.mean_loss" and "server.share", and
+        "batch" for any part of that.
       operations: the types of operations in each traced method.
       is_affine: whether `gradients` is FedAvg's, or a rule of the kind that `affine.py` describes.
     """
@@ -40,14 +62,27 @@ class Properties:
     shared: Specs
     state: Specs
     extra: Specs
+    logs: tuple[str, ...]
     reports_weight: bool
-    used: frozenset[str]
+    used_by: dict[str, frozenset[str]]
     operations: dict[str, frozenset[str]]
     is_affine: bool
 
+    def used(self, *methods: str) -> frozenset[str]:
+        """Returns what these methods read, or without arguments what any method reads."""
+        chosen = (self.used_by.get(method, ()) for method in methods or self.used_by)
+        return frozenset().union(*chosen)
+
     @property
     def changes_clients(self) -> bool:
-        return bool(self.overridden & {"penalty", "gradients", "report"})
+        return bool(self.overridden & ROUND_METHODS)
+
+    @property
+    def steps_read_rows(self) -> bool:
+        """Whether a step may pass its batch, or all the client's rows, through the model again."""
+        return bool(
+            self.used(*STEP_METHODS) & {"batch", "client.mean_loss", "client.mean_gradients"}
+        )
 
     @property
     def calls_python(self) -> bool:
@@ -63,77 +98,98 @@ def bytes_of(specs: Sequence[tf.TensorSpec | tf.Variable]) -> int:
     return sum(spec.shape.num_elements() * spec.dtype.size for spec in specs)
 
 
-def find_properties(algorithm: CheckedAlgorithm, weights: Specs, batch: Specs) -> Properties:
-    """Traces an algorithm. `batch` has the specs of a batch's inputs, labels and outputs."""
+def find_properties(algorithm: CheckedAlgorithm, weights: Specs, batch: BatchSpecs) -> Properties:
+    """Traces an algorithm, with cheap stand-ins for the passes through the model."""
     shared, state = specs_of(algorithm.initial_shared), specs_of(algorithm.initial_state)
-    tracer, is_affine = _Tracer(algorithm), True
+    tracer, is_affine = _Tracer(algorithm, batch, (weights, shared, state)), True
 
-    def penalty(scalars: Scalars, w: Weights, c: Weights, own: Weights, rows: Weights) -> tf.Tensor:
-        x, y, outputs = rows
-
-        def call(other: Sequence[tf.Tensor]) -> tf.Tensor:
-            # This stands in for the model: it has the shape, and it depends on every weight.
-            shaped = [tf.ensure_shape(a, b.shape) for a, b in zip(other, w, strict=True)]
-            return outputs * tf.add_n([tf.reduce_sum(tensor) for tensor in shaped])
-
-        result = algorithm.penalty(Batch(x, y, outputs, call), w, Client(w, c, own, **scalars))
-        tracer.used |= {"batch" for tensor in rows if tensor.consumers()}
-        return result
-
-    def gradients(
-        scalars: Scalars, g: Weights, w: Weights, start: Weights, c: Weights, own: Weights
-    ) -> Weights:
+    def gradients(client: SteppingClient, g: Weights, w: Weights) -> Weights:
         nonlocal is_affine
-        results = algorithm.gradients(g, w, Client(start, c, own, **scalars))
-        is_affine = affine.is_affine(results, g, w, scalars["step"])
+        results = algorithm.gradients(g, w, client)
+        stepped = client.state if "step_state" in algorithm.overridden else ()
+        is_affine = affine.is_affine(results, g, w, (client.step, client.seed, *stepped))
         return results
-
-    def report(scalars: Scalars, w: Weights, c: Weights, own: Weights) -> dict[str, object]:
-        return vars(algorithm.report(w, ReportingClient(w, c, own, **scalars)))
 
     def advance(scalars: Scalars, w: Weights, c: Weights, extra: Weights) -> object:
         return algorithm.advance(w, Server(w, c, extra=extra, **scalars))
 
-    tracer.trace(penalty, "client", _CLIENT_SCALARS, weights, shared, state, batch)
-    tracer.trace(gradients, "client", _CLIENT_SCALARS, weights, weights, weights, shared, state)
-    reported = tracer.trace(report, "client", (*_CLIENT_SCALARS, "loss"), weights, shared, state)
-    extra = specs_of(reported.structured_outputs["extra"]) if reported else ()
-    tracer.trace(advance, "server", _SERVER_SCALARS, weights, shared, extra)
-    return Properties(
+    tracer.trace_client("start", Client, algorithm.start)
+    tracer.trace_client("penalty", SteppingClient, lambda c, w: algorithm.penalty(w, c), weights)
+    tracer.trace_client("gradients", SteppingClient, gradients, weights, weights)
+    tracer.trace_client(
+        "step_state", SteppingClient, lambda c, w: algorithm.step_state(w, c), weights
+    )
+    tracer.trace_client("personal", Client, algorithm.personal)
+    reported = tracer.trace_client(
+        "report", ReportingClient, lambda c, u: algorithm.report(u, c), weights
+    )
+    report = reported.structured_outputs if reported else FlatReport((), ())
+    extra = specs_of(report.extra)
+    tracer.trace("advance", "server", _SERVER_SCALARS, advance, weights, shared, extra)
+    properties = Properties(
         algorithm.overridden,
         shared,
         state,
         extra,
-        reports_weight=bool(reported) and reported.structured_outputs["weight"] is not None,
-        used=frozenset(tracer.used),
+        logs=tuple(report.logs),
+        reports_weight=report.weight is not None,
+        used_by={method: frozenset(names) for method, names in tracer.used_by.items()},
         operations=tracer.operations,
         is_affine=is_affine,
     )
+    return dataclasses.replace(properties, is_affine=is_affine and not properties.steps_read_rows)
 
 
 class _Tracer:
-    def __init__(self, algorithm: CheckedAlgorithm) -> None:
-        self._algorithm = algorithm
-        self.used: set[str] = set()
+    def __init__(
+        self, algorithm: CheckedAlgorithm, batch: BatchSpecs, of_client: tuple[Specs, Specs, Specs]
+    ) -> None:
+        """`of_client` describes the global weights, `shared` and a client's `state`."""
+        self._algorithm, self._batch, self._of_client = algorithm, batch, of_client
+        self.used_by: dict[str, set[str]] = {}
         self.operations: dict[str, frozenset[str]] = {}
 
-    def trace(
-        self, function: Callable[..., object], side: str, scalars: Sequence[str], *specs: Specs
+    def trace_client(
+        self, method: str, kind: type[Client], function: Callable[..., object], *specs: Specs
     ) -> graphs.ConcreteFunction:
-        """Traces the method that `function` is named after, or returns None if it is FedAvg's."""
-        method = function.__name__
-        if method not in self._algorithm.overridden:
-            return None
+        """Traces `function(client, *tensors)` with a client of the given kind."""
 
-        def noting_use(values: Scalars, *tensors: Weights) -> object:
-            result = function(values, *tensors)
-            returned = {id(tensor) for tensor in tf.nest.flatten(result)}
-            for name, tensor in values.items():
-                if tensor.consumers() or id(tensor) in returned:
-                    self.used.add(f"{side}.{name}")
+        def with_client(scalars: Scalars, held: Nest, rows: Nest, *tensors: Weights) -> object:
+            stand_ins = _StandIns(held[0], self.used_by[method])
+            fields: dict[str, Nest] = dict(zip(("global_weights", "shared", "state"), held))
+            fields["mean_loss"] = stand_ins.loss("client.mean_loss")
+            fields["mean_gradients"] = stand_ins.gradients("client.mean_gradients")
+            if rows:
+                fields["batch"] = stand_ins.batch(self._batch.hidden, *rows)
+            result = function(kind(**fields, **scalars), *tensors)
+            if any(_is_read(tensor, result) for tensor in tf.nest.flatten(rows)):
+                self.used_by[method].add("batch")
             return result
 
-        concrete = graphs.trace(noting_use, {name: tf.TensorSpec([]) for name in scalars}, *specs)
+        names = (*_CLIENT_SCALARS, *["loss"] * (kind is ReportingClient))
+        rows = self._batch[:3] if kind is SteppingClient else ()
+        return self.trace(method, "client", names, with_client, self._of_client, rows, *specs)
+
+    def trace(
+        self,
+        method: str,
+        side: str,
+        scalars: Sequence[str],
+        function: Callable[..., object],
+        *specs: Nest,
+    ) -> graphs.ConcreteFunction:
+        """Traces `function(scalars, *tensors)`, or returns None if the method is FedAvg's."""
+        if method not in self._algorithm.overridden:
+            return None
+        used = self.used_by[method] = set()
+
+        def noting_use(values: Scalars, *tensors: Nest) -> object:
+            result = function(values, *tensors)
+            used.update(f"{side}.{name}" for name in values if _is_read(values[name], result))
+            return result
+
+        scalar_specs = {name: _INTEGERS.get(name, tf.TensorSpec([])) for name in scalars}
+        concrete = graphs.trace(noting_use, scalar_specs, *specs)
         self.operations[method] = graphs.operation_types(concrete)
         if any(name.startswith("Assign") for name in self.operations[method]):
             raise mistakes.wrong_result(
@@ -142,3 +198,42 @@ class _Tracer:
                 "changes a tf.Variable, which would not last; keep that in `shared` or `state`",
             )
         return concrete
+
+
+def _is_read(tensor: tf.Tensor, result: Nest) -> bool:
+    return bool(tensor.consumers()) or any(tensor is each for each in tf.nest.flatten(result))
+
+
+class _StandIns:
+    """Makes functions that stand for passes through the model, and note their calls in `used`.
+
+    Their results have the right shapes, and depend on every weight.
+    """
+
+    def __init__(self, weights: Weights, used: set[str]) -> None:
+        self._weights, self._used = weights, used
+
+    def gradients(self, name: str) -> Callable[[Sequence[tf.Tensor]], Weights]:
+        def at(weights: Sequence[tf.Tensor]) -> Weights:
+            self._used.add(name)
+            if tf.is_tensor(weights) or len(weights) != len(self._weights):
+                raise ValueError(f"{name} needs the model's {len(self._weights)} weight tensors.")
+            return tuple(tf.ensure_shape(a, b.shape) for a, b in zip(weights, self._weights))
+
+        return at
+
+    def loss(self, name: str) -> Callable[[Sequence[tf.Tensor]], tf.Tensor]:
+        return lambda weights: tf.add_n([tf.reduce_sum(w) for w in self.gradients(name)(weights)])
+
+    def batch(
+        self, hidden: Callable[[str], tf.TensorSpec], x: Nest, y: tf.Tensor, outputs: tf.Tensor
+    ) -> Batch:
+        loss, gradients = self.loss("batch"), self.gradients("batch")
+
+        def call(weights: Sequence[tf.Tensor], layer: str | None = None) -> tf.Tensor:
+            if layer is None:
+                return outputs * loss(weights)
+            sizes = [tf.shape(outputs)[0] if n is None else n for n in hidden(layer).shape]
+            return tf.fill(sizes, loss(weights))
+
+        return Batch(x, y, outputs, call, loss, gradients, gradients)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import logging
 import re
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from fedtrain.bridge import Arrays, Weights, graphs, layers, tf, xla
+from fedtrain.bridge import Arrays, Weights, graphs, hidden_layers, layers, tf, xla
 from fedtrain.bridge.installed import keras
 from fedtrain.bridge.randomness import Draws, FixedDraws
 from fedtrain.bridge.rebinding import call_on
@@ -33,11 +34,13 @@ class TrainingPass(NamedTuple):
       gradients: the gradients of the trainable weights.
       weights: all weights after the pass. BatchNorm moves its averages, and SpectralNormalization
         rescales even a trainable kernel.
+      outputs: the model's outputs.
     """
 
     losses: tf.Tensor
     gradients: Weights
     weights: Weights
+    outputs: tf.Tensor = ()
 
 
 class Network:
@@ -54,6 +57,7 @@ class Network:
         self.num_trainable = len(model.trainable_weights)
         self._weights = [w for w in keras.trainable_first(model) if w.dtype == tf.float32]
         self.variables = tuple(map(keras.variable_of, self._weights))
+        self._hidden: dict[str, hidden_layers.HiddenLayer] = {}
 
     @property
     def has_constraints(self) -> bool:
@@ -88,6 +92,7 @@ class Network:
         draws: Draws,
         loss: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]],
         penalty: Callable[[tf.Tensor, Weights], tf.Tensor] | None = None,
+        training: bool = True,
     ) -> TrainingPass:
         """Computes the gradient of the loss, of the model's regularisers and of `penalty`.
 
@@ -97,10 +102,11 @@ class Network:
           draws: the source of the random layers' numbers.
           loss: maps the outputs to each example's loss, and the gradient with respect to them.
           penalty: maps the outputs and the trainable weights to a scalar.
+          training: false turns dropout off, and has BatchNorm use its moving averages.
         """
         with self._holding(weights) as current, tf.GradientTape() as tape:
             tape.watch(current()[: self.num_trainable])
-            outputs = layers.call(self.model, x, True, draws)
+            outputs = layers.call(self.model, x, training, draws)
             penalties, sources = layers.penalties(self.model), current()[: self.num_trainable]
             if penalty:
                 penalties.append(penalty(outputs, tuple(map(tf.convert_to_tensor, sources))))
@@ -109,18 +115,51 @@ class Network:
             [outputs, *penalties], sources, [output_gradients, *map(tf.ones_like, penalties)]
         )
         after = tuple(map(tf.convert_to_tensor, current()))
-        return TrainingPass(losses, dense_gradients(gradients, sources), after)
+        return TrainingPass(losses, dense_gradients(gradients, sources), after, outputs)
 
-    def training_outputs(self, weights: Weights, x: tf.Tensor, draws: Draws) -> tf.Tensor:
-        """Calls the model again within `training_pass`, on other weights, changing no variable."""
+    def hidden_layer(self, name: str, input_shape: tuple[int, ...]) -> hidden_layers.HiddenLayer:
+        """Finds a layer by its name. This may be called while a graph is being traced."""
+        if name not in self._hidden:
+            # The search runs eagerly with a tape, which `tf.init_scope` would stop. Another thread
+            # knows nothing of the graph.
+            with concurrent.futures.ThreadPoolExecutor(1) as thread:
+                search = thread.submit(hidden_layers.find, self.model, name, input_shape)
+            self._hidden[name] = search.result()
+        return self._hidden[name]
+
+    @contextlib.contextmanager
+    def keeping_variables(self) -> Iterator[None]:
+        """Lets a further pass run in the middle of another, whose variables it must not change."""
+        assigned = self.variables if keras.ASSIGNS_VARIABLES else ()
+        before = [variable.read_value() for variable in assigned]
+        yield
+        for variable, value in zip(assigned, before, strict=True):
+            variable.assign(value, read_value=False)
+
+    def training_outputs(
+        self,
+        weights: Weights,
+        x: tf.Tensor,
+        draws: Draws,
+        hidden: hidden_layers.HiddenLayer | None = None,
+    ) -> tf.Tensor:
+        """Returns the outputs of the model or of a layer in training, and changes no variable."""
+
+        def call() -> tf.Tensor:
+            if hidden:
+                return hidden.outputs(self.model, x, draws)
+            return layers.call(self.model, x, True, draws)
+
         if not keras.ASSIGNS_VARIABLES:
             with self._holding(weights):
-                return layers.call(self.model, x, True, draws)
-        before = tuple(variable.read_value() for variable in self.variables)
+                return call()
         trainable = self.variables[: self.num_trainable]
-        with self._holding(weights), tf.GradientTape(persistent=True) as tape:
-            outputs = layers.call(self.model, x, True, draws)
-        self.set_weights(before)
+        with (
+            self.keeping_variables(),
+            self._holding(weights),
+            tf.GradientTape(persistent=True) as tape,
+        ):
+            outputs = call()
 
         # No gradient flows through an assignment, so this routes it to the given weights.
         @tf.custom_gradient

@@ -23,6 +23,12 @@ Shape: TypeAlias = "Sequence[int] | tf.Tensor"
 _LARGE_ODD_NUMBER = 0x1E3779B97F4A7C15
 
 
+def stateless_seed(seed: int, key: RandomKey) -> tf.Tensor:
+    """Returns a seed for `tf.random.stateless_*` that no other key of the run has."""
+    round_number, client, step = (tf.cast(part, tf.int64) for part in key)
+    return tf.stack([seed * 2**32 + round_number, client * 2**32 + step])
+
+
 class Draws(abc.ABC):
     """A source of random numbers, with the methods of Keras 2's private `RandomGenerator`."""
 

@@ -110,7 +110,10 @@ def _sweep(request: Request) -> None:
     progress = Progress(describes_data=False)
     with contextlib.closing(progress), contextlib.redirect_stdout(sys.stderr):
         comparison = fedtrain.sweep(
-            request.extras.get("grid", {}), callbacks=[progress], **request.options
+            request.extras.get("grid", {}),
+            settings=request.extras.get("settings", ()),
+            callbacks=[progress],
+            **request.options,
         )
     _print_comparison(comparison, request)
     folder = comparison.runs[0][0].run_dir.parent
@@ -120,15 +123,14 @@ def _sweep(request: Request) -> None:
 
 
 def _compare(request: Request) -> None:
-    comparison = fedtrain.compare(request.paths, **request.options)
+    layout = {name: v for name, v in request.extras.items() if name not in ("output", "json")}
+    comparison = fedtrain.compare(request.paths, **request.options, **layout)
     if output := request.extras.get("output"):
         print("Wrote", *comparison.save(output), file=sys.stderr)
     _print_comparison(comparison, request)
 
 
 def _print_comparison(comparison: fedtrain.Comparison, request: Request) -> None:
-    from fedtrain.reports.comparison import as_text
-
     if request.extras.get("json"):
         rows = json.loads(comparison.table.to_json(orient="records", double_precision=15))
         for row, runs in zip(rows, comparison.runs, strict=True):
@@ -136,7 +138,7 @@ def _print_comparison(comparison: fedtrain.Comparison, request: Request) -> None
         failures = {str(path): message for path, message in comparison.failures.items()}
         _print_json({"table": rows, "failures": failures})
     else:
-        console.show(console.table(as_text(comparison)))
+        console.show(console.table(comparison.as_text()))
 
 
 _COMMANDS = {

@@ -13,7 +13,14 @@ from rich.cells import cell_len
 from fedtrain.errors import RunError, printable
 from fedtrain.reports import baselines, evaluation_page, privacy, regressions
 from fedtrain.reports.description_page import Description
-from fedtrain.reports.names import by_model, heading, in_words, main_metrics, test_heading
+from fedtrain.reports.names import (
+    by_model,
+    heading,
+    in_words,
+    main_metrics,
+    main_spread,
+    test_heading,
+)
 from fedtrain.runs.result import Result
 from fedtrain.tasks.metrics import figure
 
@@ -121,7 +128,7 @@ def print_result(result: Result) -> None:
         show(f"{heading(fit['model'])}\n{terms}{more}\n{printable(regressions.method(fit))}")
     print_metrics(main_metrics(summary), test_heading(summary, "metrics"))
     if spread := summary["per_client"]:
-        rows = [("", *spread["global"])]
+        rows = [("", *main_spread(spread))]
         rows += [(name, *figures.values()) for name, figures in by_model(spread).items()]
         show(f"{test_heading(summary, spread['metric'])} per client\n{table(rows)}")
     if summary.get("baselines"):
@@ -132,6 +139,8 @@ def print_result(result: Result) -> None:
     if bounds := summary.get("approximate"):
         within = (f"the {in_words(name)} is within {bound:.1g}" for name, bound in bounds.items())
         show(f"The sites bin their scores, so {' and '.join(within)}.")
+    if summary.get("personal_models"):
+        show("The validation and the test score each row with its client's personal model.")
     if local := summary.get("local_layers"):
         names = printable(", ".join(local["names"]))
         show(f"Local layers: {names}. The export holds {local['export_holds']}.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from pathlib import PurePath
 from typing import Any, cast
 
 from absl import flags
@@ -34,6 +35,28 @@ COMMAND_FLAGS = {
         options.text,
         "For sweep, FLAG=VALUE,VALUE; give it once for each flag. A value that holds commas stands "
         "in double quotes.",
+    ),
+    "settings": Option(
+        options.text,
+        "For sweep, flagfiles, each of which is one setting with the file's name. Each runs at "
+        "every point of --grid.",
+    ),
+    "pivot": Option(
+        options.text, "For compare, the flags whose values go across the table, such as partition."
+    ),
+    "columns": Option(
+        options.text, "For compare, the figures to show, such as test_accuracy,worst_tenth,bytes."
+    ),
+    "target": Option(
+        options.text,
+        "For compare, METRIC:VALUE. It adds the rounds, bytes and simulated time until a "
+        "validation first reached that.",
+    ),
+    "plot": Option(
+        options.text, "For compare, the curves to draw, such as validation_accuracy,train_loss."
+    ),
+    "x_axis": Option(
+        options.text, "For compare, what the curves are drawn against: rounds, bytes or clock."
     ),
     "help": Option(options.boolean, "Show this help."),
     "version": Option(options.boolean, "Show the version."),
@@ -78,12 +101,12 @@ COMMANDS = {
         required=("run_dir", "format", "output"),
     ),
     "sweep": Command(
-        "Train every combination of --grid in folders under --run_dir, and rank them.",
-        (*OPTIONS, "grid", "json", *sites.SERVE_OPTIONS),
+        "Train every combination of --settings and --grid under --run_dir, and rank them.",
+        (*OPTIONS, "grid", "settings", "json", *sites.SERVE_OPTIONS),
     ),
     "compare": Command(
         "Tabulate the run directories, or folders of them, that follow the command.",
-        ("output", "select_by", "json"),
+        ("output", "select_by", "pivot", "columns", "target", "plot", "x_axis", "json"),
     ),
     "invite": Command(
         "Make a federation of real sites, with an invitation file for each; or add or revoke some.",
@@ -119,7 +142,8 @@ class Request:
     paths: tuple[str, ...] = ()
 
 
-def parse(argv: list[str]) -> Request:
+def _read(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """Returns the flags that are set, and the other words."""
     values = _define()
     try:
         lines = values.read_flags_from_files(argv)
@@ -131,8 +155,13 @@ def parse(argv: list[str]) -> Request:
         raise UserError(f"Unknown flag --{error.flagname}.{hint or ' See --help.'}") from None
     except (flags.Error, UnicodeError) as error:
         raise UserError(str(error).removeprefix("ERROR:: ")) from None
-    given = {flag.name: flag.value for flag in (values[name] for name in values) if flag.present}
+    return {
+        flag.name: flag.value for flag in (values[name] for name in values) if flag.present
+    }, words
 
+
+def parse(argv: list[str]) -> Request:
+    given, words = _read(argv)
     for name in ("help", "version"):
         if given.pop(name, False):
             return Request(name, {}, {})
@@ -150,12 +179,21 @@ def parse(argv: list[str]) -> Request:
     for flag in COMMANDS[name].required:
         if flag not in given:
             raise UserError(f"{name} needs --{flag}.")
-    if name == "sweep" and not given.keys() & {"grid", "folds"}:
-        raise UserError("sweep needs --grid.")
+    if name == "sweep" and not given.keys() & {"grid", "folds", "settings"}:
+        raise UserError("sweep needs --grid or --settings.")
     extras = {flag: given.pop(flag) for flag in COMMAND_FLAGS if flag in given}
     if "grid" in extras:
         extras["grid"] = _grid(extras["grid"])
+    if "settings" in extras:
+        extras["settings"] = list(map(_setting, options.names(extras["settings"])))
     return Request(name, given, extras, tuple(rest))
+
+
+def _setting(path: str) -> dict[str, object]:
+    given, words = _read([f"--flagfile={path}"])
+    for other in (*words, *(f"--{name}" for name in given if name not in OPTIONS)):
+        raise UserError(f"--settings: {path} has {other!r}, which is no flag of a run. Remove it.")
+    return {**given, "name": PurePath(path).stem}
 
 
 def _grid(axes: list[str]) -> dict[str, tuple[str, ...]]:

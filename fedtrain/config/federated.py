@@ -84,6 +84,18 @@ class FederatedSettings:
         None, text, "What becomes of partial work. Default: drop for fedavg, keep for fedprox.",
         choices=("drop", "keep"), scopes=(FEDERATED,),
     )  # fmt: skip
+    buffer_size: int | None = option(
+        None, integer,
+        "Asynchronous rounds (FedBuff): --clients_per_round clients train at once, and the server "
+        "steps after each so many reports.",
+        within=POSITIVE, scopes=(FEDERATED,),
+    )  # fmt: skip
+    speed_spread: float | None = option(
+        None, number,
+        "Sigma of the clients' log-normal speeds. With it or --buffer_size, the records have a "
+        "simulated clock.",
+        within=Range("from 0 to 10", lambda sigma: 0 <= sigma <= 10), scopes=(FEDERATED,),
+    )  # fmt: skip
     server_optimizer: str = option(
         "sgd", text, "What applies the clients' mean update.",
         choices=("sgd", "momentum", "adagrad", "adam", "yogi"), scopes=(FEDERATED,),
@@ -138,14 +150,16 @@ class AlgorithmSettings:
 
     algorithm: object = option(
         None, text_or_object,
-        "scaffold, fednova, feddyn, qffl, or FILE.py:CLASS of a fedtrain.Algorithm. It adds to "
-        "either federated backend. Default: fedavg, which adds nothing.",
+        "scaffold, fednova, feddyn, qffl, ditto, moon, ifca, or FILE.py:CLASS of a "
+        "fedtrain.Algorithm. It adds to either federated backend. Default: fedavg, which adds "
+        "nothing.",
         scopes=(FEDERATED,),
     )  # fmt: skip
     algorithm_args: tuple[str, ...] = option(
         (), pairs,
         "Arguments of the algorithm's constructor, as NAME:VALUE,NAME:VALUE. feddyn takes alpha "
-        "(0.01), and qffl takes q (1).",
+        "(0.01), qffl q (1), ditto strength (0.1), moon strength (1), temperature (0.5) and layer "
+        "(penultimate), and ifca clusters (2).",
         scopes=(FEDERATED, given("algorithm")),
     )  # fmt: skip
     local_layers: tuple[str, ...] = option(

@@ -37,6 +37,12 @@ class ClientResults(NamedTuple):
     by_site: Mapping[str, Metrics] = {}
     own_metrics: Mapping[str, Metrics] = {}
 
+    @property
+    def main_column(self) -> str:
+        """The column of the table that has the scores of the run's own models."""
+        assert self.spread is not None
+        return "personal_" * ("personal" in self.spread) + self.spread["metric"]
+
 
 @dataclasses.dataclass(frozen=True)
 class SiteFigures:
@@ -120,7 +126,7 @@ def test_each_client(federation: Federation, model: Model, task: Task) -> Client
         if owners is None:
             return ClientResults()
         sizes = pd.Series(owners).groupby(owners, observed=True).size()
-        return _tabulated(sizes, _scores(federation.pooled, model, task), task)
+        return _tabulated(sizes, _scores(federation.pooled, model, task), model, task)
 
     answers = federation.ask_each(OwnResults(model, "test", task.thresholds_in_use))
     answers = {site: own for site, own in answers.items() if own.metrics}
@@ -132,8 +138,9 @@ def test_each_client(federation: Federation, model: Model, task: Task) -> Client
     )
     metric = task.headline
     scores = {"global": metrics[metric], **{name: alternatives[name] for name in alternatives}}
-    table, spread, *_ = _tabulated(metrics.num_examples.astype("Int64"), scores, task)
-    ends = {f"{metric}_low": low.get(metric), f"{metric}_high": high.get(metric)}
+    found = _tabulated(metrics.num_examples.astype("Int64"), scores, model, task)
+    main = found.main_column
+    ends = {f"{main}_low": low.get(metric), f"{main}_high": high.get(metric)}
     further = pd.DataFrame(ends, list(answers)).join(own_metrics).reset_index(drop=True)
     by_site = {
         site: own.metrics
@@ -142,11 +149,15 @@ def test_each_client(federation: Federation, model: Model, task: Task) -> Client
         for site, own in answers.items()
     }
     of_users = {site: own.own_metrics for site, own in answers.items() if own.own_metrics}
-    return ClientResults(pd.concat([table, further], axis=1), spread, by_site, of_users)
+    return ClientResults(pd.concat([found.table, further], axis=1), found.spread, by_site, of_users)
 
 
-def _tabulated(sizes: pd.Series, scores: dict[str, pd.Series], task: Task) -> ClientResults:
+def _tabulated(
+    sizes: pd.Series, scores: dict[str, pd.Series], model: Model, task: Task
+) -> ClientResults:
     metric = task.headline
+    if model.is_personal:
+        scores = {"personal" if name == "global" else name: s for name, s in scores.items()}
     columns = {metric if name == "global" else f"{name}_{metric}": s for name, s in scores.items()}
     table = pd.DataFrame({"test_examples": sizes, **columns}).rename_axis("client").reset_index()
     spreads = {name: spread_of(each, task.higher_is_better) for name, each in scores.items()}

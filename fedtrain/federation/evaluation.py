@@ -30,9 +30,11 @@ class Model(Sendable, abc.ABC):
 
     Attributes:
       round: the round or step after which it stands.
+      is_personal: whether each client has a model of its own.
     """
 
     round: int
+    is_personal = False
 
     @abc.abstractmethod
     def outputs(self, client: Client, part: Part) -> np.ndarray:

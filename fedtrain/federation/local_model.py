@@ -24,7 +24,7 @@ class ClientOutputs(NamedTuple):
     """For each held-out row, the outputs of models that belong to its client.
 
     Attributes:
-      test: the outputs for the test rows under each client's own --local_layers.
+      test: the outputs for the test rows under each client's personal model.
       validation: the same for the validation rows.
       finetuned: the outputs for the test rows after each client's --finetune_epochs.
     """
@@ -37,8 +37,8 @@ class ClientOutputs(NamedTuple):
 class LocalModel(Model):
     """The test runs the export itself, so its figures are those that the export's users will get.
 
-    With local layers there is no one model. The figures are then those of the clients' own models,
-    and the export's stand beside them for each client. It takes the rows of all clients at once.
+    Where clients have personal models, the figures are those of these, and the shared export's
+    stand beside them for each client. It takes the rows of all clients at once.
     """
 
     def __init__(
@@ -52,6 +52,7 @@ class LocalModel(Model):
         """`baselines` trains each of --baselines, and gives its headline metric for each client."""
         self._run, self._servable, self._baselines = run, servable, baselines
         self._by_client, self.round = by_client or ClientOutputs(), step
+        self.is_personal = self._by_client.test is not None
         self._outputs: dict[Part, np.ndarray] = {}
 
     @functools.cached_property
@@ -77,7 +78,7 @@ class LocalModel(Model):
         data, outputs = client.data, {}
         assert data.test_owners is not None
         if self._by_client.test is not None:
-            outputs["exported"] = self._shared_outputs(client, "test")
+            outputs["shared"] = self._shared_outputs(client, "test")
         if self._by_client.finetuned is not None:
             outputs["finetuned"] = self._by_client.finetuned
         scores = {

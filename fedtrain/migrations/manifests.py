@@ -1,4 +1,4 @@
-"""Brings a run's run.json, its flags.txt, and the options in its summary up to today's format.
+"""Brings a run's run.json, its flags.txt and its summary up to today's format.
 
 A run states every setting that it has. When an option is added, the step for the format before it
 fills in the value under which the older runs were trained.
@@ -57,3 +57,19 @@ def flagfile_line(line: str) -> list[str]:
     if switch := re.fullmatch(f"--({'|'.join(_ALGORITHM_SWITCHES)})=(true|false)", line):
         return [f"--algorithm={switch[1]}"] * (switch[2] == "true")
     return [line]
+
+
+def summary(stored: Json) -> Json:
+    """Returns the content of summary.json. Earlier ones called personal models "global"."""
+    if "personal_models" in stored:
+        return stored
+    current = {**stored, "personal_models": bool(stored.get("local_layers"))}
+    if current["personal_models"] and isinstance(spreads := stored["per_client"], dict):
+        names = {"global": "personal", "exported": "shared"}
+        current["per_client"] = {names.get(name, name): each for name, each in spreads.items()}
+        if isinstance(baselines := stored.get("baselines"), dict):
+            metric = spreads["metric"]
+            columns = {metric: f"personal_{metric}", f"exported_{metric}": f"shared_{metric}"}
+            rows = [{columns.get(n, n): v for n, v in row.items()} for row in baselines["clients"]]
+            current["baselines"] = {**baselines, "clients": rows}
+    return current

@@ -127,6 +127,12 @@ def _as_given(
             return sequences.starting_from_the_last_value(model, schema) if schema.window else model
 
     function = references.load(settings.model, "--model")
+    if isinstance(function, tf.keras.layers.Layer):
+        raise UserError(
+            "--model is a Keras model that is built already, but fedtrain builds its own copies "
+            "from --seed. Give a function (input_shape, num_outputs) that builds it, and that "
+            "loads any trained weights."
+        )
     try:
         with _seeded(settings.seed), _within_memory("use a smaller --model"):
             model = function(shape, outputs)

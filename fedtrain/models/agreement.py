@@ -75,7 +75,7 @@ def layer_at_odds(
     def training_pass(weights: Weights, x: tf.Tensor, y: tf.Tensor) -> Pass:
         shares = 1 / tf.cast(tf.shape(y)[0], tf.float32)
         of_outputs = functools.partial(loss.with_gradients, y, shares=shares)
-        losses, gradients, after = network.training_pass(weights, x, FixedDraws(), of_outputs)
+        losses, gradients, after, _ = network.training_pass(weights, x, FixedDraws(), of_outputs)
         return Pass(tf.reduce_mean(losses), gradients, after)
 
     # The batch's size is left open, as it is in training.

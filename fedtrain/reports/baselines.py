@@ -23,7 +23,7 @@ def summarised(findings: Findings) -> Metrics | None:
     if f"local_{metric}" not in clients:
         return {"clients": rows}
     sign = 1 if findings.task.higher_is_better else -1
-    gains = sign * (clients[metric] - clients[f"local_{metric}"])
+    gains = sign * (clients[findings.clients.main_column] - clients[f"local_{metric}"])
     counts = {"better": gains > 0, "same": gains == 0, "worse": gains < 0}
     return {"clients": rows, "than_alone": {name: int(c.sum()) for name, c in counts.items()}}
 

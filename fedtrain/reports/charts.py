@@ -36,7 +36,7 @@ def of_run(summary: dict[str, Any], history: list[Record], findings: Findings) -
     if findings.rows:
         _label_mix(canvas, findings.rows.data)
     if findings.clients.table is not None:
-        _client_bars(canvas, findings.clients.table, summary, task)
+        _client_bars(canvas, findings, summary)
     if not findings.regression:
         _step_times(canvas, history, unit)
     return canvas.charts
@@ -46,7 +46,7 @@ def of_evaluation(summary: dict[str, Any], findings: Findings) -> dict[str, Char
     canvas = Canvas()
     results.draw(canvas, findings)
     if findings.clients.table is not None and len(findings.clients.table) > 1:
-        _client_bars(canvas, findings.clients.table, summary, findings.task)
+        _client_bars(canvas, findings, summary)
     return canvas.charts
 
 
@@ -81,9 +81,14 @@ def _step_times(canvas: Canvas, history: list[Record], unit: str) -> None:
     axes.semilogy(steps, seconds, ".")
 
 
-def _client_bars(canvas: Canvas, clients: pd.DataFrame, summary: Metrics, task: Task) -> None:
+def _client_bars(canvas: Canvas, findings: Findings, summary: Metrics) -> None:
+    clients, task = findings.clients.table, findings.task
+    assert clients is not None
     score, models = in_words(task.headline), client_columns(summary)
-    shown, note = clients.sort_values(task.headline, ascending=not task.higher_is_better), ""
+    shown, note = (
+        clients.sort_values(findings.clients.main_column, ascending=not task.higher_is_better),
+        "",
+    )
     if len(shown) > _MOST_BARS:
         half = _MOST_BARS // 2
         shown = pd.concat([shown[:half], shown[-half:]])

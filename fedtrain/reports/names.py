@@ -34,8 +34,8 @@ MODELS = {
     "last_value": "last value",
     "local": "alone",
     "global": "federated",
-    "personal": "with own layers",
-    "exported": "exported",
+    "personal": "personal",
+    "shared": "shared",
     "finetuned": "fine-tuned",
     "pooled": "pooled",
 }
@@ -56,9 +56,12 @@ def heading(key: str) -> str:
 
 def by_model(per_client: Metrics) -> dict[str, Metrics]:
     """Returns the statistics of the clients' scores, by the model that they describe."""
-    main = "personal" if "exported" in per_client else "global"
-    spreads = {name: figures for name, figures in per_client.items() if name != "metric"}
-    return {main if name == "global" else name: figures for name, figures in spreads.items()}
+    return {name: figures for name, figures in per_client.items() if name != "metric"}
+
+
+def main_spread(per_client: Metrics) -> Metrics:
+    """Returns the statistics of the clients' scores under the models that the test has used."""
+    return per_client["personal" if "personal" in per_client else "global"]
 
 
 def model_names(summary: Metrics) -> dict[str, str]:
@@ -74,7 +77,7 @@ def client_columns(summary: Metrics) -> dict[str, str]:
     """Returns the heading of each column of clients.csv that holds a model's score."""
     metric, models = summary["per_client"]["metric"], by_model(summary["per_client"])
     return {
-        metric if model in ("global", "personal") else f"{model}_{metric}": words
+        metric if model == "global" else f"{model}_{metric}": words
         for model, words in model_names(summary).items()
         if model in models
     }

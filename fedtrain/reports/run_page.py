@@ -109,7 +109,7 @@ def _worst_clients(findings: Findings, summary: dict[str, Any]) -> list[list[obj
     task, clients = findings.task, findings.clients.table
     if clients is None or (summary["baselines"] and len(clients) <= _MOST_BASELINES):
         return []
-    worst_first = clients.sort_values(task.headline, ascending=task.higher_is_better)
+    worst_first = clients.sort_values(findings.clients.main_column, ascending=task.higher_is_better)
     columns = {"client": "client", "test_examples": "examples", **client_columns(summary)}
     rows = worst_first[:10].astype(object).where(worst_first[:10].notna(), None)[list(columns)]
     return [list(columns.values()), *rows.to_numpy().tolist()]

@@ -24,6 +24,7 @@ class RunDirectory:
         self.path = Path(path).expanduser()
         self.manifest = self.path / "run.json"
         self.flags = self.path / "flags.txt"
+        self.setting = self.path / "setting.txt"
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
         self.checkpoints = self.path / "checkpoints"
@@ -87,7 +88,7 @@ class RunDirectory:
         return not stored.get("noise_is_from_seed") and "noise_seed" not in stored["settings"]
 
     def read_summary(self) -> dict[str, Any]:
-        return storage.read_json(self.summary, remedy=storage.WRITE_AGAIN)
+        return manifests.summary(storage.read_json(self.summary, remedy=storage.WRITE_AGAIN))
 
     def finished_summary(self, step: int) -> dict[str, Any] | None:
         """Returns the summary, if the run has reached `step`, stopped early or converged."""

@@ -53,6 +53,9 @@ class Reporter(Protocol):
     def add_validation(self, step: int, metrics: Metrics) -> None:
         """Completes a record, for a backend that validates after it has saved."""
 
+    def add_compile_seconds(self, seconds: float) -> None:
+        """Counts time that went into tracing and compiling, which no record includes."""
+
     def flush(self) -> None:
         """Returns once the records are written, so that no checkpoint gets ahead of them."""
 
@@ -72,6 +75,7 @@ class Recorder:
         self._keeps_matrix, self._warned_of_matrix = keeps_matrix, False
         self.history = [record for record in read_history(run.metrics) if record["step"] <= step]
         self.stop_requested = stopping.patience_ran_out(self.history)
+        self.compile_seconds = 0.0
         self._path = run.metrics
         self._callbacks = callbacks
         self._stopping = stopping
@@ -103,6 +107,9 @@ class Recorder:
         if record is self._unannounced:
             self._unannounced = None
         self._announce(record)
+
+    def add_compile_seconds(self, seconds: float) -> None:
+        self.compile_seconds += seconds
 
     def announce_pending(self) -> None:
         """Gives the callbacks a record whose validation has not come."""

@@ -53,5 +53,6 @@ def _check_other_files(run: RunDirectory, summary: Metrics) -> None:
             raise storage.Damaged(run.coefficients, "it is missing or cut short")
     if run.clients.exists() and summary["per_client"]:
         rows = len(pd.read_csv(run.clients, usecols=[0], skip_blank_lines=False))
-        if rows < summary["per_client"]["global"]["clients"]:
+        spreads = (each for name, each in summary["per_client"].items() if name != "metric")
+        if rows < max(each["clients"] for each in spreads):
             raise storage.Damaged(run.clients, "it is cut short")

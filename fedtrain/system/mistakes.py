@@ -31,9 +31,10 @@ def explaining_errors(function: Callable[..., object], flag: str) -> Iterator[No
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if code and frame.filename == code.co_filename]
         is_about_graphs = "symbolic" in str(error).lower()
+        what = "cannot work" if isinstance(error, UserError) else f"raised {type(error).__name__}"
         raise UserError(
-            f"{flag}: {place(function, lines[-1] if lines else None)} raised "
-            f"{type(error).__name__}: {first_line(error)}{_GRAPH_HINT * is_about_graphs}"
+            f"{flag}: {place(function, lines[-1] if lines else None)} {what}: "
+            f"{first_line(error)}{_GRAPH_HINT * is_about_graphs}"
         ) from error
 
 

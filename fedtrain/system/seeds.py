@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-SYNTHETIC, SPLIT, PARTITION, COHORT, CLIENT, BATCHES, FAULTS, HELD_OUT, RIDGE = range(9)
+SYNTHETIC, SPLIT, PARTITION, COHORT, CLIENT, BATCHES, FAULTS, HELD_OUT, RIDGE, SPEEDS = range(10)
 
 
 def generator(seed: int, purpose: int, position: int = 0) -> np.random.Generator:

@@ -94,6 +94,9 @@ class Connection:
     def add_validation(self, step: int, metrics: Metrics) -> None:
         self.send("add_validation", step, metrics)
 
+    def add_compile_seconds(self, seconds: float) -> None:
+        self.send("add_compile_seconds", seconds)
+
     def flush(self) -> None:
         sent, task = self._events.stat().st_size, str(self.cluster.task)
         self.wait(lambda: self._read_state().get("taken", {}).get(task, 0) >= sent, "the records")

@@ -145,6 +145,8 @@ class _Supervisor:
         if kind == "record":
             self._recorder.record(*arguments)
             self._validation_owed = arguments[1]
+        elif kind == "add_compile_seconds":
+            self._recorder.add_compile_seconds(*arguments)
         elif kind == "add_validation":
             self._recorder.add_validation(*arguments)
         elif kind == "fail":

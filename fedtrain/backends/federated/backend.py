@@ -12,7 +12,7 @@ from fedtrain.algorithms.base import Algorithm
 from fedtrain.backends.cluster import spec
 from fedtrain.backends.cluster.job import Job, refuse_closures
 from fedtrain.backends.cluster.supervisor import run_tasks
-from fedtrain.backends.federated import baselines, compatibility, finetuning, personal
+from fedtrain.backends.federated import baselines, compatibility, finetuning, personal, stored
 from fedtrain.backends.federated.baselines import BaselineSettings
 from fedtrain.backends.federated.engines.base import Engine
 from fedtrain.backends.federated.engines.compiled import CompiledEngine
@@ -47,6 +47,7 @@ class FederatedBackend(Backend):
         if config.baselines and (data.test_owners is None or not len(data.test)):
             raise UserError("--baselines needs a test set whose rows belong to clients.")
         self.learner = Learner(config, data.schema, FederatedData.of(data), self._on_cluster)
+        self.algorithm_name = catalog.name_of(self.learner.setup.algorithm.algorithm)
         self.checks = self.learner.check_model(data)
         self.learner.check()
         self.config = dataclasses.replace(config, engine=self.learner.engine)
@@ -95,9 +96,11 @@ class FederatedBackend(Backend):
     ) -> tuple[Servable, LocalModel]:
         learner, data = self.learner, self._data
         with contextlib.closing(learner.client_states(run.checkpoints)) as states:
-            if learner.local_layers:
+            if learner.has_personal_models:
                 checkpoint.load_client_states(states)
-            models = learner.personal_models(tuple(checkpoint.groups["weights"]), states)
+            models = learner.personal_models(
+                checkpoint.step, stored.broadcast_in(checkpoint), states
+            )
             by_client = self._client_outputs(models)
         servable, settings = learner.servable(models.averaged), self.config.select(BaselineSettings)
         train_baselines = functools.partial(baselines.scores, learner, data, settings)
@@ -105,7 +108,7 @@ class FederatedBackend(Backend):
 
     def _client_outputs(self, models: personal.Models) -> ClientOutputs:
         data, test, validation, finetuned = self._data, None, None, None
-        if self.learner.local_layers:
+        if self.learner.has_personal_models:
             clients = data.client_numbers(data.test_owners, len(data.test))
             test = models.outputs(data.test_x, data.test, clients)
             owners = self.learner.data.validation_clients

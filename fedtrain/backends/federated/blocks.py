@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from fedtrain.algorithms.properties import bytes_of, specs_of
+from fedtrain.algorithms.properties import PASSES_OVER_ROWS, ROUND_METHODS, bytes_of, specs_of
 from fedtrain.backends.federated.client import Assignment, Batch, LocalModel, LocalTraining
 from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast, Outcome, Totals
+from fedtrain.backends.federated.passes import ClientRows
 from fedtrain.bridge import Weights, tf
 from fedtrain.bridge.graphs import InlineRunner, loop
 from fedtrain.data.tables.encoding import expand
@@ -29,7 +30,8 @@ class BlockTraining:
         self._sent = (*setup.variables.shared.of(weights), *setup.variables.statistics.of(weights))
         self._kept = (*setup.properties.state, *setup.variables.local.of(weights))
         self.has_outcomes = each_update or bool(self._kept)
-        self.needs_all_rows = "client.initial_loss" in setup.properties.used
+        used_in_rounds = setup.properties.used(*ROUND_METHODS)
+        self.needs_all_rows = bool(used_in_rounds & PASSES_OVER_ROWS)
         self.needs_sizes = setup.properties.changes_clients
 
     @functools.cached_property
@@ -84,7 +86,9 @@ class BlockTraining:
             batch = Batch.of(*self._examples(block, block.batches[first + step, :size]), size)
             return self.client.step(local, batch, assignment, step)
 
-        start = self.client.start(assignment.broadcast, assignment.local_layers)
+        start = self.client.start(
+            assignment.first_weights, assignment.local_layers, assignment.state
+        )
         return loop(0, assignment.steps, one_step, start)
 
     def _examples(self, block: Block, positions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -106,33 +110,16 @@ class BlockTraining:
             state=kept[:state_size],
             local_layers=kept[state_size:],
         )
-        if not self.needs_all_rows:
-            return assignment
-        first = tf.reduce_sum(block.client_sizes[:index])
-        positions = block.all_rows[first : first + assignment.size]
-        return assignment._replace(initial_loss=self._initial_loss(assignment, block, positions))
-
-    def _initial_loss(
-        self, assignment: Assignment, block: Block, positions: tf.Tensor
-    ) -> tf.Tensor:
-        setup, at_once = self.setup, self.setup.schema.batch_rows
-        weights = self.client.start(assignment.broadcast, assignment.local_layers).weights
-
-        def add(first: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-            x, y = self._examples(block, positions[first : first + at_once])
-            y, outputs = self.client.labels(y, assignment), setup.network.outputs(weights, x)
-            copies = (
-                y[:, -1]
-                if setup.schema.mean_weight and not setup.schema.has_relative_errors
-                else 1.0
-            )
-            return total + tf.reduce_sum(copies * setup.loss.per_example(y, outputs))
-
-        total = loop(0, assignment.size, add, tf.constant(0.0), at_once)
-        return total / tf.cast(assignment.size, tf.float32)
+        if self.needs_all_rows:
+            first = tf.reduce_sum(block.client_sizes[:index])
+            positions = block.all_rows[first : first + assignment.size]
+            assignment = assignment._replace(rows=ClientRows(block.x, block.y, positions))
+        return self.client.assigned(assignment)
 
     def _no_totals(self) -> Totals:
-        return tf.nest.map_structure(lambda spec: tf.zeros(spec.shape), self.totals_spec)
+        return tf.nest.map_structure(
+            lambda spec: tf.zeros(spec.shape, spec.dtype), self.totals_spec
+        )
 
     @property
     def broadcast_spec(self) -> Broadcast:
@@ -140,7 +127,9 @@ class BlockTraining:
 
     @property
     def totals_spec(self) -> Totals:
-        return Totals(self._sent, self.setup.properties.extra, *[tf.TensorSpec([])] * 5)
+        properties, scalars = self.setup.properties, [tf.TensorSpec([])] * 5
+        logs = (tf.TensorSpec([len(properties.logs)], tf.float64),) * 2 if properties.logs else ()
+        return Totals(self._sent, properties.extra, *scalars)._replace(logs=logs)
 
     @property
     def outcome_spec(self) -> Outcome | tuple[()]:

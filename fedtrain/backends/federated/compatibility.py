@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from fedtrain.algorithms import aggregators
 from fedtrain.algorithms.catalog import AlgorithmChoice
+from fedtrain.algorithms.checked import BYTES_UP
+from fedtrain.algorithms.properties import PASSES_OVER_ROWS
 from fedtrain.backends.federated.client import Setup
 from fedtrain.backends.federated.engines import tff_install
 from fedtrain.bridge import layers
@@ -34,6 +36,7 @@ class Combination:
     weighting: str
     optimizer: str
     proximal: bool
+    buffer_size: int | None
 
 
 def check(combination: Combination, setup: Setup) -> None:
@@ -45,8 +48,15 @@ def check(combination: Combination, setup: Setup) -> None:
         raise UserError(f"Cannot combine differential privacy with {other}: {reason}.")
     for other, reason in _row_leaks(combination, setup) if combination.protects_rows else ():
         raise UserError(f"Cannot combine --privacy_unit=row with {other}: {reason}.")
+    for other, reason in _needing_rounds(combination, setup) if combination.buffer_size else ():
+        raise UserError(f"Cannot combine --buffer_size with {other}: {reason}. Remove one.")
     if _sends_a_second_model(setup) and combination.tff_aggregator is not None:
         raise UserError(_bypass(algorithm, "--tff_aggregator"))
+    if BYTES_UP in setup.properties.logs and combination.tff_aggregator == "compression":
+        raise UserError(
+            f"Cannot combine {algorithm} with --tff_aggregator=compression: each says how large an "
+            "upload is. Remove one."
+        )
     optimizers = setup.algorithm.algorithm.client_optimizers(combination.proximal)
     if optimizers is not None and combination.optimizer not in optimizers:
         under = "fedprox" if combination.proximal else "fedavg"
@@ -88,7 +98,7 @@ def _updates(combination: Combination) -> int:
 
 def _privacy_leaks(combination: Combination, setup: Setup) -> Iterator[tuple[str, str]]:
     """Yields each option through which a client could affect the model without noise, and why."""
-    algorithm, properties, used = combination.choice.flag, setup.properties, setup.properties.used
+    algorithm, properties, used = combination.choice.flag, setup.properties, setup.properties.used()
     local, by_size = bool(setup.variables.local), combination.weighting == "examples"
     has_tff_aggregator = combination.tff_aggregator is not None
     candidates = [
@@ -99,6 +109,7 @@ def _privacy_leaks(combination: Combination, setup: Setup) -> Iterator[tuple[str
         (local, "--local_layers", "the export would hold their mean, which is not noised"),
         (bool(properties.extra), algorithm, "the extra that its clients report is not noised"),
         (properties.reports_weight, algorithm, "a reported weight would lift the clipping bound"),
+        (bool({*properties.logs} - {BYTES_UP}), algorithm, "its logs are not noised"),
         ("sample" in properties.overridden, algorithm, "epsilon does not hold for its own sample"),
         ("server.share" in used, algorithm, "it reads server.share, which is not noised"),
         ("server.loss" in used, algorithm, "it reads server.loss, which is not noised"),
@@ -110,13 +121,25 @@ def _privacy_leaks(combination: Combination, setup: Setup) -> Iterator[tuple[str
 
 def _row_leaks(combination: Combination, setup: Setup) -> Iterator[tuple[str, str]]:
     """Yields what would see a row outside the private step, or mix it with others, and why."""
-    for name in sorted(
-        setup.properties.used & {"client.initial_loss", "client.loss", "server.loss"}
-    ):
-        yield combination.choice.flag, f"it reads {name}, which has no noise. Remove one"
-    if "batch" in setup.properties.used:
-        yield combination.choice.flag, "its penalty reads the batch without noise. Remove one"
+    exact = {"batch", *PASSES_OVER_ROWS, "client.loss", "server.loss"}
+    for name in sorted(setup.properties.used() & exact):
+        what = "the batch" if name == "batch" else name
+        yield combination.choice.flag, f"it reads {what}, which has no noise. Remove one"
     yield from mixing.problems(setup.network, setup.schema, setup.loss)
+
+
+def _needing_rounds(combination: Combination, setup: Setup) -> Iterator[tuple[str, str]]:
+    """Yields each option that needs all of a round's clients to begin together, and why."""
+    algorithm, overridden = combination.choice.flag, setup.properties.overridden
+    is_private = combination.protects_clients or combination.protects_rows
+    candidates = [
+        (is_private, "differential privacy", "epsilon is counted for synchronous rounds"),
+        (combination.aggregator != "mean", "--aggregator", "it compares updates of one model"),
+        (bool(combination.stragglers), "--stragglers", "nobody waits; --speed_spread slows some"),
+        ("sample" in overridden, algorithm, "its own sample is for synchronous rounds"),
+        ("advance" in overridden, algorithm, "its server step takes no stale updates"),
+    ]
+    yield from ((name, reason) for applies, name, reason in candidates if applies)
 
 
 def _sends_a_second_model(setup: Setup) -> bool:
@@ -142,6 +165,8 @@ def choose_engine(combination: Combination, setup: Setup, on_cluster: bool) -> s
         needs["--tff_aggregator"] = "tff"
     if on_cluster:
         needs["a cluster"] = "compiled"
+    if combination.buffer_size:
+        needs["--buffer_size"] = "compiled"
     if combination.protects_rows:
         if on_cluster:
             raise UserError("A cluster's workers cannot draw the noise of --privacy_unit=row.")

@@ -8,10 +8,11 @@ import numpy as np
 
 from fedtrain.algorithms.properties import bytes_of
 from fedtrain.backends.federated.learner import Learner
+from fedtrain.backends.federated.messages import Broadcast
 from fedtrain.backends.federated.personal import Models
 from fedtrain.backends.federated.plans import Round
 from fedtrain.backends.federated.variables import Subset
-from fedtrain.bridge import Arrays, graphs, layers, tf
+from fedtrain.bridge import graphs, layers, tf
 from fedtrain.bridge.randomness import FixedDraws
 from fedtrain.data.tables.encoding import expand
 from fedtrain.runs.callbacks import Record
@@ -39,17 +40,20 @@ class Diagnostics:
             block = learner.blocks.block_spec
             self._gradient = graphs.trace(self._summed_gradient, block.x, block.y)
 
-    def figures_of(self, plan: Round) -> Record:
+    def figures_of(self, plan: Round, stated_bytes: int | None) -> Record:
         """Returns the guard's metrics, and the bytes of payload that real clients would send."""
-        up = None if self._bytes_up is None else self._bytes_up * len(plan.work)
+        up = stated_bytes
+        if up is None and self._bytes_up is not None:
+            up = self._bytes_up * len(plan.work)
         traffic = {"bytes_down": self._bytes_down * plan.sampled, "bytes_up": up}
         return {"train": {**self._learner.guard_record(plan.work, plan.learning_rate), **traffic}}
 
-    def validation_of(self, number: int, weights: Arrays, states: ClientStates) -> Record:
+    def validation_of(self, number: int, broadcast: Broadcast, states: ClientStates) -> Record:
         record: Record = {}
+        models = self._learner.personal_models(number, broadcast, states)
         if len(self._learner.data.validation):
-            record["validation"] = self._learner.validate(weights, states)
-        if tracked := self._tracked(weights, states):
+            record["validation"] = self._learner.validate(models)
+        if tracked := self._tracked(models):
             record["global"] = tracked
         return record
 
@@ -73,7 +77,7 @@ class Diagnostics:
             setup.network.variables
         )
 
-    def _tracked(self, weights: Arrays, states: ClientStates) -> dict[str, float | None]:
+    def _tracked(self, models: Models) -> dict[str, float | None]:
         """Returns the FedProx paper's two metrics, over all clients.
 
         With p_k a client's share of the examples, the loss is f = sum of p_k F_k, and the
@@ -81,9 +85,8 @@ class Diagnostics:
         """
         learner, settings, figures = self._learner, self._settings, {}
         if settings.track_global_loss:
-            figures["loss"] = learner.training_loss(weights, states)
+            figures["loss"] = learner.training_loss(models)
         if settings.track_dissimilarity:
-            models = learner.personal_models(weights, states)
             figures["dissimilarity"] = finite(self._dissimilarity(models))
         return figures
 
@@ -92,7 +95,7 @@ class Diagnostics:
         clients, size = learner.clients, learner.schema.batch_rows
         mean, mean_square = 0.0, 0.0
         for client, share in enumerate(clients.sizes / len(clients.rows)):
-            if not client or learner.local_layers:
+            if not client or learner.has_personal_models:
                 learner.network.set_weights(models.of(client))
             batches = np.split(clients[client], range(size, len(clients[client]), size))
             total = sum(self._gradient(*learner.examples(rows)).numpy() for rows in batches)

@@ -10,11 +10,9 @@ the algorithm's report, sees no row.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 
 import numpy as np
 
-from fedtrain.algorithms import base
 from fedtrain.backends.federated.client import Assignment, Batch, LocalTraining, Setup
 from fedtrain.backends.federated.plans import Planner, PlanSettings, Sampler
 from fedtrain.bridge import Weights, tf
@@ -117,20 +115,18 @@ class PrivateTraining(LocalTraining):
         sums = loop(0, tf.shape(batch.x)[0], add, noisy, at_once)
         gradients = tuple(total * batch.shares for total in sums)
         if "penalty" in self.setup.properties.overridden:
-            gradients = tuple(map(tf.add, gradients, self._of_penalty(weights, assignment, step)))
+            gradients = tuple(
+                map(tf.add, gradients, self._of_penalty(weights, batch, assignment, step))
+            )
         return TrainingPass(tf.constant(0.0), gradients, weights)
 
-    def _of_penalty(self, weights: Weights, assignment: Assignment, step: tf.Tensor) -> Weights:
-        """Returns the gradient of a penalty on the weights alone. It is given no rows."""
+    def _of_penalty(
+        self, weights: Weights, batch: Batch, assignment: Assignment, step: tf.Tensor
+    ) -> Weights:
+        """Returns the gradient of a penalty on the weights. One that reads rows was refused."""
         setup, trainable = self.setup, weights[: len(self._shapes)]
-        y, outputs = map(tf.constant, setup.schema.task.no_rows())
-
-        def call(other: Sequence[tf.Tensor]) -> tf.Tensor:
-            return outputs
-
-        batch = base.Batch(tf.zeros([0, *setup.schema.input_shape]), y, outputs, call)
         with tf.GradientTape() as tape:
             tape.watch(trainable)
-            client = self.as_algorithm_sees(assignment, step)
-            penalty = setup.algorithm.penalty(batch, setup.variables.shared.of(trainable), client)
+            client = self.stepping(assignment, step, batch, weights, ())
+            penalty = setup.algorithm.penalty(setup.variables.shared.of(trainable), client)
         return dense_gradients(tape.gradient(penalty, trainable), trainable)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fedtrain.backends.federated import plans
+from fedtrain.backends.federated import fedbuff, plans
 from fedtrain.backends.federated.learner import Learner
-from fedtrain.backends.federated.messages import Block, BlockResult, Totals
+from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast, Totals
 from fedtrain.bridge import Arrays
 from fedtrain.runs.client_states import ClientStates
 
@@ -23,8 +23,15 @@ class Exchange:
     Several threads may pack and receive blocks at once.
     """
 
-    def __init__(self, learner: Learner, plan: plans.Round, states: ClientStates) -> None:
-        self.plan = plan
+    def __init__(
+        self,
+        learner: Learner,
+        plan: plans.Round,
+        states: ClientStates,
+        versions: Mapping[int, Broadcast] | None = None,
+    ) -> None:
+        """`versions` has what the server sent after each round, as far as stale work needs it."""
+        self.plan, self._versions = plan, versions or {}
         self.new_states = states.successor()
         self._learner = learner
         self._states = states
@@ -34,21 +41,31 @@ class Exchange:
     def in_parts(
         self, work: Sequence[plans.Work], with_examples: bool = True
     ) -> list[list[plans.Work]]:
-        """Cuts work into blocks whose examples and clients' states take bounded memory."""
+        """Cuts work into blocks whose examples and clients' states take bounded memory.
+
+        The clients of one block all have the same staleness.
+        """
         learner, blocks = self._learner, self._learner.blocks
         row_bytes = math.prod(learner.schema.stored_shape) * learner.data.x.itemsize
         if blocks.reads_in_place or not with_examples:
             row_bytes = 8
         parts: list[list[plans.Work]] = [[]]
         total = 0
-        for each in work:
+        for each in sorted(work, key=lambda each: each.staleness):
             size = len(each.batches.rows) * row_bytes + blocks.bytes_per_client
-            if parts[-1] and total + size > _MOST_BYTES_PER_BLOCK:
+            if parts[-1] and (
+                total + size > _MOST_BYTES_PER_BLOCK or each.staleness != _staleness(parts[-1])
+            ):
                 parts.append([])
                 total = 0
             parts[-1].append(each)
             total += size
         return parts
+
+    def sent_to(self, work: Sequence[plans.Work], latest: Broadcast) -> Broadcast:
+        """Returns the broadcast from which the clients of a block began."""
+        staleness = _staleness(work)
+        return self._versions[self.plan.number - 1 - staleness] if staleness else latest
 
     def block(self, work: Sequence[plans.Work]) -> Block:
         """Packs `work`, which may be empty, with the examples that it needs."""
@@ -84,6 +101,11 @@ class Exchange:
         if learner.blocks.needs_all_rows:
             all_rows = np.concatenate([_NO_ROWS, *(learner.clients[c] for c in clients)])
         sizes = planner.sizes[clients].astype(np.int32) if learner.blocks.needs_sizes else ()
+        rate = (
+            planner.rate(self.plan.number - stale)
+            if (stale := _staleness(work))
+            else self.plan.learning_rate
+        )
         return Block(
             x=(),
             y=(),
@@ -94,7 +116,7 @@ class Exchange:
             client_weights=planner.weights[clients],
             faulty=planner.faulty[clients],
             round=np.int32(self.plan.number),
-            learning_rate=np.float32(self.plan.learning_rate),
+            learning_rate=np.float32(rate),
             client_sizes=sizes,
             all_rows=all_rows,
             kept=self._states.read(clients),
@@ -110,7 +132,10 @@ class Exchange:
             for index in np.flatnonzero(is_finite & (weights > 0) & bool(updates)):
                 flat = np.concatenate([part[index].ravel() for part in updates])
                 self._updates.append((clients[index], flat, weights[index]))
-        return result.totals
+        if not (staleness := _staleness(work)):
+            return result.totals
+        now, variables = self._versions[self.plan.number - 1], self._learner.setup.variables
+        return fedbuff.discounted(result.totals, staleness, self.sent_to(work, now), now, variables)
 
     def noise(self) -> Arrays:
         """Returns this round's noise for each part of the summed update, or () without privacy."""
@@ -130,3 +155,7 @@ class Exchange:
         parts = np.split(row, np.cumsum([part.size for part in totals.update])[:-1])
         update = tuple(part.reshape(like.shape) for part, like in zip(parts, totals.update))
         return totals._replace(update=update)
+
+
+def _staleness(work: Sequence[plans.Work]) -> int:
+    return work[0].staleness if work else 0

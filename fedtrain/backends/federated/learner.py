@@ -14,11 +14,14 @@ from fedtrain import models
 from fedtrain.algorithms import aggregators, catalog, stability
 from fedtrain.algorithms.checked import CheckedAlgorithm
 from fedtrain.algorithms.privacy import Privacy, PrivacySettings
-from fedtrain.algorithms.properties import find_properties, specs_of
+from fedtrain.algorithms.properties import BatchSpecs, find_properties, specs_of
 from fedtrain.backends.federated import compatibility, fast, personal
 from fedtrain.backends.federated.blocks import BlockTraining
 from fedtrain.backends.federated.client import LocalTraining, Setup, StepSettings
 from fedtrain.backends.federated.dp_sgd import PoissonPlanner, PrivateTraining
+from fedtrain.backends.federated.fedbuff import BufferedPlanner
+from fedtrain.backends.federated.messages import Broadcast
+from fedtrain.backends.federated.personal_weights import PersonalWeights
 from fedtrain.backends.federated.plans import Planner, PlanSettings, Work
 from fedtrain.backends.federated.server import Server, ServerSettings
 from fedtrain.backends.federated.variables import Variables
@@ -158,11 +161,13 @@ class Learner:
         sample = algorithm.sample if "sample" in algorithm.overridden else None
         self.secret_draws = SecretDraws(config.noise_seed)
         arguments = (config.select(PlanSettings), clients, self.secret_draws, sample)
-        self.planner = (
-            PoissonPlanner(*arguments, config.select(BudgetSettings), _blanks(data, schema.task))
-            if config.protects_rows
-            else Planner(*arguments, data.mean_weights)
-        )
+        self.planner: Planner
+        if config.protects_rows:
+            blanks = _blanks(data, schema.task)
+            self.planner = PoissonPlanner(*arguments, config.select(BudgetSettings), blanks)
+        else:
+            kind = BufferedPlanner if config.buffer_size else Planner
+            self.planner = kind(*arguments, data.mean_weights)
         self.combination = config.select(compatibility.Combination)
         self.engine = compatibility.choose_engine(self.combination, self.setup, on_cluster)
 
@@ -172,10 +177,11 @@ class Learner:
         algorithm = CheckedAlgorithm(
             catalog.create(config.select(catalog.AlgorithmChoice)), weights
         )
-        batch = (
+        batch = BatchSpecs(
             tf.TensorSpec([None, *self.schema.input_shape]),
             task.label_spec(),
             tf.TensorSpec([None, *task.output_shape]),
+            lambda name: self.network.hidden_layer(name, self.schema.input_shape).spec,
         )
         return Setup(
             config.select(StepSettings),
@@ -213,12 +219,18 @@ class Learner:
     def check(self) -> None:
         """Refuses whatever would fail or mislead later, so that it shows before any training."""
         compatibility.check(self.combination, self.setup)
+        if (self._config.buffer_size or 0) > self.population:
+            raise UserError(
+                f"--buffer_size is {self._config.buffer_size}, but there are {self.population} "
+                "clients, and a step takes each at most once; lower it."
+            )
         self.planner.cohort(1)
         self.planner.check_size("--local_steps" if self._config.local_steps else "--local_epochs")
         if self._config.finetune_epochs:
             self.planner.check_size("--finetune_epochs", self._config.finetune_epochs)
         try:
             self.blocks.prepare()
+            self._personal_weights  # noqa: B018
         except UserError:
             raise
         except Exception as error:
@@ -272,6 +284,14 @@ class Learner:
     def clients_keep_states(self) -> bool:
         return bool(self.setup.algorithm.initial_state or self.local_layers)
 
+    @property
+    def has_personal_models(self) -> bool:
+        return bool(self.local_layers) or "personal" in self.setup.properties.overridden
+
+    @functools.cached_property
+    def _personal_weights(self) -> PersonalWeights | None:
+        return PersonalWeights(self) if "personal" in self.setup.properties.overridden else None
+
     def servable(self, weights: Arrays) -> Servable:
         self.network.set_weights(weights)
         names = tuple(layer.name for layer in self.local_layers)
@@ -303,17 +323,24 @@ class Learner:
         alone = Config.from_applicable(engine="compiled", clients_per_round=1, **options)
         return Learner(alone.resolved(), self.schema, data, first_weights=self._first_weights)
 
-    def personal_models(self, weights: Arrays, states: ClientStates | None) -> personal.Models:
-        return personal.Models(self.setup, self.forward, weights, states, self.planner.weights)
+    def personal_models(
+        self, number: int, broadcast: Broadcast, states: ClientStates
+    ) -> personal.Models:
+        """Returns the clients' models after a round, from what the server would send them next."""
+        own = self._personal_weights
+        of_client = functools.partial(own.of, number, broadcast, states) if own else None
+        return personal.Models(
+            self.setup, self.forward, broadcast.weights, states, self.planner.weights, of_client
+        )
 
-    def training_loss(self, weights: Arrays, states: ClientStates) -> float | None:
+    def training_loss(self, models: personal.Models) -> float | None:
         """Returns the mean loss over all clients' rows."""
         data, clients = self.data, self.clients
         owners = np.repeat(np.arange(len(clients)), clients.sizes)
-        outputs = self.personal_models(weights, states).outputs(data.x, clients.rows, owners)
+        outputs = models.outputs(data.x, clients.rows, owners)
         return self.scoring.objective(data.y[clients.rows], outputs)
 
-    def validate(self, weights: Arrays, states: ClientStates | None = None) -> Metrics:
-        data, by_client = self.data, self.personal_models(weights, states)
-        outputs = by_client.outputs(data.x, data.validation, data.validation_clients)
+    def validate(self, models: personal.Models) -> Metrics:
+        data = self.data
+        outputs = models.outputs(data.x, data.validation, data.validation_clients)
         return self.scoring.score(data.y[data.validation], outputs)

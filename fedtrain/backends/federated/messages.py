@@ -38,7 +38,7 @@ class Block(NamedTuple):
       client_weights: each client's weight in the server's means.
       faulty: whether each client is faulty.
       client_sizes: each client's number of examples.
-      all_rows: the positions in x of all their examples, for `initial_loss`.
+      all_rows: the positions in x of all their examples, for an algorithm's passes over them.
       kept: each client's state and then its local layers, stacked on a first axis.
       noise: what a TFF client adds to its block's summed update, in a private run.
     """
@@ -67,6 +67,7 @@ class Totals(NamedTuple):
       extra: the sum of weight * extra.
       sampled_weight: the sum of the weights by --weighting, whatever the algorithm reported.
       loss: the sum of the losses of the examples of all the steps.
+      logs: the sums of the algorithm's logs, and then how many clients each sum has.
     """
 
     update: Weights
@@ -76,6 +77,7 @@ class Totals(NamedTuple):
     loss: tf.Tensor
     examples: tf.Tensor
     diverged: tf.Tensor
+    logs: Weights = ()
 
 
 class Outcome(NamedTuple):

@@ -1,4 +1,4 @@
-"""--local_layers: layers that stay with each client, as in FedPer and FedBN.
+"""The models that belong to single clients: with --local_layers, or by an algorithm's `personal`.
 
 FedPer (Arivazhagan et al., 2019) keeps the head local, and FedBN (Li et al., 2021) the BatchNorm
 layers. A client's copy of them is the end of its record in `ClientStates`.
@@ -6,7 +6,7 @@ layers. A client's copy of them is the end of its record in `ClientStates`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -56,24 +56,29 @@ def indices(local: Layers, network: Network) -> set[int]:
 
 
 class Models:
-    """The global weights with each client's own layers. Without local layers, all are one model."""
+    """Each client's own model. Without local layers or personal weights, all are one model."""
 
     def __init__(
         self,
         setup: Setup,
         forward: Forward,
         weights: Arrays,
-        states: ClientStates | None,
+        states: ClientStates,
         client_weights: np.ndarray,
+        personal: Callable[[int, Arrays], Arrays] | None = None,
     ) -> None:
+        """`personal` turns the weights of a client with its own layers into its personal ones."""
         self._setup, self._forward, self._local = setup, forward, setup.variables.local
-        self._states = states if self._local else None
-        self._owners = set(self._states.clients.tolist()) if self._states else set()
-        # This is what the export holds, and what serves a client that has never trained.
+        self._states, self._personal = states if self._local else None, personal
+        self._with_layers = set(self._states.clients.tolist()) if self._states else set()
+        self._owners = (
+            set(np.flatnonzero(client_weights).tolist()) if personal else self._with_layers
+        )
+        # This is what the export holds, and what serves a client that has no model of its own.
         self.averaged = self._with_mean_layers(weights, client_weights)
 
     def _with_mean_layers(self, weights: Arrays, client_weights: np.ndarray) -> Arrays:
-        if not self._states or not self._owners:
+        if not self._states or not self._with_layers:
             return weights
         total = client_weights[self._states.clients].sum(dtype=float)
         means = [np.zeros(weight.shape) for weight in self._local.of(weights)]
@@ -84,10 +89,15 @@ class Models:
         return tuple(map(np.asarray, self._setup.network.constrained(weights)))
 
     def of(self, client: int) -> Arrays:
-        if not self._states or client not in self._owners:
-            return self.averaged
-        parts = self._states.read([client])[-len(self._local) :]
-        return self._local.replaced(self.averaged, [part[0] for part in parts])
+        weights = self.averaged
+        if self._states and client in self._with_layers:
+            parts = self._states.read([client])[-len(self._local) :]
+            weights = self._local.replaced(weights, [part[0] for part in parts])
+        return (
+            self._personal(client, weights)
+            if self._personal and client in self._owners
+            else weights
+        )
 
     def outputs(self, x: np.ndarray, rows: np.ndarray, clients: np.ndarray) -> np.ndarray:
         """Returns each row's output under the model of its client."""

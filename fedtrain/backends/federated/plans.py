@@ -37,16 +37,23 @@ class PlanSettings:
     stragglers: float
     straggler_policy: str
     faulty_clients: float
+    buffer_size: int | None
+    speed_spread: float | None
     schedule: Schedule
 
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """What one client does in one round."""
+    """What one client does in one round.
+
+    Attributes:
+      staleness: how many steps the server has taken since the client got its weights.
+    """
 
     client: int
     batches: Batches
     straggles: bool = False
+    staleness: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +63,9 @@ class Round:
     Attributes:
       number: the round's number, from 1.
       work: the work of each client, apart from stragglers that are dropped.
+      sampled: how many clients are sent the weights.
+      duration: the simulated time that the round takes, if the run has a clock.
+      held_versions: the rounds after which the clients that are still training got their weights.
     """
 
     number: int
@@ -63,6 +73,19 @@ class Round:
     work: list[Work]
     sampled: int
     stragglers: int
+    duration: float | None = None
+    held_versions: frozenset[int] = frozenset()
+
+    def rehearsal(self, clients: int) -> Round:
+        """Returns a round in which a few of the clients take only their first step."""
+
+        def first_step(work: Work) -> Work:
+            rows, positions, sizes = work.batches
+            visited, places = np.unique(positions[:1], return_inverse=True)
+            batches = Batches(rows[visited], places.reshape(positions[:1].shape), sizes[:1])
+            return Work(work.client, batches)
+
+        return dataclasses.replace(self, work=list(map(first_step, self.work[:clients])))
 
 
 class Planner:
@@ -92,6 +115,10 @@ class Planner:
         self.weights = (copies if by_size else np.ones(len(clients))).astype(np.float32)
         order = seeds.generator(settings.seed, seeds.FAULTS).permutation(len(clients))
         self.faulty = order < round(settings.faulty_clients * len(clients))
+        self._speeds: np.ndarray | None = None
+        if settings.buffer_size or settings.speed_spread is not None:
+            draws = seeds.generator(settings.seed, seeds.SPEEDS).normal(size=len(clients))
+            self._speeds = np.exp((settings.speed_spread or 0) * draws)
         # None stands for full batches, whose size differs from client to client.
         self.batch_size = min(settings.batch_size or 0, int(self.sizes.max())) or None
         # A real site knows the other clients' numbers, but has none of their rows.
@@ -100,8 +127,19 @@ class Planner:
     def plan(self, number: int) -> Round:
         cohort, late = self.cohort(number)
         work = [self.work(number, *each) for each in self._reporting(cohort, late)]
-        rate = float(self._settings.schedule.rate(number - 1))
-        return Round(number, rate, work, len(cohort), late)
+        duration = None
+        if self._speeds is not None:  # The round waits for the slowest client that reports.
+            times = (self.time_for(each.client, len(each.batches.sizes)) for each in work)
+            duration = max(times, default=0.0)
+        return Round(number, self.rate(number), work, len(cohort), late, duration)
+
+    def time_for(self, client: int, steps: int) -> float:
+        """Returns the simulated time of some steps. At speed 1, each place in a batch takes 1."""
+        assert self._speeds is not None
+        return self._visits(int(self.sizes[client]), steps) / float(self._speeds[client])
+
+    def rate(self, number: int) -> float:
+        return float(self._settings.schedule.rate(number - 1))
 
     def _reporting(self, cohort: list[int], late: int) -> list[tuple[int, bool]]:
         """Returns the clients whose work counts, each with whether it straggles."""
@@ -115,8 +153,7 @@ class Planner:
 
     def alone(self, number: int, client: int) -> Round:
         """Returns a round in which only this client trains."""
-        rate = float(self._settings.schedule.rate(number - 1))
-        return Round(number, rate, [self.work(number, client, False)], 1, 0)
+        return Round(number, self.rate(number), [self.work(number, client, False)], 1, 0)
 
     def cohort(self, number: int) -> tuple[list[int], int]:
         """Returns a round's clients, and how many of the first ones straggle."""

@@ -8,8 +8,8 @@ import numpy as np
 
 from fedtrain.backends.federated.diagnostics import Diagnostics, DiagnosticsSettings
 from fedtrain.backends.federated.learner import Learner
+from fedtrain.backends.federated.messages import Broadcast
 from fedtrain.backends.federated.plans import Round
-from fedtrain.bridge import Arrays
 from fedtrain.data.rows import Part
 from fedtrain.federation.base import Federation
 from fedtrain.federation.client import Client
@@ -42,17 +42,17 @@ class PrivateDiagnostics(Diagnostics):
         self._steps, self._counted = dict.fromkeys(federation.client_names, 0), 0
         self._accounts = simulated_accounts(federation)
 
-    def figures_of(self, plan: Round) -> Record:
+    def figures_of(self, plan: Round, stated_bytes: int | None) -> Record:
         delta, each = self._federation.config.delta, self._of_training(plan.number).values()
         epsilon = max(accounting.epsilon(releases, delta) for releases in set(map(tuple, each)))
-        train = super().figures_of(plan)["train"] | {"loss": None}
+        train = super().figures_of(plan, stated_bytes)["train"] | {"loss": None}
         return {"train": train, "privacy": {"epsilon": finite(epsilon), "delta": delta}}
 
-    def validation_of(self, number: int, weights: Arrays, states: ClientStates) -> Record:
+    def validation_of(self, number: int, broadcast: Broadcast, states: ClientStates) -> Record:
         data, federation = self._learner.data, self._federation
         if not len(data.validation):
             return {}
-        models = self._learner.personal_models(weights, states)
+        models = self._learner.personal_models(number, broadcast, states)
         model = _Outputs(number, models.outputs(data.x, data.validation, data.validation_clients))
         evaluation = NoisyEvaluation(federation, model, self._run)
         return {"validation": evaluation.metrics("validation", federation.schema.task)}

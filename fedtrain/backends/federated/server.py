@@ -8,12 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from fedtrain.algorithms import base, fedprox
+from fedtrain.algorithms.checked import BYTES_UP
 from fedtrain.algorithms.optimizers import ServerOptimizerSettings, server_optimizer
 from fedtrain.algorithms.privacy import Privacy
 from fedtrain.backends.federated.client import Setup
 from fedtrain.backends.federated.messages import Broadcast, Totals
 from fedtrain.bridge import Weights, graphs, tf
+from fedtrain.bridge.randomness import stateless_seed
 from fedtrain.bridge.rebinding import call_on
+
+_SERVER = -1  # In a seed, this stands in place of a client's number.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +103,9 @@ class Server:
             "diverged": totals.diverged,
             "mu": state.mu,
         }
+        for index, name in enumerate(self._setup.properties.logs):
+            total, count = (part[index] for part in totals.logs)
+            metrics[f"log_{index}"] = total if name == BYTES_UP else total / count
         if self._privacy:  # An empty round applies its noise too: that it was empty is a secret.
             return self._advanced(state, totals), metrics
         new_state = tf.cond(totals.weight > 0, lambda: self._advanced(state, totals), lambda: state)
@@ -121,6 +128,7 @@ class Server:
             weights=variables.shared.of(weights),
             shared=state.shared,
             round=tf.cast(state.round, tf.float32),
+            seed=stateless_seed(self._setup.settings.seed, (state.round, _SERVER, 0)),
             loss=loss,
             mu=state.mu,
             extra=tuple(total / totals.weight for total in totals.extra),

@@ -40,6 +40,8 @@ _REFUSED = {
         ("client_column", "num_clients", "dirichlet_alpha", "shards_per_client"), _ONE_CLIENT
     ),
     "num_workers": "the sites do the training",
+    "buffer_size": "asynchronous rounds are only simulated",
+    "speed_spread": "the sites have their real speeds",
     "noise_seed": "noise that can be repeated protects no site",
     "open_ports": "its one port admits only the invited sites",
     "tff_aggregator": "that needs TensorFlow Federated; see --secure_aggregation",

@@ -56,8 +56,8 @@ def test_fedper_equals_numpy_across_a_resume(fit, train, place):
         for m, p in zip(own, PARTS)
     ]
     table = pd.read_csv("run/clients.csv")
-    assert_close(table.rmse, rmse(own))
-    assert_close(table.exported_rmse, rmse([[*body, *mean_head]] * 4))
+    assert_close(table.personal_rmse, rmse(own))
+    assert_close(table.shared_rmse, rmse([[*body, *mean_head]] * 4))
     assert_close(table.finetuned_rmse, rmse(tuned))
     assert result.test["loss"] == pytest.approx(np.average(rmse(own) ** 2, weights=SIZES))
     assert result.history[0]["train"]["bytes_up"] == 2 * 4 * (5 * 6 + 6)
@@ -72,7 +72,7 @@ def test_own_heads_learn_opposite_labels_and_the_export_says_what_it_holds(capsy
     assert "Local layers: output. The export holds the weighted mean" in capsys.readouterr().out
     summary = json.loads(open("run/summary.json").read())  # noqa: SIM115
     assert min(summary["validation"]["accuracy"], summary["test"]["accuracy"]) > 0.9
-    assert summary["per_client"]["exported"]["mean"] < 0.7
+    assert summary["per_client"]["shared"]["mean"] < 0.7
     exported = json.loads(open("run/export/assets.extra/fedtrain.json").read())  # noqa: SIM115
     assert exported["local_layers"] == summary["local_layers"]
     assert main(["predict", "--run_dir=run", "--data=d.npz"]) == 0

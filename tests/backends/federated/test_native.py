@@ -11,7 +11,7 @@ import pytest
 
 import fedtrain
 from fedtrain.algorithms.checked import CheckedAlgorithm
-from fedtrain.algorithms.properties import find_properties
+from fedtrain.algorithms.properties import BatchSpecs, find_properties
 from fedtrain.backends.federated.client import StepSettings
 from fedtrain.backends.federated.fast import block_training, dense_sgd
 from fedtrain.bridge import tf
@@ -185,7 +185,9 @@ def test_only_an_affine_rule_qualifies(rule, is_affine):
 
     algorithm = CheckedAlgorithm(Ruled(), (np.zeros((5, 3), "f4"), np.zeros(3, "f4")))
     specs = (tf.TensorSpec([5, 3]), tf.TensorSpec([3]))
-    assert find_properties(algorithm, specs, ()).is_affine == is_affine
+    assert (
+        find_properties(algorithm, specs, BatchSpecs(*specs[:1] * 3, None)).is_affine == is_affine
+    )
 
 
 def test_a_plain_run_on_a_table_takes_it():

@@ -10,11 +10,13 @@ from fedtrain.backends.cluster.shared_files import Connection
 from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR
 from fedtrain.backends.cluster.task import serve
 from fedtrain.backends.federated import plans
+from fedtrain.backends.federated.engines.base import RoundResult
 from fedtrain.backends.federated.engines.compiled import CompiledEngine
 from fedtrain.backends.federated.exchange import Exchange
 from fedtrain.backends.federated.learner import FederatedData, Learner
 from fedtrain.backends.federated.loop import LoopSettings, RoundLoop
 from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast, Totals, add_totals
+from fedtrain.backends.federated.server import ServerState
 from fedtrain.bridge import distribution, tf
 from fedtrain.runs import noise_key
 
@@ -75,9 +77,12 @@ class _ClusterEngine(CompiledEngine):
         parts = (exchange.in_parts(lane, self._sends_examples) for lane in lanes)
         waves = ([work for work in wave if work is not None] for wave in zip_longest(*parts))
         each = (totals for wave in waves for totals in self._train_wave(broadcast, exchange, wave))
-        totals = functools.reduce(add_totals, each)
+        return functools.reduce(add_totals, each)
+
+    def train_round(self, state: ServerState, exchange: Exchange) -> RoundResult:
+        result = super().train_round(state, exchange)
         self._connection.files.write_status(CHIEF, "training", str(exchange.plan.number))
-        return totals
+        return result
 
     def _train_wave(
         self, broadcast: Broadcast, exchange: Exchange, wave: list[list[plans.Work]]
@@ -85,7 +90,7 @@ class _ClusterEngine(CompiledEngine):
         pending = []
         pack = exchange.block if self._sends_examples else exchange.block_of_row_numbers
         for work in wave:
-            arguments = (broadcast, pack(work))
+            arguments = (exchange.sent_to(work, broadcast), pack(work))
             tensors = tf.nest.map_structure(tf.constant, arguments)
             pending.append(self._coordinator.schedule(self._remote_train, (self._data, *tensors)))
         self._coordinator.join()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import concurrent.futures
 import functools
+from collections.abc import Callable
 
 from fedtrain.backends.federated import plans
 from fedtrain.backends.federated.blocks import BlockTraining
 from fedtrain.backends.federated.engines.base import RoundResult
 from fedtrain.backends.federated.exchange import Exchange
 from fedtrain.backends.federated.learner import Learner
-from fedtrain.backends.federated.messages import Broadcast, Totals, add_totals
+from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast, Totals, add_totals
 from fedtrain.backends.federated.server import ServerState
 from fedtrain.bridge import Arrays, xla
 from fedtrain.bridge.graphs import InlineRunner
@@ -39,10 +40,16 @@ class CompiledEngine:
         self._lanes = cohort if cohort < 3 * cores and _is_heavy(blocks) else min(cores, cohort)
         self._pool = concurrent.futures.ThreadPoolExecutor(self._lanes)
         self._no_states = ClientStates((), 0)  # A client that trains alone keeps no state.
-        runner = runner_for(blocks, self._lanes)
-        self._train_block = blocks.on_arrays(runner)
+        self._runner = runner_for(blocks, self._lanes)
         server = learner.server
-        self._update = runner.compile(server.update, server.state_spec, blocks.totals_spec)
+        self._update = self._runner.compile(server.update, server.state_spec, blocks.totals_spec)
+
+    @functools.cached_property
+    def _train_block(self) -> Callable[[Broadcast, Block], BlockResult]:
+        return self._learner.blocks.on_arrays(self._runner)
+
+    def warm_up(self, state: ServerState, exchange: Exchange) -> None:
+        self._train_clients(self._learner.server.broadcast(state), exchange)
 
     def initial_state(self) -> ServerState:
         return self._learner.server.initial_state
@@ -68,9 +75,13 @@ class CompiledEngine:
         self._no_states.close()
 
     def _train_clients(self, broadcast: Broadcast, exchange: Exchange) -> Totals:
+        train = self._train_block
+
         def train_lane(lane: list[plans.Work]) -> Totals:
             each = (
-                exchange.receive(work, self._train_block(broadcast, exchange.block(work)))
+                exchange.receive(
+                    work, train(exchange.sent_to(work, broadcast), exchange.block(work))
+                )
                 for work in exchange.in_parts(lane)
             )
             return functools.reduce(add_totals, each)

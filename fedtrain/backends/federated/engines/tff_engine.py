@@ -132,10 +132,22 @@ class TffEngine:
 
     def evaluate(self, state: ServerState) -> Metrics:
         """Returns the metrics of `state` on the validation split."""
-        return self._learner.validate(state.weights)
+        learner = self._learner
+        with contextlib.closing(learner.client_states()) as states:
+            broadcast = learner.server.broadcast(state)
+            return learner.validate(learner.personal_models(int(state.round), broadcast, states))
 
     def initial_state(self) -> ServerState:
         return self.process.initialize()
+
+    def warm_up(self, state: ServerState, exchange: Exchange) -> None:
+        blocks, computations = (
+            self._blocks(exchange, self._lanes(exchange.plan)),
+            self._computations,
+        )
+        (computations.train_clients if self._learner.blocks.has_outcomes else self.process.next)(
+            state, blocks
+        )
 
     def train_round(self, state: ServerState, exchange: Exchange) -> RoundResult:
         lanes = self._lanes(exchange.plan)

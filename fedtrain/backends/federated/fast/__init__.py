@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from fedtrain.algorithms.properties import STEP_METHODS
 from fedtrain.backends.federated.blocks import BlockTraining
 from fedtrain.backends.federated.client import Setup
 from fedtrain.backends.federated.fast import native, trial
@@ -23,7 +24,7 @@ from fedtrain.backends.federated.plans import Planner
 from fedtrain.bridge import layers
 
 _MOST_WEIGHTS_FOR_XLA = 1_000_000
-# An algorithm's `gradients` is compiled only if it consists of these operations. Others may be
+# An algorithm's part of a step is compiled only if it consists of these operations. Others may be
 # unknown to XLA, or may give other results there, as random ones do.
 _ARITHMETIC = frozenset({
     "Placeholder", "Const", "Identity", "NoOp", "Cast", "AddV2", "AddN", "Sub", "Mul", "RealDiv",
@@ -71,13 +72,15 @@ def block_training(
 def _suits_xla(setup: Setup) -> bool:
     """Returns whether the steps can run under XLA on padded batches.
 
-    A user's penalty or loss would see the padding, and so would a mean over a batch's tokens.
+    A user's algorithm or loss would see the padding, and so would a mean over a batch's tokens.
     """
+    properties = setup.properties
     return (
         len(setup.schema.task.output_shape) == 1
         and layers.tolerates_padding(setup.network.model)
         and setup.network.model.count_params() <= _MOST_WEIGHTS_FOR_XLA
         and not setup.loss.custom
-        and "penalty" not in setup.properties.overridden
-        and setup.properties.operations.get("gradients", frozenset()) <= _ARITHMETIC
+        and "penalty" not in properties.overridden
+        and not properties.steps_read_rows
+        and all(properties.operations.get(name, set()) <= _ARITHMETIC for name in STEP_METHODS)
     )

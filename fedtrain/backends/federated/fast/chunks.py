@@ -41,12 +41,14 @@ class ChunkedClients(_Chunked):
     def _local_steps(self, assignment: Assignment, block: Block, first: tf.Tensor) -> LocalModel:
         steps, end = self._steps, first + assignment.steps
         run = steps.compiled(steps.run)
+        if not self.setup.properties.steps_read_rows:  # XLA would compile anew for each size.
+            assignment = assignment._replace(rows=())
 
         def one_chunk(at: tf.Tensor, local: LocalModel) -> LocalModel:
             indices, count = self._chunk_indices(at, end)
             return run(local, assignment, steps.gather(block, indices), first - at, 0, count)
 
-        start = steps.start(assignment.broadcast, assignment.local_layers)
+        start = steps.start(assignment.first_weights, assignment.local_layers, assignment.state)
         return without_inlining(lambda: loop(first, end, one_chunk, start, self._chunk_steps))
 
 
@@ -98,7 +100,7 @@ class ChunkedBlocks(_Chunked):
             chunk, common = steps.gather(block, indices), (block.round, block.learning_rate)
             return train_chunk(progress, broadcast, *common, chunk, owners, count)
 
-        start = _Progress(steps.start(broadcast), self._no_totals())
+        start = _Progress(steps.start(broadcast.weights), self._no_totals())
         return BlockResult(loop(0, end, one_chunk, start, self._chunk_steps).totals, ())
 
     def _train_chunk(
@@ -124,7 +126,7 @@ class ChunkedBlocks(_Chunked):
 
             def finished() -> _Progress:
                 totals, _ = steps.finish(progress.totals, local, assignment)
-                return _Progress(steps.start(broadcast), totals)
+                return _Progress(steps.start(broadcast.weights), totals)
 
             return end, tf.cond(end <= count, finished, lambda: progress._replace(local=local))
 

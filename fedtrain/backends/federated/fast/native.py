@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedtrain.algorithms.base import SteppingClient
 from fedtrain.backends.federated.blocks import BlockTraining
 from fedtrain.backends.federated.client import Assignment, LocalModel, LocalTraining, Setup
 from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast, Totals
+from fedtrain.backends.federated.passes import blank_batch
 from fedtrain.bridge import Arrays, Weights, tf
 from fedtrain.bridge.chains import DenseLayer, dense_chain
 from fedtrain.bridge.graphs import InlineRunner, loop
@@ -32,7 +34,7 @@ _CHOICES: dict[str, set[object]] = {
     "fault": {"scale_update", "flip_labels"},
     "protects_rows": {False},
 }
-_METHODS = {"init_server", "init_client", "sample", "gradients", "report", "advance"}
+_METHODS = {"init_server", "init_client", "sample", "gradients", "report", "advance", "personal"}
 _COLUMN_KINDS = {"number", "boolean", "date", "category", "hashed", "text", "embedding"}
 
 
@@ -186,7 +188,7 @@ class NativeBlocks(BlockTraining):
         return update, layout.unpacked(clients.ends), workspace.losses, workspace.is_finite
 
     def _for_graphs(self, block: Block) -> Block:
-        """Returns the block with only those examples that `initial_loss` needs."""
+        """Returns the block with only those examples that the algorithm's own passes need."""
         rows = block.all_rows if self.needs_all_rows else np.zeros(0, np.int32)
         return block._replace(
             x=self.setup.schema.take(block.x, rows),
@@ -205,7 +207,8 @@ class NativeBlocks(BlockTraining):
 
         def one_client(index: tf.Tensor, stacks: list[tf.TensorArray]) -> list[tf.TensorArray]:
             assignment = self._assignment(broadcast, block, index)
-            client = self.client.as_algorithm_sees(assignment, tf.constant(0))
+            seen = vars(self.client.as_algorithm_sees(assignment, 0))
+            client = SteppingClient(**seen, batch=blank_batch(self.setup))
             shifts, zeros = tf.zeros(len(start)), tuple(map(tf.zeros_like, start))
             with tf.GradientTape() as tape:
                 tape.watch(shifts)

@@ -32,7 +32,7 @@ def agrees(make: type[ChunkSteps], setup: Setup, x: np.ndarray, y: np.ndarray) -
         zero, one = tf.constant(0), tf.constant(1)
         assignment = Assignment(broadcast, zero, tf.constant(_RATE), zero, 1.0, False, one)
         run = steps.compiled(steps.run)
-        local = steps.start(broadcast, setup.variables.local.of(start))
+        local = steps.start(start, setup.variables.local.of(start))
         local = run(local, assignment, chunk._replace(x=steps.decoded(chunk.x)), zero, zero, one)
         return local.loss / size, local.weights
 
@@ -61,5 +61,5 @@ def _with_bare_sgd(setup: Setup) -> Setup:
         setup.settings, optimizer="sgd", clip_norm=0.0, stability_guard=False, weight_decay=0.0,
         proximal=False, faulty_clients=0.0,
     )  # fmt: skip
-    properties = dataclasses.replace(setup.properties, overridden=frozenset())
+    properties = dataclasses.replace(setup.properties, overridden=frozenset(), used_by={})
     return dataclasses.replace(setup, settings=settings, properties=properties)

@@ -14,10 +14,10 @@ import numpy as np
 from fedtrain import tasks
 from fedtrain.algorithms import catalog
 from fedtrain.algorithms.privacy import PrivacySettings
-from fedtrain.backends.federated import compatibility
+from fedtrain.backends.federated import compatibility, stored
 from fedtrain.backends.federated.learner import ClientSizes, Learner
 from fedtrain.backends.federated.loop import LoopSettings, RoundLoop
-from fedtrain.backends.federated.remote.engine import RemoteEngine, state_rounds
+from fedtrain.backends.federated.remote.engine import RemoteEngine, shared_weights
 from fedtrain.backends.federated.remote.ledger import PrivacyWithLedger
 from fedtrain.backends.federated.remote.private_engine import BudgetSpent, PrivateEngine
 from fedtrain.backends.federated.remote.questions import BuildModel, ExportModel, SharedWeights
@@ -72,6 +72,7 @@ class RemoteBackend(Backend):
         assert study.client_sizes is not None
         clients = ClientSizes(study.client_sizes, study.class_weights, np.array(study.mean_weights))
         self._learner = learner = RemoteLearner(self.config, federation.schema, clients)
+        self.algorithm_name = catalog.name_of(learner.setup.algorithm.algorithm)
         settings = self.config.select(ModelSettings)
         self.checks = checks.check_without_rows(learner.network.model, settings, federation.schema)
         refuse_in_a_new_run(*self.checks.problems)
@@ -110,12 +111,12 @@ class RemoteBackend(Backend):
     def trained_model(
         self, run: RunDirectory, checkpoint: Checkpoint
     ) -> tuple[Servable, SharedWeights]:
-        learner, weights = self._learner, tuple(checkpoint.groups["weights"])
+        learner, broadcast = self._learner, stored.broadcast_in(checkpoint)
         with contextlib.closing(learner.client_states()) as states:
-            if learner.local_layers:
+            if learner.has_personal_models:
                 checkpoint.load_client_states(states)
-            rounds = state_rounds(states, learner.population)
-        return learner.servable(weights), SharedWeights(checkpoint.step, weights, rounds)
+            model = shared_weights(learner, checkpoint.step, broadcast, states)
+        return learner.servable(broadcast.weights), model
 
     def privacy_spent(self, run: RunDirectory, step: int) -> Metrics:
         if (privacy := self._learner.privacy) is None:
@@ -165,6 +166,11 @@ def _check_stand_in(config: Config, sites: int) -> bool:
         learner = RemoteLearner(defaults.with_step_size(config, schema), schema, clients)
     except UserError:  # The code may be written for the real model or data, and is checked later.
         return False
+    if learner.has_personal_models and (config.test_clients or config.split == "clients"):
+        raise UserError(
+            "--algorithm has personal models, so each tested site must have trained. Remove "
+            "--test_clients or --split=clients."
+        )
     compatibility.check(learner.combination, learner.setup)
     refuse_in_a_new_run(*compatibility.problems(learner.combination, learner.setup))
     return "sample" in learner.setup.properties.overridden

@@ -99,7 +99,8 @@ class ClientLearner:
         """Takes a round of DP-SGD. Even that it diverged must be paid for, so that is an answer."""
         self._learner.secret_draws.key = draws.key
         _, totals, state = self._steps(question)
-        return NoisyRoundSums(_flat(totals), float(totals.weight), float(totals.examples), 0, state)
+        weight, examples = float(totals.weight), float(totals.examples)
+        return NoisyRoundSums(_flat(totals), weight, examples, 0, state, _logs(totals))
 
     def train(self, question: TrainRound) -> RoundSums:
         """Takes a round's local steps. The site's new state is on disk before the answer leaves."""
@@ -117,14 +118,13 @@ class ClientLearner:
             loss=float(totals.loss),
             examples=float(totals.examples),
             guard_factors=guard_factor * float(totals.examples),
+            logs=_logs(totals),
         )
 
     def outputs(self, model: SharedWeights, part: Part) -> np.ndarray:
         """Runs the model on a part. The outputs are kept for an evaluation's next question."""
-        if last := self._last_outputs:
-            is_same = (last[0].state_rounds, last[1]) == (model.state_rounds, part)
-            if is_same and all(map(np.array_equal, last[0].weights, model.weights)):
-                return last[2]
+        if (last := self._last_outputs) and last[1] == part and _is_same(last[0], model):
+            return last[2]
         data, rows = self._client.data, self._client.rows.part(part)[1]
         with self._models(model) as own:
             x = data.test_x if part == "test" else data.x
@@ -135,6 +135,10 @@ class ClientLearner:
     def alternatives(self, model: SharedWeights, task: Task) -> dict[str, pd.Series]:
         data, scores = self._client.data, {}
         assert data.test_owners is not None
+        if model.is_personal and not self._learner.local_layers:  # Nobody has the layers' mean.
+            with self._models(model) as own:
+                outputs = own.outputs(data.test_x, data.test, np.full(len(data.test), -1))
+            scores["shared"] = task.headline_by_group(data.test_y, outputs, data.test_owners)
         if self._client.config.finetune_epochs:
             with self._models(model) as own:
                 outputs = finetuning.outputs(self._learner, data, own)
@@ -159,9 +163,10 @@ class ClientLearner:
 
     @contextlib.contextmanager
     def _models(self, model: SharedWeights) -> Iterator[personal.Models]:
-        state_round = model.state_rounds[self._client.number] if self._learner.local_layers else 0
+        state_round = model.state_rounds[self._client.number] if model.is_personal else 0
+        broadcast = Broadcast(model.weights, np.float32(model.mu), model.shared)
         with self._states_after(state_round) as states:
-            yield self._learner.personal_models(model.weights, states)
+            yield self._learner.personal_models(model.round, broadcast, states)
 
     @contextlib.contextmanager
     def _states_after(self, round_number: int) -> Iterator[ClientStates]:
@@ -193,8 +198,17 @@ class ClientLearner:
         return self._client.folder / "states" / f"round-{round_number:08d}.npz"
 
 
+def _is_same(first: SharedWeights, second: SharedWeights) -> bool:
+    values = ((m.round, m.mu, m.state_rounds, *m.weights, *m.shared) for m in (first, second))
+    return all(map(np.array_equal, *values))
+
+
 def _flat(totals: Totals) -> np.ndarray:
     return np.concatenate([np.ravel(part) for part in (*totals.update, *totals.extra)])
+
+
+def _logs(totals: Totals) -> np.ndarray | None:
+    return np.concatenate(totals.logs) if totals.logs else None
 
 
 def _another_model() -> Refused:

@@ -14,7 +14,7 @@ from fedtrain.backends.federated.engines.base import RoundResult
 from fedtrain.backends.federated.engines.compiled import runner_for
 from fedtrain.backends.federated.exchange import Exchange
 from fedtrain.backends.federated.learner import Learner
-from fedtrain.backends.federated.messages import BlockResult, Outcome, Totals
+from fedtrain.backends.federated.messages import BlockResult, Broadcast, Outcome, Totals
 from fedtrain.backends.federated.plans import Round
 from fedtrain.backends.federated.remote.questions import (
     RoundSums,
@@ -23,7 +23,6 @@ from fedtrain.backends.federated.remote.questions import (
     UpdateRules,
 )
 from fedtrain.backends.federated.server import ServerState
-from fedtrain.bridge import Arrays
 from fedtrain.errors import RunError
 from fedtrain.federation import client_results
 from fedtrain.federation.base import Collected, Federation
@@ -43,6 +42,18 @@ def state_rounds(states: ClientStates, population: int) -> tuple[int, ...]:
     """Returns the round after which each site's state stands, or 0 if it is still at its first."""
     stored = states.read(np.arange(population))
     return tuple(stored[0].tolist()) if stored else (0,) * population
+
+
+def shared_weights(
+    learner: Learner, number: int, broadcast: Broadcast, states: ClientStates
+) -> SharedWeights:
+    """Returns the model after a round, as the sites get it for a validation or the test."""
+    rounds = state_rounds(states, learner.population)
+    if not learner.has_personal_models:
+        return SharedWeights(number, broadcast.weights, rounds)
+    return SharedWeights(
+        number, broadcast.weights, rounds, True, float(broadcast.mu), broadcast.shared
+    )
 
 
 class RemoteEngine:
@@ -66,12 +77,16 @@ class RemoteEngine:
             None if setup.properties.reports_weight else tuple(learner.planner.weights.tolist()),
             float(learner.planner.weights.max()),
             learner.aggregator is not None,
+            len(setup.properties.logs),
         )
         runner = runner_for(blocks, lanes=1)
         self._update = runner.compile(server.update, server.state_spec, blocks.totals_spec)
 
     def initial_state(self) -> ServerState:
         return self._learner.server.initial_state
+
+    def warm_up(self, state: ServerState, exchange: Exchange) -> None:
+        """Does nothing, because a site answers only what the study needs."""
 
     def close(self) -> None:
         """Does nothing, because the federation is still needed for the test and the final model."""
@@ -107,12 +122,14 @@ class RemoteEngine:
     def _collect(self, question: TrainRound, plan: Round) -> Collected[RoundSums]:
         return self._federation.collect(question, [work.client for work in plan.work])
 
-    def figures_of(self, plan: Round) -> Record:
-        return self._figures
+    def figures_of(self, plan: Round, stated_bytes: int | None) -> Record:
+        """Returns the round's figures, whose `bytes_up` is what the sites have really sent."""
+        stated = {} if stated_bytes is None else {"stated_bytes_up": stated_bytes}
+        return self._figures | {"train": self._figures["train"] | stated}
 
-    def validation_of(self, number: int, weights: Arrays, states: ClientStates) -> Record:
+    def validation_of(self, number: int, broadcast: Broadcast, states: ClientStates) -> Record:
         federation, record, task = self._federation, {}, self._federation.schema.task
-        model = SharedWeights(number, tuple(weights), state_rounds(states, len(self._names)))
+        model = shared_weights(self._learner, number, broadcast, states)
         evaluation = Evaluation(federation, model)
         if federation.study.rows["validation"]:
             own = client_results.own_metrics_by_site(federation, model, task)
@@ -124,8 +141,8 @@ class RemoteEngine:
     def _kept_rounds(self) -> tuple[tuple[int, ...], ...]:
         """Returns for each site the rounds whose states some checkpoint refers to."""
         learner, kept = self._learner, [(0,) * len(self._names)]
-        # The best model refers to the sites' states only if they hold layers.
-        pattern = "*.npz" if learner.local_layers else "step-*.npz"
+        # The best model refers to the sites' states only if each site has a model of its own.
+        pattern = "*.npz" if learner.has_personal_models else "step-*.npz"
         for path in self._run.checkpoints.glob(pattern) if learner.clients_keep_states else ():
             with contextlib.closing(learner.client_states()) as states:
                 with contextlib.suppress(zipfile.BadZipFile):  # Nothing can resume from that one.
@@ -176,7 +193,8 @@ class RemoteEngine:
         )
         count, sampled = len(self._learner.blocks.totals_spec.update), self._learner.planner.weights
         scalars = (sums.weight, math.fsum(sampled[counted]), sums.loss, sums.examples, diverged)
-        return Totals(parts[:count], parts[count:], *map(np.float32, scalars))
+        logs = () if sums.logs is None else tuple(np.split(sums.logs, 2))
+        return Totals._make((parts[:count], parts[count:], *map(np.float32, scalars), logs))
 
     def _outcome(self, own: RoundSums | None, number: int) -> Outcome:
         """Returns a site's own update for an aggregator, and the round of its new state."""

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+from fedtrain.backends.federated.messages import Broadcast
 from fedtrain.backends.federated.plans import Round
-from fedtrain.backends.federated.remote.engine import RemoteEngine, state_rounds
+from fedtrain.backends.federated.remote.engine import RemoteEngine, shared_weights
 from fedtrain.backends.federated.remote.questions import (
     NoisyRoundSums,
     RoundSums,
-    SharedWeights,
     TrainPrivately,
     TrainRound,
 )
-from fedtrain.bridge import Arrays
 from fedtrain.errors import RunError
 from fedtrain.federation.base import SPENT, Collected
 from fedtrain.federation.private.evaluation import NoisyEvaluation
@@ -38,14 +37,14 @@ class PrivateEngine(RemoteEngine):
             found.total.sums if found.total else None, found.counted, answers, *found[3:]
         )
 
-    def figures_of(self, plan: Round) -> Record:
-        figures = super().figures_of(plan)
+    def figures_of(self, plan: Round, stated_bytes: int | None) -> Record:
+        figures = super().figures_of(plan, stated_bytes)
         privacy = {"epsilon": finite(self._epsilon), "delta": self._federation.config.delta}
         return figures | {"train": figures["train"] | {"loss": None}, "privacy": privacy}
 
-    def validation_of(self, number: int, weights: Arrays, states: ClientStates) -> Record:
+    def validation_of(self, number: int, broadcast: Broadcast, states: ClientStates) -> Record:
         federation = self._federation
-        model = SharedWeights(number, tuple(weights), state_rounds(states, len(self._names)))
+        model = shared_weights(self._learner, number, broadcast, states)
         evaluation = NoisyEvaluation(federation, model, self._run)
         found = evaluation.metrics("validation", federation.schema.task)
         return {"validation": found} if found["num_examples"] else {}

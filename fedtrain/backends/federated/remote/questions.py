@@ -62,6 +62,7 @@ class RoundSums:
       values: the update and then the algorithm's extra, flattened and multiplied by the `weight`.
       loss: the sum of the losses of the `examples` of all the steps.
       guard_factors: the stability guard's mean factor, multiplied by the `examples`.
+      logs: the algorithm's logs, followed by a 1 for each that is finite.
     """
 
     subjects: Annotated[np.ndarray, Counts()]
@@ -70,6 +71,7 @@ class RoundSums:
     loss: Annotated[float, Sums(over="subjects")] = 0.0
     examples: Annotated[float, Sums(over="subjects")] = 0.0
     guard_factors: Annotated[float, Sums(over="subjects")] = 0.0
+    logs: Annotated[np.ndarray | None, Sums(over="subjects")] = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +84,7 @@ class UpdateRules:
       weights: each client's weight, or None if the algorithm chooses its own.
       largest_weight: that of the largest client, by --weighting.
       are_wanted_singly: whether an --aggregator needs each client's own update.
+      logs: how many logs the algorithm has.
     """
 
     size: int
@@ -90,6 +93,7 @@ class UpdateRules:
     weights: tuple[float, ...] | None
     largest_weight: float
     are_wanted_singly: bool
+    logs: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +138,8 @@ class TrainRound(Question[RoundSums]):
         return self.rules.are_wanted_singly
 
     def empty(self, party: Party) -> RoundSums:
-        return RoundSums(np.array(0), np.zeros(self.rules.size, np.float32))
+        logs = np.zeros(2 * self.rules.logs) if self.rules.logs else None
+        return RoundSums(np.array(0), np.zeros(self.rules.size, np.float32), logs=logs)
 
     def answer(self, client: Client) -> RoundSums:
         return _LEARNERS[client].train(self)
@@ -142,6 +147,8 @@ class TrainRound(Question[RoundSums]):
     def fault(self, answer: RoundSums, client: int) -> str:
         rules, weight = self.rules, answer.weight
         if not (np.isfinite(answer.values).all() and np.isfinite([weight, answer.loss]).all()):
+            return "is not finite"
+        if answer.logs is not None and not np.isfinite(answer.logs).all():
             return "is not finite"
         is_own = rules.weights is None or weight == rules.weights[client]
         if not (is_own and 0 <= weight <= np.finfo(np.float32).max and answer.examples > 0):
@@ -169,10 +176,13 @@ class NoisyRoundSums:
     examples: Annotated[float, NoisySums()] = 0.0
     epsilon: Annotated[float, Public()] = 0.0
     state: Annotated[tuple[np.ndarray, ...], Stays()] = ()
+    logs: Annotated[np.ndarray | None, NoisySums()] = None
 
     @property
     def sums(self) -> RoundSums:
-        return RoundSums(np.array(0), self.values, self.weight, examples=self.examples)
+        return RoundSums(
+            np.array(0), self.values, self.weight, examples=self.examples, logs=self.logs
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -203,7 +213,8 @@ class TrainPrivately(NoisyQuestion[NoisyRoundSums]):
         return TrainPrivately(dataclasses.replace(self.plain, kept_rounds=()))
 
     def empty(self, party: Party) -> NoisyRoundSums:
-        return NoisyRoundSums(self.plain.empty(party).values)
+        plain = self.plain.empty(party)
+        return NoisyRoundSums(plain.values, logs=plain.logs)
 
     def cost(self, budget: Budget, client: Client) -> Release:
         return budget.training(_LEARNERS[client].steps_in(self.plain))
@@ -224,11 +235,18 @@ class TrainPrivately(NoisyQuestion[NoisyRoundSums]):
 
 @dataclasses.dataclass(frozen=True)
 class SharedWeights(Model):
-    """The global weights, to which each site adds its own layers after its `state_rounds`."""
+    """The global weights, from which each site makes its model with its state of `state_rounds`.
+
+    Attributes:
+      is_personal: whether the sites' models differ. Only then do they need `mu` and `shared`.
+    """
 
     round: int
     weights: tuple[np.ndarray, ...]
     state_rounds: tuple[int, ...]
+    is_personal: bool = False
+    mu: float = 0.0
+    shared: tuple[np.ndarray, ...] = ()
 
     def outputs(self, client: Client, part: Part) -> np.ndarray:
         return _LEARNERS[client].outputs(self, part)
