@@ -112,3 +112,21 @@ def pinned(*values):
 def exported_weights(run):
     with np.load(Path(getattr(run, "run_dir", run), "export/assets.extra/weights.npz")) as stored:
         return [stored[key] for key in stored.files if key.startswith("weights/")]
+
+
+def blobs(count, size=(12, 12), seed=0):
+    """Noisy grey images with a bright disc in each, and the discs' masks."""
+    rng, places = np.random.default_rng(seed), np.stack(np.indices(size), axis=-1)
+    centres = rng.uniform(1, np.array(size) - 1, (count, 1, 1, 2))
+    masks = (np.linalg.norm(places - centres, axis=-1) < 3).astype(np.uint8)
+    images = rng.normal(70 + 90.0 * masks, 30).clip(0, 255).astype(np.uint8)
+    return images[..., None], masks
+
+
+def two_inputs(count, seed=0):
+    """A small image and three numbers for each example, and a label that follows from both."""
+    rng = np.random.default_rng(seed)
+    scans = rng.integers(0, 256, (count, 6, 6, 1), np.uint8)
+    vitals = rng.normal(size=(count, 3)).astype(np.float32)
+    labels = vitals[:, 0] + (scans[:, 2, 2, 0] / 128 - 1) > 0
+    return {"vital signs": vitals, "scan": scans}, labels.astype(int)

@@ -191,3 +191,18 @@ def bigrams(input_shape, num_outputs):
 def flat_from_zero(input_shape, num_outputs):
     dense = tf.keras.layers.Dense(num_outputs, kernel_initializer="zeros")
     return tf.keras.Sequential([tf.keras.layers.Flatten(), dense])
+
+
+def scan_and_vitals(shapes, outputs):
+    """Takes a list of two inputs, which are not in the order of their names."""
+    vitals, scan = (tf.keras.Input(shapes[name], name=name) for name in ("vital signs", "scan"))
+    features = layers.Flatten()(layers.Conv2D(2, 3, activation="relu")(scan))
+    joined = layers.Concatenate()([features, vitals])
+    return tf.keras.Model([vitals, scan], layers.Dense(outputs)(joined))
+
+
+def masks_by_age(shapes, outputs):
+    given = {name: tf.keras.Input(shape, name=name) for name, shape in shapes.items()}
+    shift = layers.Reshape((1, 1, outputs))(layers.Dense(outputs)(given["age"]))
+    logits = layers.Conv2D(outputs, 3, padding="same")(given["scan"])
+    return tf.keras.Model(given, layers.Add()([logits, shift]))

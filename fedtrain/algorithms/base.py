@@ -86,7 +86,7 @@ class Batch:
     """One step's examples, without padding.
 
     Attributes:
-      x: the model's input.
+      x: the model's input, which is a dict if it has several.
       y: class indices, or targets as the model is trained on them.
       outputs: the model's outputs under the weights from which the step starts.
       call: gives the outputs under other weights, or with `layer` those of a hidden layer.

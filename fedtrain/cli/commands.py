@@ -6,14 +6,18 @@ import contextlib
 import itertools
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import fedtrain
 from fedtrain.cli import console, reference
 from fedtrain.cli.flags import Request
 from fedtrain.config import Config
 from fedtrain.errors import RunError, UserError, listing
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def run(request: Request) -> None:
@@ -88,13 +92,31 @@ def _predict(request: Request) -> None:
     kept, at_times = (request.extras.get(name, ()) for name in ("keep_columns", "at_times"))
     model = fedtrain.load_model(options.pop("run_dir"))
     parts = model.predict_in_parts(keep_columns=kept, at_times=at_times, **options)
-    predictions = itertools.chain([next(parts)], parts)  # Bad data is refused before any writing.
+    # Bad data is refused before any writing.
+    predictions: Iterable[pd.DataFrame] = itertools.chain([next(parts)], parts)
+    if output and Path(output).suffix.lower() == ".npy":
+        return _write_masks(Path(output), predictions, model.schema.task.label_kind == "mask", kept)
+    if model.schema.task.label_kind == "mask":
+        print("For the masks themselves, give an --output that ends in .npy.", file=sys.stderr)
+        predictions = (part.drop(columns="prediction") for part in predictions)
     if output:
         with spreadsheet.writing(Path(output)):
             spreadsheet.write_csv(Path(output), predictions)
     else:
         for piece in spreadsheet.csv_pieces(predictions):
             console.show(piece, end="")
+
+
+def _write_masks(path: Path, parts: Iterable[pd.DataFrame], has_masks: bool, kept: object) -> None:
+    import numpy as np
+
+    from fedtrain.runs import spreadsheet, storage
+
+    if not has_masks or kept:
+        raise UserError("An --output in .npy is for a segmentation's masks alone; use a .csv file.")
+    masks = np.stack([mask for part in parts for mask in part["prediction"]])
+    with spreadsheet.writing(path), storage.replacing(path) as file:
+        np.save(file, masks)
 
 
 def _export(request: Request) -> None:

@@ -19,7 +19,8 @@ COMMAND_FLAGS = {
     "json": Option(options.boolean, "Print the result as JSON, and nothing else on stdout."),
     "output": Option(
         options.text,
-        "For predict, the CSV file to write; default: stdout. For export, the model's file. For "
+        "For predict, the CSV file to write, or an .npy file for masks; default: stdout. For "
+        "export, the model's file. For "
         "evaluate, a folder for the summary, the clients' results and a report. For compare, a "
         ".csv, .tex, .md, .png, .pdf, .svg or .html file, or a folder.",
     ),

@@ -22,7 +22,8 @@ _MOST_SHOWN, _MOST_VALUES = 30, 12
 
 def _describe(data: dict[str, Any]) -> str:
     rows = ", ".join(f"{count:,} {name}" for name, count in data["rows"].items())
-    lines = [f"Rows: {rows}. Model input: {tuple(data['input_shape'])}."]
+    named = ", ".join(f"{name} {tuple(shape)}" for name, shape in data.get("inputs", {}).items())
+    lines = [f"Rows: {rows}. Model input: {named or tuple(data['input_shape'])}."]
     if columns := data["columns"]:
         kinds = [f"{c['kind']} ({c['read_as']})" if c["read_as"] else c["kind"] for c in columns]
         shown = [

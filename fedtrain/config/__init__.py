@@ -33,6 +33,8 @@ from fedtrain.config.scopes import FEDERATED_BACKENDS, SEQUENCE_MODELS
 from fedtrain.errors import UserError, suggestion
 
 _Settings = typing.TypeVar("_Settings")
+# An autoencoder's widths follow from that of its input.
+_HIDDEN_UNITS = {"cnn": (512,), "unet": (16, 32, 64), "autoencoder": None}
 Purpose = Literal["train", "describe", "evaluate"]
 
 
@@ -123,6 +125,10 @@ class Config(
         return scopes.continues_text(self)
 
     @property
+    def reconstructs(self) -> bool:
+        return scopes.reconstructs(self)
+
+    @property
     def validation_share(self) -> float:
         """The share of --data that is split off for validation."""
         return self.validation_fraction if self.validation_data is None else 0.0
@@ -165,6 +171,10 @@ class Config(
     def resolved(self) -> Config:
         """Resolves the defaults that depend on other options but not on the data."""
         optimizer = self.optimizer or ("sgd" if self.federated else "adagrad")
+        if (
+            self.model in scopes.MODEL_OF_TASK.values()
+        ):  # A mean over positions has small gradients.
+            optimizer = self.optimizer or "adam"
         interval = 10 if self.federated else 500
         config = self
         if self.protects_rows:  # Its batches, rate and clipping wait for the numbers of rows.
@@ -175,7 +185,7 @@ class Config(
             data_seed=self.seed,
             eval_every=interval,
             checkpoint_every=interval,
-            hidden_units=(512,) if self.model == "cnn" else (200, 200),
+            hidden_units=_HIDDEN_UNITS.get(str(self.model), (200, 200)),
             num_buckets=10 if self.model == "wide_deep" else 0,
             embedding_width=8 if self.model == "wide_deep" else 0,
             horizon=self.target_step,
@@ -235,6 +245,15 @@ def _with_implied(given: dict[str, Any]) -> dict[str, Any]:
     for name in scopes.TASK_OF_COLUMN.keys() & given.keys():
         if given.get("task", "auto") == "auto":
             given = {**given, "task": scopes.TASK_OF_COLUMN[name]}
+    for task, model in scopes.MODEL_OF_TASK.items():
+        if given.get("model") == model and given.get("task", "auto") == "auto":
+            given = {**given, "task": task}
+        if (
+            given.get("task") == task
+            and "model_fn" not in given
+            and given.get("backend") != "newton"
+        ):
+            implied["model"] = model
     return {**implied, **given}
 
 

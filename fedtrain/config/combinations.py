@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from fedtrain.config.scopes import AGGREGATORS, MODELS, SEQUENCE_MODELS, TASK_OF_COLUMN
+from fedtrain.config.scopes import (
+    AGGREGATORS,
+    MODEL_OF_TASK,
+    MODELS,
+    SEQUENCE_MODELS,
+    TASK_OF_COLUMN,
+)
 from fedtrain.errors import suggestion
 
 if TYPE_CHECKING:
@@ -27,9 +33,9 @@ def problems(config: Config) -> Iterator[str]:
         )
     if config.is_exact_fit and model != "linear":
         yield "--backend=newton fits only --model=linear. Remove --model, or see --num_buckets."
-    if config.is_exact_fit and config.continues_text:
+    if config.is_exact_fit and (config.continues_text or config.task in MODEL_OF_TASK):
         yield f"--backend=newton cannot fit --task={config.task}; use another backend."
-    if config.window and config.task in TASK_OF_COLUMN.values():
+    if config.window and config.task in (*TASK_OF_COLUMN.values(), *MODEL_OF_TASK):
         yield f"--window cannot forecast with --task={config.task}; remove one."
     if config.validation_share + (config.test_fraction or 0) >= 1:
         yield "--validation_fraction and --test_fraction leave nothing to train on; lower them."
@@ -39,6 +45,7 @@ def problems(config: Config) -> Iterator[str]:
         yield f"--label and --client_column both name {config.label!r}; change one."
     yield from _of_splits(config)
     yield from _of_sequences(config)
+    yield from _of_reconstruction(config)
     if config.threshold and config.threshold[0].isalpha() and not config.validation_fraction:
         yield f"--threshold={config.threshold} needs validation rows to be chosen on."
     if config.select_by and not config.validation_fraction:
@@ -84,3 +91,16 @@ def _of_sequences(config: Config) -> Iterator[str]:
             yield f"--{name} would be ignored: --task=next_token has only its text. Remove it."
     if config.partition in ("dirichlet", "shards"):
         yield f"--partition={config.partition} deals by label, which --task=next_token has not."
+
+
+def _of_reconstruction(config: Config) -> Iterator[str]:
+    if not config.reconstructs:
+        return
+    task = f"--task={config.task}"
+    if config.label or config.label_map:
+        yield f"{task} has no label. Remove --label, and name its column in --ignore_columns."
+    if config.partition in ("dirichlet", "shards"):
+        yield f"--partition={config.partition} deals by label, which {task} has not."
+    for name in ("tokens", "feature_columns", "crosses", "num_buckets", "embedding_width"):
+        if getattr(config, name):
+            yield f"{task} cannot give back the inputs that --{name} makes. Remove it."

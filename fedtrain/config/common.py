@@ -146,7 +146,7 @@ class DataSettings:
         "survival, and --exposure_column counts.",
         choices=(
             "auto", "classification", "regression", "multilabel", "next_token", "survival",
-            "counts",
+            "counts", "segmentation", "reconstruction",
         ),
     )  # fmt: skip
     validation_fraction: float = option(
@@ -313,7 +313,8 @@ class ModelSettings:
     model: str | Callable[..., object] = option(
         "linear", text_or_object,
         f"{', '.join(MODELS)}, or FILE.py:FUNCTION, where FUNCTION(input_shape, num_outputs) "
-        "returns a Keras model that gives logits.",
+        "returns a Keras model that gives logits. --task=segmentation takes unet unless it is "
+        "told otherwise, and --task=reconstruction autoencoder.",
         scopes=(unless("model_fn"),),
     )  # fmt: skip
     warm_start: str | None = option(
@@ -334,7 +335,8 @@ class ModelSettings:
     hidden_units: tuple[int, ...] = option(
         None, integers,
         "Widths of the hidden layers. Default: 200,200; 512 for cnn; 64,64 for transformer; 64 for "
-        "lstm and gru, or 256 with --task=next_token.",
+        "lstm and gru, or 256 with --task=next_token. For unet they are the filters of each level "
+        "(16,32,64), and for autoencoder the encoder's widths down to the code.",
         within=POSITIVE, scopes=(HIDDEN_LAYERS,),
     )  # fmt: skip
     dropout: float = option(

@@ -7,7 +7,14 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from fedtrain.config.options import POSITIVE, SEED, Range, integer, names, number, option, text
-from fedtrain.config.scopes import FEDERATED, FEDERATED_BACKENDS, PER_ROW, given, unless
+from fedtrain.config.scopes import (
+    FEDERATED,
+    FEDERATED_BACKENDS,
+    MODEL_OF_TASK,
+    PER_ROW,
+    given,
+    unless,
+)
 from fedtrain.errors import UserError
 
 if TYPE_CHECKING:
@@ -92,6 +99,7 @@ def problems(config: Config) -> Iterator[str]:
     candidates = [
         (config.window, "--window", several),
         (config.continues_text, f"--task={config.task}", several),
+        (config.task in MODEL_OF_TASK, f"--task={config.task}", "its metrics have no noisy form"),
         (config.split == "time", "--split=time", "one row's time would move others between parts"),
         (by_label, f"--partition={config.partition}", "one row's label would move other rows"),
         (config.weight_column, "--weight_column", "clipping gives every row the same bound"),

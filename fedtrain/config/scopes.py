@@ -9,7 +9,9 @@ CENTRAL_BACKENDS = ("estimator", "parameter_server")
 SGD_BACKENDS = FEDERATED_BACKENDS + CENTRAL_BACKENDS
 BACKENDS = (*SGD_BACKENDS, "newton")
 SEQUENCE_MODELS = ("lstm", "gru", "transformer")
-MODELS = ("linear", "mlp", "wide_deep", "cnn", *SEQUENCE_MODELS)
+# Each of these tasks has one built-in model, which is for no other.
+MODEL_OF_TASK = {"segmentation": "unet", "reconstruction": "autoencoder"}
+MODELS = ("linear", "mlp", "wide_deep", "cnn", *SEQUENCE_MODELS, *MODEL_OF_TASK.values())
 AGGREGATORS = ("mean", "median", "trimmed_mean", "krum")
 LEARNING_RATES = {"sgd": 0.05, "momentum": 0.01, "adagrad": 0.1, "adam": 0.001, "ftrl": 0.1}
 # Each of these options names a second column of the label, and so says what the task is.
@@ -29,6 +31,10 @@ def continues_text(config: object) -> bool:
     return getattr(config, "task") == "next_token"  # noqa: B009
 
 
+def reconstructs(config: object) -> bool:
+    return getattr(config, "task") == "reconstruction"  # noqa: B009
+
+
 def unless(name: str) -> Scope:
     return Scope(f"runs without --{name}", lambda config: getattr(config, name) is None)
 
@@ -42,7 +48,7 @@ NEWTON = when("backend", "newton")
 SGD = when("backend", *SGD_BACKENDS)
 PER_ROW = when("privacy_unit", "row")
 SYNTHETIC = when("data", "synthetic")
-HIDDEN_LAYERS = when("model", "mlp", "wide_deep", "cnn", *SEQUENCE_MODELS)
+HIDDEN_LAYERS = when("model", "mlp", "wide_deep", "cnn", *SEQUENCE_MODELS, *MODEL_OF_TASK.values())
 TOKENS = Scope(
     f"runs with --tokens, --task=next_token or --model={'|'.join(SEQUENCE_MODELS)}",
     lambda c: bool(c.tokens) or continues_text(c) or c.model in SEQUENCE_MODELS,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 
 import numpy as np
 import pandas as pd
@@ -61,7 +62,7 @@ class Dataset:
     @property
     def test_y(self) -> np.ndarray:
         """The encoded labels of `test`."""
-        return self.schema.task.encode(self.test_examples.labels.take(self.test, axis=0))
+        return encoded_labels(self.schema, self.test_examples, self.test)
 
     @property
     def test_last_y(self) -> np.ndarray | None:
@@ -98,33 +99,53 @@ class Dataset:
 
         count = min(_TRIAL_ROWS, len(self.train))
         rows = self.train[np.linspace(0, len(self.train) - 1, count, dtype=int)]
-        stored = self._stored(
-            self.examples.features.take(self.schema.rows_of(rows).ravel(), axis=0)
+        stored = _stored(
+            self.schema, self.examples.features.take(self.schema.rows_of(rows).ravel(), axis=0)
         )
         stored = stored.reshape(count, *self.schema.stored_shape)
         return expand(self.schema, tf.constant(stored)).numpy(), self.targets[rows]
 
-    def _stored(self, features: pd.DataFrame | np.ndarray) -> np.ndarray:
-        if isinstance(features, np.ndarray):
-            return features
-        from fedtrain.data.tables.encoding import Encoder
-
-        encoder, shape = Encoder(self.schema), (len(features), *self.schema.row_shape)
-        parts = (
-            encoder.store(model_inputs.raw_inputs(features.iloc[rows], self.schema))
-            for rows in spill.slices(*shape)
-        )
-        return spill.gathered(parts, shape, self.schema.dtype)
-
     def _all_stored(self, examples: Examples) -> np.ndarray:
         inputs = (examples.features, self.schema.columns)
-        return reuse.once("stored", inputs, lambda: self._stored(examples.features))
+        return reuse.once("stored", inputs, lambda: _stored(self.schema, examples.features))
 
     def client_numbers(self, owners: pd.Categorical | None, count: int) -> np.ndarray:
         """Returns the client index of each of `count` held-out rows, or -1 if it has none."""
         if owners is None or self.clients is None:
             return np.full(count, -1, np.int32)
         return self.clients.numbers(owners)
+
+
+def _stored(schema: Schema, features: pd.DataFrame | np.ndarray) -> np.ndarray:
+    if isinstance(features, np.ndarray):
+        return features
+    from fedtrain.data.tables.encoding import Encoder
+
+    encoder, shape = Encoder(schema), (len(features), *schema.row_shape)
+    parts = (
+        encoder.store(model_inputs.raw_inputs(features.iloc[rows], schema))
+        for rows in spill.slices(*shape)
+    )
+    return spill.gathered(parts, shape, schema.dtype)
+
+
+def encoded_labels(
+    schema: Schema, examples: Examples, rows: np.ndarray | None = None
+) -> np.ndarray:
+    """Returns the labels of some rows, or of all, as the loss takes them."""
+    if not schema.task.reconstructs:
+        labels = examples.labels if rows is None else examples.labels.take(rows, axis=0)
+        return (
+            spill.by_row(schema.task.encode(labels)) if rows is None else schema.task.encode(labels)
+        )
+    from fedtrain.bridge import tf
+    from fedtrain.data.tables.encoding import expand
+
+    rows = np.arange(len(examples)) if rows is None else rows
+    slices = spill.slices(len(rows), math.prod(schema.input_shape)) if len(rows) else ()
+    stored = (_stored(schema, examples.features.take(rows[part], axis=0)) for part in slices)
+    inputs = (expand(schema, tf.constant(each)).numpy() for each in stored)
+    return spill.gathered(inputs, (len(rows), *schema.input_shape), np.float32)
 
 
 def encoded(
@@ -136,7 +157,7 @@ def encoded(
       The data, and `config` with the defaults that follow from the number of clients.
     """
     examples, split, task = rows.examples, rows.split, schema.task
-    y = spill.by_row(task.encode(examples.labels))
+    y = encoded_labels(schema, examples)
     clients, strata = None, _strata(task, y, config)
     if config.federated:
         clients, config = dealt(examples, strata, split.train, config)
@@ -144,7 +165,7 @@ def encoded(
     def owners(source: Examples, held_out: np.ndarray) -> pd.Categorical | None:
         """Returns the clients of some held-out rows."""
         if clients is not None and config.partition in partitions.PARTITIONS:
-            own = _strata(task, task.encode(source.labels.take(held_out, axis=0)), config)
+            own = _strata(task, encoded_labels(schema, source, held_out), config)
             return partitions.deal_held_out(own, strata, clients, config.data_seed)
         named = source.files if config.partition == "files" else source.clients
         if named is None and config.test_clients:
@@ -173,7 +194,7 @@ def encoded(
 def for_testing(rows: Rows, schema: Schema, owners: pd.Categorical) -> Dataset:
     """Returns the data for rows that are only scored. `owners` has the client of each."""
     examples, split, nothing = rows.examples, rows.split, np.zeros(0)
-    y = schema.task.encode(examples.labels)
+    y = encoded_labels(schema, examples)
     parts = (split.train, split.validation, split.test)
     return Dataset(schema, examples, y, *parts, examples, None, owners, None, nothing, nothing)
 

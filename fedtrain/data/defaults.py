@@ -9,7 +9,7 @@ import numpy as np
 
 from fedtrain.config import DEFAULTS, Config
 from fedtrain.config.options import flag_text
-from fedtrain.config.scopes import LEARNING_RATES, MODELS, SEQUENCE_MODELS
+from fedtrain.config.scopes import LEARNING_RATES, MODEL_OF_TASK, MODELS, SEQUENCE_MODELS
 from fedtrain.data import builtin
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import libsvm
@@ -19,6 +19,7 @@ from fedtrain.data.tables.hub import HubEncoder
 from fedtrain.errors import UserError
 from fedtrain.system import kernels
 from fedtrain.system.overrides import overridable
+from fedtrain.tasks.base import are_numeric
 
 TEST_FRACTION = 0.2
 CLIENTS = 10  # A simulation has so many clients, and so many of them in a round.
@@ -29,7 +30,7 @@ _INHERITED = ("window", "tokens", "sequence_length")
 def before_reading(config: Config, earlier: Schema | None) -> Config:
     """Fills in a built-in set's label, and what the `earlier` schema of a warm start implies."""
     if isinstance(config.data, str) and config.data in builtin.LABELS:
-        config = config.with_defaults(label=builtin.LABELS[config.data])
+        config = _with_format_defaults(config, {"label": builtin.LABELS[config.data]})
     return continuing(config, earlier) if earlier else config
 
 
@@ -54,8 +55,10 @@ def continuing(config: Config, earlier: Schema) -> Config:
     implied = {name: had[name] for name in _INHERITED if name in had}
     if earlier.task.continues_text and config.label is None:
         implied |= {"task": earlier.task.name, "text_columns": tuple(had["text_columns"])}
-    elif not config.continues_text:
+    elif not (config.continues_text or config.reconstructs):
         implied["label"] = had["label"]
+    if earlier.task.name in MODEL_OF_TASK and config.label in (None, had["label"]):
+        implied["task"] = earlier.task.name
     if (
         earlier.task.second_column
         and config.task == "auto"
@@ -75,10 +78,18 @@ def after_reading(config: Config, source: Examples | Table, earlier: Schema | No
         implied["label"] = libsvm.LABEL
     if config.continues_text:
         implied.pop("label", None)
-    config = _filled(config, implied)
+    config = _with_format_defaults(config, implied)
     if earlier and not earlier.tokenizer and config.continues_text:
         raise UserError("The --warm_start run did not read tokens, which --task=next_token needs.")
     return for_a_table(config)
+
+
+def _with_format_defaults(config: Config, implied: dict[str, object]) -> Config:
+    """Fills in what the data implies. A reconstruction leaves out the column of its labels."""
+    if not (config.reconstructs and "label" in implied):
+        return _filled(config, implied)
+    ignored = tuple(dict.fromkeys((*config.ignore_columns, str(implied.pop("label")))))
+    return dataclasses.replace(_filled(config, implied), ignore_columns=ignored)
 
 
 def for_a_table(config: Config) -> Config:
@@ -107,11 +118,7 @@ def after_typing(config: Config, examples: Examples, task: str, has_test_set: bo
     flag = "--model_fn" if config.model_fn else "--step_fn" if config.step_fn else None
     if flag and examples.weights is not None:
         raise UserError(f"The data's weights w would be ignored: {flag} has its own loss.")
-    if (
-        flag
-        and isinstance(examples.labels, np.ndarray)
-        and np.isnan(examples.labels[examples.rows]).any()
-    ):
+    if flag and are_numeric(examples.labels) and np.isnan(examples.labels[examples.rows]).any():
         raise UserError(f"Some rows lack one of the labels, which {flag} cannot take; remove them.")
     return with_task(config, task, has_test_set)
 

@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from fedtrain.config.options import flag_text
+from fedtrain.data import named_inputs
 from fedtrain.data.examples import Examples
 from fedtrain.data.schema import ARRAY_KEY, Column, Schema
 from fedtrain.data.statistics import present_numbers
@@ -67,7 +68,11 @@ def check_names(accepted: Collection[str], known: Collection[str]) -> None:
 def check(features: pd.DataFrame | np.ndarray, schema: Schema, accepted: Collection[str]) -> None:
     """Refuses features unlike training's, naming all such columns that are not `accepted`."""
     if isinstance(features, np.ndarray):
-        found = {ARRAY_KEY: _of_arrays(features, schema)}
+        parts = named_inputs.flat_parts(schema.inputs, features) or {ARRAY_KEY: features}
+        pairs = zip(
+            parts.items(), schema.magnitudes or [schema.magnitude] * len(parts), strict=True
+        )
+        found = {name: _of_arrays(values, usual) for (name, values), usual in pairs}
     else:
         sample = features.iloc[:: 1 + len(features) // _MOST_ROWS]
         judged = [c for c in schema.given_columns if c.name not in accepted and _is_judged(c)]
@@ -90,6 +95,12 @@ def with_reference(
         return schema.with_quantiles(examples, rows)
     if is_private or schema.dtype == "uint8":
         return schema  # No noise would cover the magnitude, and bytes have but one scale.
+    if schema.inputs:
+        parts = zip(
+            schema.inputs, named_inputs.flat_parts(schema.inputs, examples.features).values()
+        )
+        each = (0.0 if one.dtype == "uint8" else magnitude(values, rows) for one, values in parts)
+        return dataclasses.replace(schema, magnitudes=tuple(each))
     return dataclasses.replace(schema, magnitude=magnitude(examples.features, rows))
 
 
@@ -100,13 +111,13 @@ def magnitude(examples: np.ndarray, rows: np.ndarray) -> float:
     return 2.0 ** round(math.log2(size)) if size else 0.0
 
 
-def _of_arrays(examples: np.ndarray, schema: Schema) -> str:
-    if not schema.magnitude or len(examples) < FEWEST_ROWS:
+def _of_arrays(examples: np.ndarray, usual: float) -> str:
+    if not usual or len(examples) < FEWEST_ROWS:
         return ""
     found = magnitude(examples, np.arange(len(examples)))
-    if not found or 1 / _TIMES_THE_MAGNITUDE < found / schema.magnitude < _TIMES_THE_MAGNITUDE:
+    if not found or 1 / _TIMES_THE_MAGNITUDE < found / usual < _TIMES_THE_MAGNITUDE:
         return ""
-    return f"has values of about {found:.2g}, where training had about {schema.magnitude:.2g}"
+    return f"has values of about {found:.2g}, where training had about {usual:.2g}"
 
 
 def _is_judged(column: Column) -> bool:

@@ -15,6 +15,7 @@ import pandas as pd
 
 from fedtrain.data import large_frames, spill
 from fedtrain.data.flow import Flow, Reason
+from fedtrain.data.named_inputs import NamedInput
 from fedtrain.data.reading import ColumnFormat, loosely
 from fedtrain.system.overrides import overridable
 from fedtrain.tasks.base import Labels
@@ -116,6 +117,7 @@ class Examples:
       is_of_single_files: whether each example came from a file of its own.
       groups: each row's value of --group_by, or "".
       flow: how many rows were read and left out before these, if any were.
+      inputs: the named inputs that lie end to end in each row of `features`, if it has any.
     """
 
     features: Any
@@ -139,6 +141,7 @@ class Examples:
     is_of_single_files: bool = False
     groups: pd.Categorical | None = None
     flow: Flow | None = None
+    inputs: tuple[NamedInput, ...] = ()
 
     def __len__(self) -> int:
         return len(self.features)
@@ -220,7 +223,7 @@ class Examples:
     @overridable
     def fingerprint(self) -> str:
         """Returns a digest of the content, which does not depend on where the files lie."""
-        digest = hashlib.sha256()
+        digest = hashlib.sha256("".join(map(str, self.inputs)).encode())
         named = (self.clients, self.files, self.subjects)
         owners = [None if part is None else part.codes for part in named]
         for part in (self.features, self.labels, *owners, self.weights, self.times):

@@ -37,8 +37,8 @@ def labelled(examples: Examples, settings: Reading, frequency: Frequency | None 
     examples = dataclasses.replace(examples, flow=examples.flow or Flow(len(examples)))
     if settings.protects_rows:
         _check_one_row_each(examples)
+    no_labels = np.zeros((len(examples), 0))
     if settings.purpose == "describe":
-        no_labels = np.zeros((len(examples), 0))
         return Labelled(dataclasses.replace(examples, labels=no_labels), settings.task)
     if settings.window:
         examples, task = with_typed_labels(examples, settings)
@@ -50,6 +50,12 @@ def labelled(examples: Examples, settings: Reading, frequency: Frequency | None 
             examples = examples.without(~np.isin(np.arange(len(examples)), timed), "no_time")
         if settings.continues_text:
             result = Labelled(texts.in_pieces(examples), settings.task)
+        elif settings.reconstructs:
+            if examples.labels is not None:
+                log.info("The data's labels are not used: the model gives back its input.")
+            result = Labelled(
+                dataclasses.replace(examples, labels=no_labels[: len(examples)]), settings.task
+            )
         else:
             result = Labelled(*read_labels(examples, settings))
     _check_weights(result.examples, settings.ahead if settings.window else 0)

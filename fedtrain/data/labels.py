@@ -11,7 +11,7 @@ import pandas as pd
 
 from fedtrain import tasks
 from fedtrain.config.options import as_mapping
-from fedtrain.data import limits, paired_labels, spill
+from fedtrain.data import limits, masks, paired_labels, spill
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.reading import ColumnFormat, Reading
 from fedtrain.data.statistics import as_numbers
@@ -20,7 +20,7 @@ from fedtrain.data.tables.columns import ColumnReader, column_reader
 from fedtrain.errors import UserError, listing
 from fedtrain.system.overrides import overridable
 from fedtrain.system.refusals import refuse_in_a_new_run
-from fedtrain.tasks.base import LabelKind, Labels
+from fedtrain.tasks.base import LabelKind, Labels, are_numeric
 from fedtrain.tasks.classification import class_keys
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,10 @@ def with_typed_labels(
     `are_classes` takes the place of the guess that --task=auto makes about numbers.
     """
     if examples.labels is None:
-        raise UserError("The data has no labels; name their column with --label, or store `y`.")
+        raise UserError(
+            "The data has no labels; name their column with --label, or store `y`. "
+            "--task=reconstruction needs none."
+        )
     labels, kind = _typed_labels(examples, settings, are_classes or _are_classes)
     task = tasks.USUAL[kind] if settings.task == "auto" else settings.task
     are_several = isinstance(examples.labels, pd.DataFrame) and kind != "class"
@@ -50,8 +53,10 @@ def with_typed_labels(
 @overridable
 def lacks_label(labels: Labels) -> np.ndarray:
     """Marks the rows that have no label at all. Of several labels, some may be unknown."""
-    if isinstance(labels, np.ndarray):
+    if are_numeric(labels):
         return np.isnan(labels).all(axis=1)
+    if isinstance(labels, np.ndarray):
+        return labels.reshape(len(labels), -1).max(axis=1) < 0
     return (labels == "").to_numpy()
 
 
@@ -78,6 +83,11 @@ def _typed_labels(
     settings = dataclasses.replace(
         settings, missing_values=known_format.missing_values or settings.missing_values
     )
+    if wanted == "mask":
+        return masks.typed(examples, settings), wanted
+    if isinstance(labels, np.ndarray):
+        labels = labels.reshape(len(labels), -1)
+        examples = dataclasses.replace(examples, labels=labels)
     if wanted and tasks.TASKS[settings.task].second_column:
         return paired_labels.read(examples, settings, known_format), wanted
     if isinstance(labels, pd.DataFrame):
@@ -168,7 +178,9 @@ def _are_one_hot(labels: np.ndarray, wanted: LabelKind | None) -> bool:
         raise UserError("A label with several columns must be one-hot to be classified.")
     are_shares = (labels >= 0).all() and np.allclose(labels.sum(axis=1), 1)
     if wanted is None and not one_hot and (are_binary or are_shares):
-        choices = "--task=multilabel or " * bool(are_binary) + "--task=regression"
+        choices = (
+            "--task=segmentation, --task=multilabel or " * bool(are_binary) + "--task=regression"
+        )
         refuse_in_a_new_run(
             f"Not every row of y holds a single 1, so its {labels.shape[1]} columns are no "
             f"classes; correct it, or set {choices}."

@@ -19,6 +19,7 @@ class Limit:
 
 
 CLASSES = Limit(2_000, "classes", "check --label, or set --task=regression")
+MASK_CLASSES = Limit(256, "classes", "check that each value is a class, and no amount")
 COLUMNS = Limit(20_000, "columns", "check the file, or store wide numeric data as .npz")
 LINE_CHARACTERS = Limit(16_000_000, "characters in one line", "check that it is a table")
 EXAMPLE_VALUES = Limit(64_000_000, "values in one example", "make the examples smaller")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedtrain.data import differences, limits, readers, repeats
+from fedtrain.data import differences, limits, named_inputs, readers, repeats
 from fedtrain.data.examples import Examples, Table
 from fedtrain.data.readers import arrays, example_files
 from fedtrain.data.reading import ColumnFormat, Reading
@@ -102,11 +102,18 @@ def fit_to_train_on(source: Examples | Table, settings: Reading) -> Examples | T
         require(source, named, f"--{flag}")
     _refuse_double_roles(roles)
     lines.refuse_in_training(source, settings)
-    if settings.has_labels and (manifest := example_files.from_manifest(source, settings)):
+    if (settings.has_labels or settings.reconstructs) and (
+        manifest := example_files.from_manifest(source, settings)
+    ):
         _refuse_for_arrays((*_CELL_OPTIONS, *_SEQUENCE_OPTIONS), settings)
         identifiers.refuse_repeated(source, feature_names(source, settings), settings)
         repeats.refuse_copied_examples(manifest)
         return _shaped(_with_weights_and_times(manifest, source, settings), settings)
+    if settings.has_masks:
+        raise UserError(
+            f"--task={settings.task} needs arrays, or a table with one column that names the "
+            "images' files and a --label that names the masks'."
+        )
     if not feature_names(source, settings):
         raise UserError("No column is left as a feature; check --data and --ignore_columns.")
     if settings.input_shape:
@@ -177,6 +184,12 @@ def _as_tuple(value: str | tuple[str, ...] | None) -> tuple[str, ...]:
 
 def _shaped(examples: Examples, settings: Reading) -> Examples:
     x = examples.features
+    if examples.inputs:
+        if settings.reconstructs:
+            raise UserError(f"--task={settings.task} needs one input, but the data has several.")
+        if settings.input_shape and settings.purpose == "train":
+            raise UserError("--input_shape is for one input, but the data has several. Remove it.")
+        return examples
     shape = settings.input_shape or arrays.natural_shape(x.shape[1:])
     return dataclasses.replace(examples, features=arrays.reshaped(x, shape, "--input_shape"))
 
@@ -317,7 +330,7 @@ def settings_for(schema: Schema, settings: Reading) -> Reading:
     return dataclasses.replace(
         settings,
         expected_columns=tuple(column.name for column in schema.given_columns),
-        input_shape=settings.input_shape or schema.shape,
+        input_shape=settings.input_shape or (() if schema.inputs else schema.shape),
         usual_separator=schema.reading.get("separator"),
     )
 
@@ -345,7 +358,7 @@ def for_model(
     if isinstance(source, Examples):
         _refuse_for_arrays(("group_by",), settings)
     if isinstance(source, Table) and not schema.is_table:
-        if manifest := example_files.from_manifest(source, settings):
+        if manifest := example_files.from_manifest(source, settings, labelled):
             groups = groups_in(source, settings)
             manifest = dataclasses.replace(manifest, groups=groups, flow=source.flow)
         source = (
@@ -369,7 +382,7 @@ def for_model(
 
 
 def check_accepted_names(schema: Schema, settings: Reading) -> None:
-    features = [column.name for column in schema.given_columns] or [ARRAY_KEY]
+    features = [each.name for each in schema.given_columns or schema.inputs] or [ARRAY_KEY]
     others = [*schema.time_formats, *settings.time_column, *schema.task.label_names]
     others += filter(None, [settings.label, settings.weight_column])
     differences.check_names(settings.accept_differences, list(dict.fromkeys(features + others)))
@@ -386,7 +399,11 @@ def _like_training_table(
     needs_time = schema.window or {known.source for known in features.values()} - {"", *trained}
     time_columns = tuple(schema.time_formats) if needs_time else settings.time_column * trains
     require(table, time_columns, "the time")
-    if labelled and settings.label is None and not settings.continues_text:
+    if (
+        labelled
+        and settings.label is None
+        and not (settings.continues_text or settings.reconstructs)
+    ):
         raise UserError("Set --label to the column that holds the labels.")
     labels = settings.labels_among(table.frame.columns) if labelled else ()
     require(table, labels, "the label")
@@ -404,6 +421,11 @@ def _like_training_table(
 
 def _like_training_arrays(examples: Examples, schema: Schema) -> Examples:
     x = examples.features
+    if examples.inputs != schema.inputs:
+        raise UserError(
+            f"The model takes {named_inputs.described(schema.inputs)}, but the data has "
+            f"{named_inputs.described(examples.inputs)}; give it the same."
+        )
     if (
         examples.labels is None
         and x.shape[1:] != schema.shape

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from fedtrain.data import spill
+from fedtrain.data import named_inputs, spill
 from fedtrain.data.schema import ARRAY_KEY, Column, Schema
 from fedtrain.data.statistics import as_numbers
 from fedtrain.data.tables import sentences
@@ -32,6 +32,9 @@ def raw_inputs(
 
 def export_inputs(features: pd.DataFrame | np.ndarray, schema: Schema) -> dict[str, np.ndarray]:
     """Returns features as the export takes them. Text is embedded unless the export does that."""
+    if schema.inputs:
+        arrays = named_inputs.as_given(schema.inputs, np.asarray(features))
+        return {key: arrays[name] for key, name in schema.input_names.items()}
     if not schema.is_table:
         return {ARRAY_KEY: np.asarray(features)}
     sources = {c.source_key: c.format.source for c in schema.columns if c.source_key}

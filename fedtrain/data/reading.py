@@ -87,9 +87,18 @@ class Reading:
         return tasks.label_kind(self.task) == "text"
 
     @property
+    def reconstructs(self) -> bool:
+        """Whether each example is its own label."""
+        return tasks.label_kind(self.task) == "input"
+
+    @property
+    def has_masks(self) -> bool:
+        return tasks.label_kind(self.task) == "mask"
+
+    @property
     def has_labels(self) -> bool:
         """Whether some column must hold the labels. A description takes all columns alike."""
-        return not self.continues_text and self.purpose != "describe"
+        return not (self.continues_text or self.reconstructs or self.purpose == "describe")
 
     @property
     def second_label(self) -> str | None:
@@ -106,7 +115,7 @@ class Reading:
 
         A comma separates two names, unless a column has the whole text as its name.
         """
-        if self.label is None or self.purpose == "describe":
+        if self.label is None or self.purpose == "describe" or self.reconstructs:
             return ()
         if self.second_label:
             return (self.label, self.second_label)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterable
 from typing import Literal
 
@@ -137,7 +138,7 @@ def _typed_as_before(source: Examples | Table, earlier: Schema, reading: Reading
     examples = loading.for_model(source, earlier, reading, labelled=True, trains=True)
     # The earlier run's task holds, unless --task or the labels themselves say otherwise.
     task = earlier.task
-    is_as_wide = np.shape(examples.labels)[1:] == (task.num_outputs,)
+    is_as_wide = math.prod(np.shape(examples.labels)[1:] or [0]) == task.num_outputs
     if reading.task == "auto" and {"text": False, "marks": is_as_wide}.get(task.label_kind, True):
         found = labelled(examples, dataclasses.replace(reading, task=task.name), earlier.frequency)
         labels = found.examples.labels.take(found.examples.rows, axis=0)

@@ -16,6 +16,7 @@ from fedtrain import tasks
 from fedtrain.data import limits
 from fedtrain.data.examples import Examples
 from fedtrain.data.frequencies import Frequency
+from fedtrain.data.named_inputs import NamedInput
 from fedtrain.data.reading import ColumnFormat
 from fedtrain.data.statistics import (
     SCALAR_KINDS,
@@ -175,6 +176,8 @@ class Schema:
       had_query: whether the holder of this model trained it on the result of a --query.
       had_complete_rows: whether training left out the rows that lacked a feature.
       is_noisy: whether the statistics are those of privacy per row, which lack the rarer values.
+      inputs: the named inputs that lie end to end in `shape`, if the model has several.
+      magnitudes: the `magnitude` of each of them.
     """
 
     task: Task
@@ -193,6 +196,8 @@ class Schema:
     had_query: bool = False
     had_complete_rows: bool = False
     is_noisy: bool = False
+    inputs: tuple[NamedInput, ...] = ()
+    magnitudes: tuple[float, ...] = ()
 
     @property
     def is_table(self) -> bool:
@@ -221,6 +226,8 @@ class Schema:
     @property
     def input_names(self) -> dict[str, str]:
         """Maps the key of each of the export's inputs to its column's name in the data."""
+        if names := [each.name for each in self.inputs]:
+            return dict(zip(_tensor_names(names), names, strict=True))
         return {c.input_key: c.format.source or c.name for c in self.columns}
 
     @property
@@ -272,6 +279,8 @@ class Schema:
             self.is_sequence
         ):  # A sequence model has a state, and may have outputs, at each position.
             values = max(values, 32 * self.input_shape[0], math.prod(self.task.output_shape) // 32)
+        if self.task.label_kind == "mask":  # Each layer has many filters at each position.
+            values = max(values, math.prod(self.task.output_shape))
         return max(1, _VALUES_PER_BATCH // values)
 
     @classmethod
@@ -360,6 +369,7 @@ class Schema:
                     Column(**frozen(each) | {"format": format_of(each["format"])})
                     for each in stored["columns"]
                 ),
+                "inputs": tuple(NamedInput(**frozen(each)) for each in stored.get("inputs", ())),
                 "label_format": label and format_of(label),
                 "window": window and Window(**frozen(window)),
                 "time_formats": {

@@ -14,6 +14,7 @@ import numpy as np
 from fedtrain.answers import AnswerType
 from fedtrain.config import Config
 from fedtrain.data.frequencies import Frequency
+from fedtrain.data.named_inputs import NamedInput
 from fedtrain.data.reading import ColumnFormat
 from fedtrain.data.rows import Part
 from fedtrain.data.schema import Schema
@@ -212,6 +213,8 @@ class DataTypes:
       label_names: the label columns, where there are several.
       identifiers: the columns that are left out, because they only name the rows.
       levels: where a row of any other is left out, the values of each category. "" is missing.
+      inputs: the named inputs that lie end to end in `shape`.
+      mask_shape: the shape of a label, if that is a mask.
     """
 
     columns: dict[str, ColumnFormat]
@@ -223,6 +226,8 @@ class DataTypes:
     dtype: str = "float32"
     identifiers: tuple[str, ...] = ()
     levels: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    inputs: tuple[NamedInput, ...] = ()
+    mask_shape: tuple[int, ...] = ()
 
 
 class FileConventions(NamedTuple):

@@ -18,6 +18,7 @@ from fedtrain.answers import Form, Values
 from fedtrain.config import Config
 from fedtrain.data import defaults, labels, limits, loading
 from fedtrain.data.examples import Examples, Table
+from fedtrain.data.named_inputs import NamedInput, described
 from fedtrain.data.readers import arrays
 from fedtrain.data.reading import ColumnFormat, Reading, loosely
 from fedtrain.data.schema import Schema
@@ -28,7 +29,7 @@ from fedtrain.errors import UserError, listing
 from fedtrain.federation.base import Conflict, DataTypes, Party, Question
 from fedtrain.federation.client import Client
 from fedtrain.tasks import TASKS, USUAL
-from fedtrain.tasks.base import LabelStatistics
+from fedtrain.tasks.base import LabelStatistics, are_numeric, classes_in
 from fedtrain.tasks.classification import class_keys
 
 log = logging.getLogger(__name__)
@@ -78,6 +79,8 @@ class OwnTypes:
     ignored: Annotated[tuple[str, ...], Form()] = ()
     absent_is_zero: Annotated[bool, Form()] = False
     identifiers: Annotated[tuple[str, ...], Form()] = ()
+    inputs: Annotated[tuple[NamedInput, ...], Form()] = ()
+    mask_shape: Annotated[tuple[int, ...], Form()] = ()
 
     @property
     def classes(self) -> list[str]:
@@ -97,8 +100,10 @@ class ColumnTypes(Question[OwnTypes]):
         own = OwnTypes({}, {}, {}, reading.task, ignored=reading.ignore_columns)
         if isinstance(source, Examples):
             x = source.features
-            own = dataclasses.replace(own, shape=x.shape[1:], dtype=x.dtype.name)
-            return _with_labels(own, source, client)
+            own = dataclasses.replace(
+                own, shape=x.shape[1:], dtype=x.dtype.name, inputs=source.inputs
+            )
+            return own if reading.reconstructs else _with_labels(own, source, client)
         reader, names = ColumnReader(source, reading), loading.feature_names(source, reading)
         formats = reader.formats(names)
         own = dataclasses.replace(
@@ -167,9 +172,17 @@ def _with_labels(own: OwnTypes, examples: Examples, client: Client) -> OwnTypes:
         who = np.arange(len(typed)) if examples.subjects is None else examples.subjects.codes
         counts = events[~pd.DataFrame({"event": events, "who": who}).duplicated()].value_counts()
         own = dataclasses.replace(own, labels={"label": counts.drop("", errors="ignore").to_dict()})
-    if isinstance(typed.labels, np.ndarray):
+    if are_numeric(typed.labels):
         return dataclasses.replace(own, label_width=typed.labels.shape[1], has_numeric_labels=True)
     subjects = np.arange(len(typed)) if examples.subjects is None else examples.subjects.codes
+    if isinstance(typed.labels, np.ndarray):
+        held = {
+            (name, who) for mask, who in zip(typed.labels, subjects) for name in classes_in(mask)
+        }
+        by_class = dict(collections.Counter(sorted(name for name, _ in held)))
+        return dataclasses.replace(
+            own, labels={"label": by_class}, mask_shape=typed.labels.shape[1:]
+        )
     rows = pd.DataFrame({"label": np.asarray(typed.labels), "subject": subjects})
     counts = rows[rows.label != ""].drop_duplicates().label.value_counts()
     limits.CLASSES.check(len(counts), "The label")
@@ -188,16 +201,23 @@ def agreed(by_client: Mapping[str, OwnTypes], config: Config, earlier: Schema | 
     Raises:
       Conflict: the clients' data cannot be typed alike.
     """
-    forms = {name: _form(own.shape, own.dtype) for name, own in by_client.items()}
+    forms = {name: _form(own) for name, own in by_client.items()}
     if earlier:
-        forms[_EARLIER] = _form(earlier.shape, earlier.dtype)
+        forms[_EARLIER] = _form(earlier)
     Conflict.check("The data is", forms)
     for name in config.ignore_columns:
         if not any(name in own.ignored for own in by_client.values()):
             raise UserError(f"--ignore_columns names {name!r}, which no site has. Remove it.")
     first = next(iter(by_client.values()))
     types = dataclasses.replace(
-        _label_types(by_client, config, earlier), shape=first.shape, dtype=first.dtype
+        _label_types(by_client, config, earlier),
+        shape=first.shape,
+        dtype=first.dtype,
+        inputs=first.inputs,
+        mask_shape=first.mask_shape,
+    )
+    Conflict.check(
+        "A mask has shape", {name: str(own.mask_shape) for name, own in by_client.items()}
     )
     if first.shape:
         return types
@@ -226,8 +246,10 @@ def agreed(by_client: Mapping[str, OwnTypes], config: Config, earlier: Schema | 
     return dataclasses.replace(types, columns=trained or columns)
 
 
-def _form(shape: tuple[int, ...], dtype: str) -> str:
-    return f"{dtype} arrays of shape {shape}" if shape else "a table"
+def _form(data: OwnTypes | Schema) -> str:
+    if data.inputs:
+        return described(data.inputs)
+    return f"{data.dtype} arrays of shape {data.shape}" if data.shape else "a table"
 
 
 def _by_column(
@@ -306,7 +328,10 @@ def _label_types(
     widths = {name: f"{own.label_width or 1} column(s)" for name, own in by_client.items()}
     Conflict.check(f"{subject} has", widths)
     numeric = DataTypes({}, USUAL["numbers"], (), each[0].label_width or 1, each[0].label_names)
-    if len({own.task for own in each}) == 1 and TASKS[each[0].task].label_kind != "class":
+    if len({own.task for own in each}) == 1 and TASKS[each[0].task].label_kind not in (
+        "class",
+        "mask",
+    ):
         return dataclasses.replace(numeric, task=each[0].task, label_width=each[0].label_width)
     if config.protects_rows:  # The classes are named later, with noise.
         found = {name: TASKS[own.task].title for name, own in by_client.items()}

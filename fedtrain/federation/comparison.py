@@ -19,6 +19,7 @@ from fedtrain.answers import Counts, Figures, Stays, Sums, Values
 from fedtrain.config.options import flag_text
 from fedtrain.data import differences
 from fedtrain.data.codings import clash
+from fedtrain.data.named_inputs import flat_parts
 from fedtrain.data.schema import ARRAY_KEY
 from fedtrain.errors import listing
 from fedtrain.federation.base import ClientWarning, Conflict, DataTypes, Federation, Party, Question
@@ -38,8 +39,9 @@ def _numbers(client: Client, name: str) -> np.ndarray:
     examples, rows = client.rows.part("train")
     if name in examples.formats:
         return client.numbers(name)
-    if name == ARRAY_KEY and not examples.formats:
-        return np.array([np.abs(examples.features[row]).mean() for row in rows], float)
+    arrays = flat_parts(examples.inputs, examples.features) or {ARRAY_KEY: examples.features}
+    if name in arrays and not examples.formats:
+        return np.array([np.abs(arrays[name][row]).mean() for row in rows], float)
     return examples.labels[rows, examples.label_names.index(name) if examples.label_names else 0]
 
 
@@ -173,10 +175,11 @@ def compare_sites(
     is_describing = config.purpose == "describe"
     labels = types.label_names or ((label,) if types.label_width <= 1 and not is_describing else ())
     numeric = [name for name, kind in kinds.items() if kind == "number"]
-    numeric += [ARRAY_KEY] * (bool(types.shape) and types.dtype == "float32")
+    arrays = {each.name: each.dtype for each in types.inputs} or {ARRAY_KEY: types.dtype}
+    numeric += [name for name, dtype in arrays.items() if types.shape and dtype == "float32"]
     if TASKS[types.task].label_kind == "numbers":
         numeric += [name for name in labels if name not in kinds]
-    known = dict.fromkeys([*(kinds or [ARRAY_KEY]), *labels, *config.time_column])
+    known = dict.fromkeys([*(kinds or arrays), *labels, *config.time_column])
     differences.check_names(config.accept_differences, list(known))
     numeric = [name for name in numeric if name not in config.time_column]
 

@@ -35,7 +35,7 @@ from fedtrain.runs.directory import RunDirectory
 from fedtrain.system import reuse
 from fedtrain.system.secret_draws import SecretDraws
 from fedtrain.tasks import TASKS
-from fedtrain.tasks.base import LabelStatistics, value_counts
+from fedtrain.tasks.base import LabelStatistics, are_numeric
 
 
 class LocalFederation(Federation):
@@ -70,17 +70,19 @@ class LocalFederation(Federation):
         self._pooled = Client(config)
         self._pooled.rows = typed
         examples, labels = typed.examples, typed.examples.labels
-        has_classes = TASKS[config.task].label_kind == "class"
-        is_table = bool(examples.formats)
+        kind, is_table = TASKS[config.task].label_kind, bool(examples.formats)
+        trained = labels.take(typed.split.train, axis=0) if kind in ("class", "mask") else None
         types = DataTypes(
             dict(examples.formats),
             config.task,
-            tuple(value_counts(labels.take(typed.split.train))) if has_classes else (),
-            labels.shape[1] if isinstance(labels, np.ndarray) else 0,
+            () if trained is None else tuple(LabelStatistics.of(trained).counts),
+            labels.shape[1] if are_numeric(labels) else 0,
             examples.label_names,
             () if is_table else examples.features.shape[1:],
             "float32" if is_table else examples.features.dtype.name,
             earlier.identifiers if earlier else examples.identifiers,
+            inputs=examples.inputs,
+            mask_shape=labels.shape[1:] if kind == "mask" else (),
         )
         reading = loading.remembered(typed.reading)
         formats = dict(examples.time_formats)

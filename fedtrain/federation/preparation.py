@@ -78,7 +78,10 @@ def _fit_schema(
     # These belong to this run, even if its encoding is that of an earlier one.
     schema = dataclasses.replace(
         schema,
-        task=thresholds.before_training(schema.task, config.threshold),
+        task=thresholds.before_training(schema.task, config.threshold).for_inputs(
+            schema.input_shape
+        ),
+        inputs=types.inputs,
         mean_weight=statistics.weights.mean.item() if statistics.weights.count else 0.0,
         conventions=conventions_in_force(),
         identifiers=types.identifiers,
@@ -98,6 +101,8 @@ def _fit_schema(
         schema = dataclasses.replace(schema, window=window)
     if schema.dtype == "uint8":
         schema = dataclasses.replace(schema, scales_bytes=not _takes_tokens(config, schema))
+    if schema.task.reconstructs:  # TensorFlow makes its labels.
+        kernels.choose_kernels(config.model, schema.input_shape)
     federation.encode_rows(schema, statistics.labels)
     data_warnings.warn_of_weak_columns(schema)
 
@@ -148,6 +153,7 @@ def _continued(
         task = task.with_positive_class(config.positive_class)
     else:
         task = fit_task(labels, config, standardise=earlier.is_table).reading(earlier.tokenizer)
+        task = task.for_inputs(earlier.input_shape)
         was, now = (
             listing(t.classes) or f"{t.num_outputs} number(s)" for t in (earlier.task, task)
         )

@@ -271,7 +271,12 @@ def pooled_statistics(
     class_counts = collections.Counter(dict(zip(classes, sums.class_counts.tolist())))
     weights = collections.Counter(dict(zip(classes, sums.class_weights.tolist())))
     labels = LabelStatistics(
-        class_counts, sums.labels, types.label_names, weights, sums.class_counts
+        class_counts,
+        sums.labels,
+        types.label_names,
+        weights,
+        sums.class_counts,
+        shape=types.mask_shape,
     )
     return DataStatistics(
         sums.rows,

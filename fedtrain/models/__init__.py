@@ -12,11 +12,12 @@ import numpy as np
 
 from fedtrain.bridge import keras_settings, layers, tf
 from fedtrain.bridge.installed import keras
-from fedtrain.config.scopes import MODELS
+from fedtrain.config.scopes import MODEL_OF_TASK, MODELS
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError, first_line
-from fedtrain.models import inspection, own_scale, sequences
+from fedtrain.models import encoder_decoders, inspection, own_scale, sequences
 from fedtrain.models.builtin import BUILDERS, LayerSettings
+from fedtrain.models.named_inputs import OnPackedRows
 from fedtrain.runs import keras_compatibility
 from fedtrain.runs.checkpoints import check_shapes
 from fedtrain.serving import exported, warm_start
@@ -119,9 +120,16 @@ def _as_given(
 ) -> tf.keras.Model:
     shape, outputs = input_shape or schema.input_shape, schema.task.num_outputs + extra_outputs
     if settings.is_built_in:
+        _check_built_in(str(settings.model), schema)
         with _seeded(settings.seed), _within_memory("lower --hidden_units"):
             if settings.model in BUILDERS:
                 model = BUILDERS[str(settings.model)](shape, outputs, settings.layers)
+            elif settings.model == "unet":
+                model = encoder_decoders.unet(
+                    shape, schema.task.output_shape[:-1], outputs, settings.layers
+                )
+            elif settings.model == "autoencoder":
+                model = encoder_decoders.autoencoder(shape, outputs, settings.layers)
             else:
                 model = sequences.build(str(settings.model), schema, outputs, settings.layers)
             return sequences.starting_from_the_last_value(model, schema) if schema.window else model
@@ -133,14 +141,17 @@ def _as_given(
             "from --seed. Give a function (input_shape, num_outputs) that builds it, and that "
             "loads any trained weights."
         )
+    given = {each.name: each.shape for each in schema.inputs} or shape
     try:
         with _seeded(settings.seed), _within_memory("use a smaller --model"):
-            model = function(shape, outputs)
+            model = function(given, outputs)
             if not isinstance(model, tf.keras.Model):
                 raise UserError(
                     f"--model must return a tf.keras.Model, not {type(model).__name__}."
                 )
+            inspection.check_inputs(model, has_names=bool(schema.inputs))
             inspection.refuse_unsupported(model)
+            model = OnPackedRows(model, schema.inputs) if schema.inputs else model
             keras.repair(layers.all_layers(model))
             logits = model(tf.zeros([2, *shape]), training=False)
             inspection.refuse_unsupported(model)  # Some layers are made only by the first call.
@@ -148,19 +159,32 @@ def _as_given(
         raise UserError(_gist(error)) from None
     except Exception as error:
         raise UserError(
-            f"--model failed for input shape {shape} and {outputs} outputs with "
+            f"--model failed for input shape {given} and {outputs} outputs with "
             f"{type(error).__name__}: {cause_of(error)}{inspection.shape_hint(shape)}"
         ) from error
     wanted = (*schema.task.output_shape[:-1], outputs)
     if not tf.is_tensor(logits) or logits.shape != (2, *wanted):
         found = tuple(logits.shape[1:]) if tf.is_tensor(logits) else "several tensors"
+        hint = inspection.task_hint(found, shape, wanted) or inspection.shape_hint(shape)
         raise UserError(
             f"--model must give {' by '.join(map(str, wanted))} outputs per example, not {found}."
-            f"{inspection.shape_hint(shape)}"
+            f"{hint}"
         )
     if not model.trainable_weights:
         raise UserError("--model has no trainable weights; unfreeze a layer.")
     return model
+
+
+def _check_built_in(name: str, schema: Schema) -> None:
+    own = MODEL_OF_TASK.get(schema.task.name)
+    if name != own and (own or name in MODEL_OF_TASK.values()):
+        remedy = f"use --model={own} or your own" if own else "choose another"
+        raise UserError(f"--model={name} is not made for --task={schema.task.name}; {remedy}.")
+    if schema.inputs and name not in ("linear", "mlp", "wide_deep"):
+        raise UserError(
+            f"--model={name} takes one input, but the data has several. linear, mlp and wide_deep "
+            "take them end to end, and a model of your own takes them apart."
+        )
 
 
 def cause_of(error: Exception) -> str:

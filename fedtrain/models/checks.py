@@ -13,7 +13,7 @@ from fedtrain.bridge.network import Network
 from fedtrain.data.dataset import Dataset
 from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
-from fedtrain.models import ModelSettings, agreement, cause_of, inspection, mixing
+from fedtrain.models import ModelSettings, agreement, cause_of, inspection, mixing, named_inputs
 from fedtrain.runs.keras_compatibility import ReferenceOutputs
 from fedtrain.tasks.losses import Loss
 
@@ -79,9 +79,16 @@ def _checked(
     model: tf.keras.Model, schema: Schema, x: np.ndarray, more: Iterable[str]
 ) -> ModelChecks:
     shape = x.shape[1:]
-    found = [*inspection.unused_parts(model), *inspection.wrong_axes(model, shape)]
+    found = [
+        *inspection.unused_parts(named_inputs.users_model(model)),
+        *inspection.wrong_axes(model, shape),
+    ]
+    found += named_inputs.bytes_taken_for_tokens(model, schema.inputs)
     if schema.dtype == "uint8" and schema.scales_bytes:
-        found += inspection.second_scalings(model, shape)
+        found += inspection.second_scalings(model, tf.ones([2, *shape]))
+    if any(each.dtype == "uint8" for each in schema.inputs):
+        row = [np.full(each.size, each.dtype == "uint8") for each in schema.inputs]
+        found += inspection.second_scalings(model, tf.cast([np.concatenate(row)] * 2, tf.float32))
     try:
         problems = (*found, *_problems_of_outputs(model, schema, x), *more)
         return ModelChecks(inspection.reference_outputs(model, shape), problems)

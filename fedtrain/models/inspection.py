@@ -20,8 +20,8 @@ Shape = tuple[int, ...]
 _MOST_REFERENCE_OUTPUTS = 32
 
 
-def refuse_unsupported(model: tf.keras.Model) -> None:
-    """Refuses what no backend can run, before the model is first called."""
+def check_inputs(model: tf.keras.Model, has_names: bool) -> None:
+    """Refuses a model of several inputs, unless the data has named ones that it can get."""
     required = [
         parameter
         for parameter in inspect.signature(model.call).parameters.values()
@@ -29,11 +29,18 @@ def refuse_unsupported(model: tf.keras.Model) -> None:
         and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
         and parameter.name not in ("training", "mask")
     ]
-    if (count := max(len(getattr(model, "inputs", None) or ()), len(required))) > 1:
+    count = max(len(getattr(model, "inputs", None) or ()), len(required))
+    if count > 1 and not has_names:
         raise UserError(
-            f"--model takes {count} inputs, but fedtrain trains models with one; take one tensor, "
-            "and slice it inside the model."
+            f"--model takes {count} inputs, but the data has one. Give x as a dict of arrays, or "
+            "as x_NAME in an .npz file."
         )
+    if len(required) > 1:
+        raise UserError(f"The call of --model takes {count} inputs; let it take one dict of them.")
+
+
+def refuse_unsupported(model: tf.keras.Model) -> None:
+    """Refuses what no backend can run, before the model is first called."""
     for layer in layers.with_lookup_tables(model):
         raise UserError(
             f"--model has the {layers.described(layer)}, whose lookup table cannot travel with the "
@@ -55,6 +62,17 @@ def shape_hint(shape: Shape) -> str:
         f" Examples with two axes are taken for pictures, and get a channel; for a sequence, set "
         f"--input_shape={shape[0]},{shape[1]}."
     )
+
+
+def task_hint(found: object, input_shape: Shape, wanted: Shape) -> str:
+    """A sentence for a model that has outputs at each position, where the task has one label."""
+    if len(wanted) > 1 or not isinstance(found, tuple):
+        return ""
+    if found == input_shape:
+        return (
+            " To give back the input, set --task=reconstruction, or for masks --task=segmentation."
+        )
+    return " For a class at each position, set --task=segmentation." * (len(found) > 2)
 
 
 def unused_parts(model: tf.keras.Model) -> Iterator[str]:
@@ -85,9 +103,12 @@ def wrong_axes(model: tf.keras.Model, shape: Shape) -> Iterator[str]:
             )
 
 
-def second_scalings(model: tf.keras.Model, shape: Shape) -> Iterator[str]:
-    """Yields a problem if the model rescales uint8 examples, which are divided by 255 already."""
-    for layer, arguments, *_ in layers.calls_in_a_pass(model, tf.ones([2, *shape])):
+def second_scalings(model: tf.keras.Model, x: tf.Tensor) -> Iterator[str]:
+    """Yields a problem if the model rescales bytes, which are divided by 255 already.
+
+    The batch `x` has a 1 for each value that was a byte.
+    """
+    for layer, arguments, *_ in layers.calls_in_a_pass(model, x):
         is_rescaling = isinstance(layer, tf.keras.layers.Rescaling) and arguments
         if is_rescaling and np.max(layer.scale) < 0.01 and np.allclose(arguments[0], 1):
             yield (

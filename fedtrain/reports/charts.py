@@ -102,15 +102,19 @@ def _client_bars(canvas: Canvas, findings: Findings, summary: Metrics) -> None:
 def _label_mix(canvas: Canvas, data: Dataset) -> None:
     """Draws each client's examples, stacked by class or by fifth of a regression's labels."""
     task = data.schema.task
-    if data.clients is None or task.continues_text:
+    if data.clients is None or task.continues_text or task.reconstructs:
         return
-    counted = "training labels" if task.label_kind == "marks" else "training examples"
+    counted = "training " + {"marks": "labels", "mask": "positions"}.get(
+        task.label_kind, "examples"
+    )
     axes = canvas.new("Label mix per client", "client", counted)
     shown = min(len(data.clients), _MOST_CLIENTS)
     labels = [data.y[data.clients[k]] for k in range(shown)]
     names = [literal(name) for name in task.classes] or [f"fifth {k}" for k in range(1, 6)]
     if task.label_kind == "marks":
         counts = np.array([(y == 1).sum(axis=0) for y in labels])
+    elif task.label_kind == "mask":
+        counts = np.array([[(y == k).sum() for k in range(len(names))] for y in labels])
     else:
         if not task.classes:
             cuts = np.nanquantile(data.y[data.train, 0], [0.2, 0.4, 0.6, 0.8])

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _IN_A_FOLDER = (".csv", ".png", ".html")
 _KINDS = (*_IN_A_FOLDER, ".pdf", ".svg", ".tex", ".md")
-_RANKING = ("micro_f1", "accuracy", "c_index", "deviance", "rmse", "loss")
+_RANKING = ("dice", "micro_f1", "accuracy", "c_index", "deviance", "rmse", "loss")
 
 
 @dataclasses.dataclass(frozen=True)

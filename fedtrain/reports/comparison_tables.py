@@ -12,7 +12,8 @@ from fedtrain.reports.run_settings import NAMES, SETTING
 from fedtrain.tasks.metrics import figure
 
 _USUAL = (
-    "validation_micro_f1", "validation_accuracy", "validation_rmse", "test_micro_f1",
+    "validation_dice", "validation_micro_f1", "validation_accuracy", "validation_rmse",
+    "test_dice", "test_iou", "test_micro_f1",
     "validation_c_index", "validation_deviance", "test_c_index", "test_deviance",
     "test_accuracy", "test_rmse", "test_last_value_rmse", "test_perplexity", "test_loss",
     "on_training_rows", "epsilon", "train_seconds",

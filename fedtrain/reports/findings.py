@@ -75,10 +75,12 @@ class Findings:
 def describe(schema: Schema, study: Study) -> dict[str, object]:
     """Returns a description of the data's rows, columns, task and clients, as plain values."""
     task, sizes = schema.task, study.client_sizes
+    inputs = {each.name: list(each.shape) for each in schema.inputs}
     return {
         "rows": dict(study.rows),
         "flow": dict(study.flow) or None,
         "input_shape": list(schema.input_shape),
+        **({"inputs": inputs} if inputs else {}),
         "columns": [
             {"name": c.name, "kind": c.kind, "missing": c.missing, "inputs": c.width,
              "read_as": c.format.description,

@@ -12,6 +12,8 @@ _WORDS = {
     "num_examples": "examples",
     "num_tokens": "tokens",
     "f1": "F1",
+    "dice": "Dice",
+    "iou": "IoU",
     "micro_f1": "micro-F1",
     "auc": "AUC",
     "pr_auc": "average precision",

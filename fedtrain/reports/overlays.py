@@ -18,6 +18,7 @@ from fedtrain.runs.result import Result
 _CURVES = (
     ("train", "loss"),
     ("validation", "accuracy"),
+    ("validation", "dice"),
     ("validation", "micro_f1"),
     ("validation", "rmse"),
     ("validation", "c_index"),

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedtrain.data.tables import times
+from fedtrain.reports import examples
 from fedtrain.reports.canvas import Canvas, literal
 from fedtrain.reports.findings import Findings, Rows
 from fedtrain.serving import importance
@@ -31,6 +32,7 @@ def draw(canvas: Canvas, findings: Findings) -> None:
         axes.imshow(np.array(findings.test["confusion_matrix"], float), "Blues")
     if rows is None:
         return
+    examples.draw(canvas, rows)
     first = slice(_MOST_POINTS)
     if pairs := task.observed_and_predicted(rows.labels[first], rows.outputs[first]):
         if rows.data.schema.window:

@@ -18,7 +18,7 @@ AXES = ("rounds", "bytes", "clock")
 _METRICS = (
     "accuracy", "rmse", "loss", "f1", "auc", "mae", "r2", "micro_f1", "perplexity", "precision",
     "recall", "pr_auc", "brier", "ece", "last_value_rmse", "c_index", "deviance", "specificity",
-    "npv", "calibration_slope", "calibration_intercept",
+    "npv", "calibration_slope", "calibration_intercept", "dice", "iou",
 )  # fmt: skip
 
 

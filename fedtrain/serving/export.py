@@ -77,19 +77,16 @@ def write_export(folder: Path, servable: Servable, schema: Schema, notes: Notes)
         column.key: column.encoder for column in schema.columns if column.encoder_is_exported
     }
     encoders = {name: SavedModelEncoder(name) for name in set(embedded.values())}
-    sequences = Encoder(schema) if schema.is_sequence else None
+    encoder = Encoder(schema)
 
     @tf.function(autograph=False)
     def from_columns(given: Tensors) -> Tensors:
         raw = inputs.raw_columns(schema, given)
         vectors = {key: encoders[name](raw[key]) for key, name in embedded.items()}
         raw |= vectors
-        if sequences:
-            raw = {ARRAY_KEY: tf.reshape(sequences.stored(raw), [-1, *schema.stored_shape])}
-        outputs = servable.logits(raw)
-        if schema.task.continues_text:
-            outputs = schema.task.for_prediction(raw[ARRAY_KEY], outputs)
-        return schema.task.exported_outputs(outputs)
+        if schema.is_sequence:
+            raw = {ARRAY_KEY: tf.reshape(encoder.stored(raw), [-1, *schema.stored_shape])}
+        return schema.task.exported(lambda: encoder(raw), servable.logits(raw))
 
     @tf.function(autograph=False)
     def from_tokens(given: Tensors) -> Tensors:
@@ -100,8 +97,8 @@ def write_export(folder: Path, servable: Servable, schema: Schema, notes: Notes)
         return from_columns(_parsed(examples, specs, schema))
 
     root = tf.Module()
-    root.resources = [*servable.resources, *(encoder.loaded for encoder in encoders.values())]
-    root.sequences = sequences
+    root.resources = [*servable.resources, *(each.loaded for each in encoders.values())]
+    root.encoder = encoder if schema.is_sequence or schema.task.reconstructs else None
     signatures = {
         "serving_default": from_columns.get_concrete_function(specs),
         "examples": from_examples.get_concrete_function(

@@ -10,7 +10,7 @@ from fedtrain.serving.batches import in_batches
 from fedtrain.serving.predictor import ExportedModel
 
 MOST_COLUMNS = 200
-_MOST_ROWS, _MOST_CELLS = 2000, 4_000_000
+_MOST_ROWS, _MOST_CELLS, _MOST_BATCHES = 2000, 4_000_000, 16
 
 
 def by_column(model: ExportedModel, data: Dataset) -> pd.Series | None:
@@ -23,6 +23,7 @@ def by_column(model: ExportedModel, data: Dataset) -> pd.Series | None:
         return None
     cells = len(names) ** 2 * (schema.window.length if schema.window else 1)
     count = min(_MOST_ROWS, max(200, _MOST_CELLS // cells), len(data.test))
+    count = min(count, _MOST_BATCHES * schema.batch_rows) if schema.inputs else count
     chosen = rng.choice(len(data.test), count, replace=False)
     y, given = data.test_y[chosen], model.inputs(data.test_examples, data.test[chosen])
 

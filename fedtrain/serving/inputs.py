@@ -23,6 +23,9 @@ MOST_DEVIATIONS = 1e12  # A number is held within these, so that the model canno
 
 def input_specs(schema: Schema, numbers: tf.DType) -> dict[str, tf.TensorSpec]:
     """Returns the specs of the export's inputs. A forecast takes a window of each column."""
+    if schema.inputs:
+        pairs = zip(schema.input_names, schema.inputs, strict=True)
+        return {key: tf.TensorSpec([None, *each.shape], each.dtype, key) for key, each in pairs}
     if not schema.is_table:
         return raw_specs(schema)
     shape = [None, schema.window.length] if schema.window else [None]
@@ -39,6 +42,13 @@ def raw_columns(schema: Schema, given: Tensors) -> Tensors:
 
     Windows come out end to end. A text that the export embeds itself is left as text.
     """
+    if schema.inputs:
+        pairs = zip(schema.input_names, schema.inputs, strict=True)
+        parts = [
+            tf.reshape(tf.cast(_finite(given[key], key), tf.float32), [-1, each.size]) * each.scale
+            for key, each in pairs
+        ]
+        return {ARRAY_KEY: tf.concat(parts, axis=1)}
     if not schema.is_table:
         return {ARRAY_KEY: _finite(given[ARRAY_KEY], ARRAY_KEY)}
     if schema.window:

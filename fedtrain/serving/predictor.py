@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,7 +17,9 @@ from numpy.typing import ArrayLike
 from fedtrain.config import Config
 from fedtrain.config.options import AT_TIMES, names
 from fedtrain.data import loading, model_inputs, spill
+from fedtrain.data.dataset import encoded_labels
 from fedtrain.data.examples import Examples
+from fedtrain.data.named_inputs import flat_parts
 from fedtrain.data.reading import Reading
 from fedtrain.data.rows import for_testing
 from fedtrain.data.schema import ARRAY_KEY
@@ -61,7 +64,8 @@ class ExportedModel:
     ) -> pd.DataFrame:
         """One row per row of `data`: `prediction`, and `probability_<class>` for a classifier.
 
-        A forecast has a row for each whole window instead, with its client and the time that it
+        A segmentation's `prediction` is an array, and a reconstruction has only each row's `error`.
+        A forecast has a row for each whole window, with its client and the time that it
         forecasts. The last of a client lie after its last row.
 
         Args:
@@ -87,7 +91,9 @@ class ExportedModel:
         """Yields what `predict` returns, some rows at a time, for results that outgrow memory."""
         request = self._request(data, reading)
         self.note_local_layers()
-        for part in spill.slices(len(request.rows), 4 * self.schema.task.num_outputs):
+        for part in spill.slices(
+            len(request.rows), 4 * math.prod(self.schema.task.predicted_from[1])
+        ):
             table = self._predictions(request, names(keep_columns), at_times, part)
             yield table.set_axis(table.index + part.start)
 
@@ -95,10 +101,12 @@ class ExportedModel:
         self, request: Request, kept: tuple[str, ...], at_times: Times, part: slice
     ) -> pd.DataFrame:
         schema, columns = self.schema, request.leading_columns(kept, part)
-        outputs = in_batches(
-            lambda batch: self.serve(self.inputs(request.examples, batch))["logits"],
-            request.rows[part], schema, (schema.task.num_outputs,), self._batch_rows,
-        )  # fmt: skip
+        name, shape = schema.task.predicted_from
+
+        def run(batch: np.ndarray) -> np.ndarray:
+            return self.serve(self.inputs(request.examples, batch))[name].reshape(-1, *shape)
+
+        outputs = in_batches(run, request.rows[part], schema, shape, self._batch_rows)
         predictions = schema.task.prediction_columns(outputs)
         times = cast(tuple[float, ...], AT_TIMES.checked("at_times", at_times))
         exposure = None if request.exposure is None else request.exposure[part]
@@ -107,7 +115,7 @@ class ExportedModel:
             raise UserError(f"The predictions have {listing(taken)} too; rename it in the data.")
         return pd.DataFrame(columns | predictions)
 
-    def encode(self, data: object, **reading: object) -> np.ndarray:
+    def encode(self, data: object, **reading: object) -> np.ndarray | NamedArrays:
         """The input of `keras_model` and of a TFLite file, for each row that `predict` gives."""
         from fedtrain.bridge import tf
         from fedtrain.data.tables.encoding import Encoder, expand
@@ -118,10 +126,12 @@ class ExportedModel:
             stored = schema.tokenizer.sequences(stored.iloc[:, 0], last=True)
         elif schema.is_table:
             stored = Encoder(schema).store(model_inputs.raw_inputs(stored, schema))
-        return in_batches(
+        rows = in_batches(
             lambda batch: expand(schema, tf.constant(schema.take(stored, batch))),
             request.rows, schema, schema.input_shape,
         )  # fmt: skip
+        parts = zip(schema.inputs, flat_parts(schema.inputs, rows).values(), strict=True)
+        return {each.name: values.reshape(-1, *each.shape) for each, values in parts} or rows
 
     def evaluate(self, data: object, **reading: object) -> metrics.Metrics:
         """The metrics of `summary.json`, on labelled `data`.
@@ -134,9 +144,9 @@ class ExportedModel:
         with for_model(schema):
             typed = for_testing(as_table(data, schema), schema, config.select(Reading))
         examples, rows = typed.part("test")
-        labels, last = examples.labels.take(rows, axis=0), examples.last_labels
+        y, last = encoded_labels(schema, examples, rows), examples.last_labels
         last_y = None if last is None else task.encode(last.take(rows, axis=0))
-        results = scoring.results(task.encode(labels), self.logits(examples, rows), last_y)
+        results = scoring.results(y, self.logits(examples, rows), last_y)
         return results.metrics(with_intervals=True)
 
     def _request(self, data: object, reading: dict[str, object]) -> Request:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
@@ -20,7 +21,9 @@ log = logging.getLogger(__name__)
 
 
 def as_table(data: object, schema: Schema) -> object:
-    """Turns a list of texts into a table if the model reads one text, and leaves other data be."""
+    """Takes the short forms of data: texts for a model of one text, or named inputs without `x`."""
+    if schema.inputs and isinstance(data, Mapping) and schema.inputs[0].name in data:
+        return data if isinstance(data.get("x"), Mapping) else {"x": data}
     is_of_text = [c.kind in ("text", "tokens", "embedding") for c in schema.columns] == [True]
     if is_of_text and isinstance(data, list | pd.Series):
         return pd.DataFrame({schema.columns[0].name: pd.Series(list(data), dtype=object)})

@@ -9,11 +9,13 @@ import numpy as np
 
 from fedtrain.bridge import layers, tf
 from fedtrain.bridge.randomness import FixedDraws
+from fedtrain.data.named_inputs import as_the_model_takes
 from fedtrain.data.schema import ARRAY_KEY, Column, Schema
 from fedtrain.data.tables import dates
 from fedtrain.data.tables.encoding import Encoder, expand
 from fedtrain.data.tables.sentences import SavedModelEncoder
 from fedtrain.errors import RunError
+from fedtrain.models import named_inputs
 from fedtrain.serving import inputs
 from fedtrain.serving.predictor import ExportedModel
 from fedtrain.tasks import tokens
@@ -64,17 +66,19 @@ class Reference(NamedTuple):
                 )
 
 
-def outputs_of(schema: Schema, model: tf.keras.Model, x: tf.Tensor) -> dict[str, tf.Tensor]:
-    """Computes the SavedModel's numeric outputs with the Keras model, from an encoded input."""
-    logits = layers.call_for_export(model, x, FixedDraws())
-    logits = schema.task.for_prediction(x, logits)
-    outputs = schema.task.exported_outputs(logits)
+def outputs_of(
+    schema: Schema, model: tf.keras.Model, x: tf.Tensor | dict[str, tf.Tensor]
+) -> dict[str, tf.Tensor]:
+    """Computes the SavedModel's numeric outputs with the Keras model, from its encoded input."""
+    given = named_inputs.arranged(model, x) if isinstance(x, dict) else x
+    outputs = schema.task.exported(lambda: x, layers.call_for_export(model, given, FixedDraws()))
     return {name: values for name, values in outputs.items() if values.dtype != tf.string}
 
 
 def check_keras_model(model: ExportedModel, keras: tf.keras.Model, subject: str) -> None:
     reference = Reference.of(model)
-    outputs = outputs_of(model.schema, keras, tf.constant(reference.encoded))
+    x = as_the_model_takes(model.schema.inputs, tf.constant(reference.encoded))
+    outputs = outputs_of(model.schema, keras, x)
     reference.check({name: values.numpy() for name, values in outputs.items()}, subject)
 
 
@@ -82,9 +86,12 @@ def _random_inputs(schema: Schema) -> NamedArrays:
     rng = np.random.default_rng(0)
     if not schema.is_table:
         # Values from 0 to 1 are valid as amounts, and as tokens once they are cut to whole numbers.
-        most = 255 if schema.dtype == "uint8" and schema.scales_bytes else 1
-        values = np.minimum(rng.uniform(0, 1.5 * most, (_ROWS, *schema.shape)), most)
-        return {ARRAY_KEY: values.astype(schema.dtype)}
+        given = {}
+        for key, spec in inputs.input_specs(schema, tf.float32).items():
+            most = 255 if spec.dtype == tf.uint8 and schema.scales_bytes else 1
+            values = np.minimum(rng.uniform(0, 1.5 * most, (_ROWS, *spec.shape[1:])), most)
+            given[key] = values.astype(spec.dtype.name)
+        return given
     shape = (_ROWS, schema.window.length) if schema.window else (_ROWS,)
     return {c.input_key: _values(c, shape, rng) for c in reversed(schema.columns)}
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
 import tempfile
 import warnings
@@ -14,6 +13,7 @@ import numpy as np
 
 from fedtrain import models
 from fedtrain.bridge import converting, layers, tf
+from fedtrain.data.named_inputs import as_the_model_takes
 from fedtrain.data.schema import ARRAY_KEY
 from fedtrain.errors import RunError, UserError
 from fedtrain.serving.predictor import ExportedModel
@@ -66,16 +66,22 @@ def _write_tflite(saved: ExportedModel, model: tf.keras.Model, path: Path) -> No
     schema, reference = saved.schema, checks.Reference.of(saved)
     # TFLite's own operations can run a recurrent layer only on a batch of a fixed size.
     is_recurrent = any(isinstance(each, tf.keras.layers.RNN) for each in layers.all_layers(model))
-    spec = tf.TensorSpec([1 if is_recurrent else None, *schema.input_shape], name=ARRAY_KEY)
+    encoded = as_the_model_takes(schema.inputs, tf.constant(reference.encoded))
+    names = schema.input_names if schema.inputs else {ARRAY_KEY: ARRAY_KEY}
+    given = {key: encoded[name] if schema.inputs else encoded for key, name in names.items()}
+    rows = 1 if is_recurrent else None
+    specs = [tf.TensorSpec([rows, *x.shape[1:]], name=key) for key, x in given.items()]
+
+    def outputs_of(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+        x = dict(zip(names.values(), tensors, strict=True)) if schema.inputs else tensors[0]
+        return checks.outputs_of(schema, model, x)
+
     with _converting("TFLite", model), tempfile.TemporaryDirectory() as folder:
-        function = converting.frozen(functools.partial(checks.outputs_of, schema, model), spec)
-        tf.saved_model.save(tf.Module(), folder, function)
+        tf.saved_model.save(tf.Module(), folder, converting.frozen(outputs_of, *specs))
         path.write_bytes(tf.lite.TFLiteConverter.from_saved_model(folder).convert())
-        run = tf.lite.Interpreter(str(path)).get_signature_runner()
-        parts = [
-            run(**{ARRAY_KEY: x})
-            for x in np.split(reference.encoded, len(reference.encoded) if is_recurrent else 2)
-        ]
+        run, count = tf.lite.Interpreter(str(path)).get_signature_runner(), len(reference.encoded)
+        batches = np.split(np.arange(count), count if is_recurrent else 2)
+        parts = [run(**{key: x.numpy()[batch] for key, x in given.items()}) for batch in batches]
     reference.check(
         {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}, "The TFLite file"
     )

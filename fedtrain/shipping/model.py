@@ -93,6 +93,7 @@ class Predictor(ExportedModel):
     def _rebuilt(self) -> tf.keras.Model:
         from fedtrain import models
         from fedtrain.bridge import layers
+        from fedtrain.models import named_inputs
         from fedtrain.runs.checkpoints import check_shapes
 
         options, weights = self.model_options(), exported.read_weights(self.folder)
@@ -100,7 +101,7 @@ class Predictor(ExportedModel):
         model = models.new_model(settings, self.schema)
         check_shapes(weights["weights"], layers.variables(model), self.folder)
         layers.set_weights(model, weights["weights"])
-        return model
+        return named_inputs.taking_them_apart(model, self.schema.inputs)
 
 
 def _would_repeat_a_script(model: str) -> bool:

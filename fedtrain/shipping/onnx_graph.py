@@ -148,8 +148,11 @@ def _codes_by_text(column: Column) -> dict[str, int]:
     return {f"{a}{t}{b}": n for a in (" ", "") for b in (" ", "") for t, n in known.items()}
 
 
-def _encoded(schema: Schema, given: dict[str, tf.Tensor]) -> tf.Tensor:
+def _encoded(schema: Schema, given: dict[str, tf.Tensor]) -> tf.Tensor | dict[str, tf.Tensor]:
     """Returns the model's input. A text comes as its code in `_codes_by_text`, or as NaN."""
+    if schema.inputs:
+        pairs = zip(schema.input_names, schema.inputs, strict=True)
+        return {each.name: tf.cast(given[key], tf.float32) * each.scale for key, each in pairs}
     if not schema.is_table:
         return encoding.expand(schema, given[ARRAY_KEY])
     raw, parts = inputs.raw_columns(schema, given), []

@@ -22,9 +22,9 @@ def keep_threads_within_quota() -> None:
 
 def wants_onednn(model: object, input_shape: tuple[int, ...]) -> bool:
     """Returns whether to use oneDNN, which speeds up convolutions but slows small dense layers."""
-    if model in ("linear", "mlp", "wide_deep", "lstm", "gru", "transformer"):
+    if model in ("linear", "mlp", "wide_deep", "lstm", "gru", "transformer", "autoencoder"):
         return False
-    return model == "cnn" or len(input_shape) > 1
+    return model in ("cnn", "unet") or len(input_shape) > 1
 
 
 def choose_kernels(model: object, input_shape: tuple[int, ...]) -> None:

@@ -11,7 +11,9 @@ from fedtrain.tasks.classification import Classification
 from fedtrain.tasks.counts import EventCounts
 from fedtrain.tasks.multilabel import Multilabel
 from fedtrain.tasks.next_token import NextToken
+from fedtrain.tasks.reconstruction import Reconstruction
 from fedtrain.tasks.regression import Regression
+from fedtrain.tasks.segmentation import Segmentation
 from fedtrain.tasks.survival import Survival
 
 _KINDS: tuple[type[Task], ...] = (
@@ -21,6 +23,8 @@ _KINDS: tuple[type[Task], ...] = (
     NextToken,
     Survival,
     EventCounts,
+    Segmentation,
+    Reconstruction,
 )
 TASKS = {kind.name: kind for kind in _KINDS}
 # For each kind of label, --task=auto chooses the first task of that kind.

@@ -28,10 +28,12 @@ if TYPE_CHECKING:
     from fedtrain.tasks.tokens import Tokenizer
 
 # Classes and texts are a categorical Series. Numeric targets and the marks of several labels are a
-# (rows, outputs) float64 array, in which NaN is a label that is not known.
+# (rows, outputs) float64 array, in which NaN is a label that is not known. Masks are an integer
+# array with a class at each position of an example.
 Labels: TypeAlias = pd.Series | np.ndarray
-# A typed label is a class, some numbers, some zeros and ones (marks), or the model's own text.
-LabelKind = Literal["class", "numbers", "marks", "text"]
+# A typed label is a class, some numbers, some zeros and ones (marks), a mask, or the model's own
+# text or input.
+LabelKind = Literal["class", "numbers", "marks", "mask", "text", "input"]
 ClassName = str | int | float | bool
 NamedArrays = dict[str, np.ndarray]
 
@@ -48,6 +50,7 @@ class LabelStatistics:
       weights: the total weight of each class.
       ones: for each numeric label, the rows in which it is 1.
       quantiles: those of the first numeric label that `Task.quantile_levels` asks for.
+      shape: that of one mask. `counts` then has the masks in which each class occurs.
     """
 
     counts: collections.Counter[str]
@@ -56,9 +59,13 @@ class LabelStatistics:
     weights: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     ones: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
     quantiles: tuple[float, ...] = ()
+    shape: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, labels: Labels, weights: np.ndarray | None = None) -> LabelStatistics:
+        if isinstance(labels, np.ndarray) and not are_numeric(labels):
+            counts = collections.Counter(name for mask in labels for name in classes_in(mask))
+            return cls(counts, Moments.of(np.zeros(0)), shape=labels.shape[1:])
         if isinstance(labels, np.ndarray):
             moments = Moments.of_known(labels, weights)
             return cls(collections.Counter(), moments, ones=(labels == 1).sum(axis=0))
@@ -71,7 +78,18 @@ class LabelStatistics:
             self.names,
             self.weights + other.weights,
             self.ones + other.ones,
+            shape=self.shape,
         )
+
+
+def are_numeric(labels: Labels) -> bool:
+    """Returns whether typed labels are columns of numbers or of marks."""
+    return isinstance(labels, np.ndarray) and labels.dtype.kind == "f" and labels.shape[1] > 0
+
+
+def classes_in(mask: np.ndarray) -> list[str]:
+    """Returns the names of the classes that a mask has. A negative number is no label."""
+    return [str(value) for value in np.unique(mask).tolist() if value >= 0]
 
 
 def value_counts(values: pd.Series, weights: np.ndarray | None = None) -> collections.Counter[str]:
@@ -165,6 +183,8 @@ class Task(abc.ABC):
       headline: the metric that is shown for each validation and each client.
       gives_logits: whether the outputs become probabilities.
       has_unbounded_gradients: whether the loss's gradient by the outputs can grow without limit.
+      takes_example_losses: whether a --loss may give one value for each example, although there
+        are outputs at each position.
       second_column: the option that names a column which completes the label, if there is one.
       quantile_levels: the shares at which `fit` needs quantiles of the label.
       unbounded_labels: those of a numeric label's columns that `fit` needs beyond 0 and 1.
@@ -177,6 +197,7 @@ class Task(abc.ABC):
     higher_is_better: ClassVar[bool]
     gives_logits: ClassVar[bool] = True
     has_unbounded_gradients: ClassVar[bool] = False
+    takes_example_losses: ClassVar[bool] = False
     second_column: ClassVar[str] = ""
     quantile_levels: ClassVar[tuple[float, ...]] = ()
     unbounded_labels: ClassVar[slice] = slice(None)
@@ -212,9 +233,14 @@ class Task(abc.ABC):
         """Whether the model gives outputs at each position of a text, for the token after it."""
         return self.label_kind == "text"
 
-    def for_prediction(self, inputs: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        """Returns those of the model's outputs from which each example's prediction is made."""
-        return outputs
+    @property
+    def reconstructs(self) -> bool:
+        """Whether an example's label is the model's own input."""
+        return self.label_kind == "input"
+
+    def for_inputs(self, shape: tuple[int, ...]) -> Self:
+        """Returns the task for a model with this input, if its outputs depend on that."""
+        return self
 
     def unscaled(self, values: np.ndarray) -> np.ndarray:
         """Returns encoded numeric labels, or outputs, in the label's own units."""
@@ -342,7 +368,7 @@ class Task(abc.ABC):
     def loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Each example's loss, and its gradient by that example's outputs."""
 
-    def position_weights(self, y: tf.Tensor) -> tf.Tensor | None:
+    def position_weights(self, y: tf.Tensor) -> tf.Tensor | float | None:
         """Where an example has a label at each position, each one's weight in its loss."""
         return None
 
@@ -431,6 +457,11 @@ class Task(abc.ABC):
     def constant_output(self, y: np.ndarray, class_weights: np.ndarray) -> np.ndarray:
         """The best output for a model that cannot see the features."""
 
+    @property
+    def predicted_from(self) -> tuple[str, tuple[int, ...]]:
+        """The output of the export that `prediction_columns` takes, and its shape for one row."""
+        return "logits", (self.num_outputs,)
+
     @abc.abstractmethod
     def prediction_columns(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         """Returns the columns that `predict` writes, by name."""
@@ -446,6 +477,10 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def exported_outputs(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
         """What the export's signatures return."""
+
+    def exported(self, inputs: Callable[[], tf.Tensor], outputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Returns all that the export gives. `inputs` makes the model's, if those are needed."""
+        return self.exported_outputs(outputs)
 
     @property
     def predicted_names(self) -> list[str]:
@@ -493,4 +528,8 @@ def right_rows(right: int, rows: int, rounded_to: int) -> float:
 
 def with_row_weights(y: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     """Appends the rows' weights to `y` as a last column, so that they are batched together."""
-    return y if weights is None else np.column_stack([y, weights]).astype(np.float32)
+    return (
+        y
+        if weights is None
+        else np.column_stack([y.reshape(len(y), -1), weights]).astype(np.float32)
+    )

@@ -48,13 +48,13 @@ class Loss:
         if not self.has_row_weights:
             return targets
         spec = self._task.label_spec()
-        return tf.cast(targets[:, 0] if spec.shape.rank == 1 else targets[:, :-1], spec.dtype)
+        return tf.cast(tf.reshape(targets[:, :-1], [-1, *spec.shape[1:]]), spec.dtype)
 
     def flipped(self, targets: tf.Tensor) -> tf.Tensor:
         wrong = self._task.flipped(self.labels(targets))
         if not self.has_row_weights:
             return wrong
-        wrong = tf.cast(wrong[:, None] if wrong.shape.rank == 1 else wrong, tf.float32)
+        wrong = tf.cast(tf.reshape(wrong, [-1, targets.shape[1] - 1]), tf.float32)
         return tf.concat([wrong, targets[:, -1:]], axis=1)
 
     def per_example(self, targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
@@ -63,15 +63,17 @@ class Loss:
             return self._task.loss(y, outputs)[0]
         with mistakes.explaining_errors(self.custom, "--loss"), keras_settings.standard():
             losses = self.custom(self._task.filled_in(y, outputs), outputs)
-        weights = self._task.position_weights(y)
-        if not tf.is_tensor(losses) or not _has_one_value_each(losses.shape, outputs.shape[:-1]):
+        weights, places = self._task.position_weights(y), outputs.shape[:-1]
+        if self._task.takes_example_losses and tf.is_tensor(losses) and losses.shape.rank == 1:
+            weights, places = None, outputs.shape[:1]
+        if not tf.is_tensor(losses) or not _has_one_value_each(losses.shape, places):
             found = f"shape {losses.shape}" if tf.is_tensor(losses) else f"{losses!r:.40}"
             each = "example" if weights is None else "position of each example"
             raise mistakes.wrong_result(
                 self.custom, "--loss", f"returned {found}, not one value for each {each}"
             )
-        losses = tf.reshape(tf.cast(losses, tf.float32), tf.shape(outputs)[:-1])
-        return losses if weights is None else tf.reduce_sum(losses * weights, axis=1)
+        losses = tf.reshape(tf.cast(losses, tf.float32), tf.shape(outputs)[: len(places)])
+        return losses if weights is None else tf.reduce_sum(losses * weights, range(1, len(places)))
 
     def with_gradients(
         self, targets: tf.Tensor, outputs: tf.Tensor, shares: tf.Tensor

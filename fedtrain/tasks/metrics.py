@@ -18,12 +18,12 @@ BUILT_IN = (
     "intervals", "threshold", "micro_f1", "perplexity", "num_tokens", "per_target",
     "last_value_rmse", "last_value_accuracy", "last_value_micro_f1", "rounded_to", "specificity",
     "npv", "calibration_slope", "calibration_intercept", "c_index", "num_events", "deviance",
-    "groups",
+    "groups", "dice", "iou",
 )  # fmt: skip
 # A user's --metrics function may return these names too, and its own figure then wins.
 YIELDING = (
     "pr_auc", "brier", "ece", "threshold", "micro_f1", "perplexity", "num_tokens", "specificity",
-    "npv", "calibration_slope", "calibration_intercept",
+    "npv", "calibration_slope", "calibration_intercept", "dice", "iou",
 )  # fmt: skip
 CUSTOM_LOSS = "custom_loss"  # The mean of --loss. `loss` stays the task's, so that runs compare.
 
@@ -35,7 +35,7 @@ def objective(metrics: Metrics) -> float | None:
 
 _HIGHER_IS_BETTER = (
     "accuracy", "precision", "recall", "f1", "auc", "pr_auc", "micro_f1", "r2", "specificity",
-    "npv", "c_index",
+    "npv", "c_index", "dice", "iou",
 )  # fmt: skip
 _LOWER_IS_BETTER = ("loss", CUSTOM_LOSS, "rmse", "mae", "brier", "ece", "perplexity", "deviance")
 

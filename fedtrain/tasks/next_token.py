@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
@@ -119,15 +120,16 @@ class NextToken(Task):
     def constant_output(self, y: np.ndarray, class_weights: np.ndarray) -> np.ndarray:
         return np.log(np.bincount(y[y != PADDING], minlength=self.num_outputs).clip(1e-9))
 
-    def for_prediction(self, inputs: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        """Returns the outputs at each sequence's last token, which are for the one that follows."""
+    def exported(self, inputs: Callable[[], tf.Tensor], outputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Takes the outputs at each sequence's last token, which are for the one that follows."""
         from fedtrain.bridge import tf
 
-        ends = tf.reduce_sum(tf.cast(tf.not_equal(inputs, PADDING), tf.int32), axis=1) - 1
-        return tf.reduce_sum(outputs * tf.one_hot(ends, inputs.shape[1])[..., None], axis=1)
+        ends = tf.reduce_sum(tf.cast(tf.not_equal(inputs(), PADDING), tf.int32), axis=1) - 1
+        is_last = tf.one_hot(ends, self.length)[..., None]
+        return self.exported_outputs(tf.reduce_sum(outputs * is_last, axis=1))
 
     def prediction_columns(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
-        """Returns the likeliest token and its probability, from `for_prediction`'s outputs."""
+        """Returns the likeliest token and its probability, from the export's logits."""
         best = self.predicted(outputs)
         return {
             "prediction": np.array(self.predicted_names, object)[best],

@@ -36,8 +36,9 @@ def before_training(task: Task, rule: str | None) -> Task:
     if rule is None:
         return task.with_thresholds(()) if task.decided_classes else task
     if not task.decided_classes:
-        remedy = "use --class_weights instead" if task.classes else "remove it"
-        what = f"has {len(task.classes)} classes" if task.classes else f"is {task.name}"
+        has_classes = task.label_kind == "class"
+        remedy = "use --class_weights instead" if has_classes else "remove it"
+        what = f"has {len(task.classes)} classes" if has_classes else f"is {task.name}"
         raise UserError(
             f"--threshold needs two classes or several labels, but this {what}; {remedy}."
         )
@@ -106,7 +107,7 @@ def warn_of_neglected_classes(task: Task, test: Metrics) -> None:
     Among many classes, missing a rare one is usual, and hides nothing that the mean recall does not
     show. So the neglected classes must be a good part of all the classes, or of the rows.
     """
-    per_class = test.get("per_class", {})
+    per_class = test.get("per_class", {}) if task.label_kind != "mask" else {}  # Dice shows it.
     neglected = {
         name: scores
         for name, scores in per_class.items()

@@ -9,7 +9,7 @@ import pytest
 from sklearn import metrics
 
 import fedtrain
-from tests.helpers import NO_SPLIT, assert_close, weights
+from tests.helpers import MODELS, NO_SPLIT, assert_close, blobs, records, weights
 from tests.sites.fleet import audit, summary, table
 from tests.tasks.samples import LANGUAGE, only, readings, sentences, tagged, verses
 
@@ -159,3 +159,46 @@ def test_each_site_tests_on_its_own_fold(new_fleet):
 def test_what_cannot_work_is_refused_with_the_reason(options, message):
     with pytest.raises(fedtrain.UserError, match=message):
         fedtrain.serve(federation="fed", label="y", **options)
+
+
+def test_masks_of_two_inputs_under_ifca_equal_the_simulation(new_fleet, train):
+    """It has masked sums, personal models, logs, and a class that only one patient has."""
+    fleet, (images, masks) = new_fleet(3), blobs(60, size=(6, 6))
+    x, owner = {"scan": images, "age": np.linspace(0, 1, 60)}, np.arange(60) % 3
+    masks[0, 0, 0] = 7
+    options = {"task": "segmentation", "algorithm": "ifca", "rounds": 2, "validation_fraction": 0}
+    options["model"] = f"{MODELS}:masks_by_age"
+    np.savez("test.npz", x_scan=images[45:], x_age=x["age"][45:], y=masks[45:])
+    coordinator = fleet.serve(label=None, **options)
+    for number, name in enumerate(fleet.names):
+        own = {f"x_{key}": values[owner == number] for key, values in x.items()}
+        np.savez(f"{name}.npz", y=masks[owner == number], **own)
+        fleet.join(name, data=f"{name}.npz", test_data="test.npz", model=options["model"])
+    coordinator.ends()
+
+    simulated = train(data=(x, masks, owner), label_map="7:-1", test_fraction=0, **options)
+    assert_close(weights("real"), weights(simulated))
+    for real, alike in zip(records("real"), simulated.history, strict=True):
+        assert real["train"]["cluster_1"] == alike["train"]["cluster_1"]
+        assert real["train"]["stated_bytes_up"] == alike["train"]["bytes_up"]
+    found, own = summary("real"), [fedtrain.load_model(f"sites/{name}") for name in fleet.names]
+    predicted = np.stack([np.stack(model.predict("test.npz").prediction) for model in own]).ravel()
+    assert found["test"]["dice"] == pytest.approx(
+        metrics.f1_score(np.tile(masks[45:].ravel(), 3), predicted)
+    )
+    assert found["classes"] == [0, 1] and {"personal", "shared"} <= set(found["per_client"])
+    assert "with their masks" not in Path("real/report.html").read_text()
+
+
+def test_an_autoencoder_with_ditto_equals_the_simulation(new_fleet, simulate):
+    fleet = new_fleet(2)
+    options = {"task": "reconstruction", "label": None, "ignore_columns": "y", "rounds": 3}
+    options |= {"algorithm": "ditto", "optimizer": "sgd", "validation_fraction": 0}
+    table(40, 9).to_csv("test.csv", index=False)
+    fleet.run({"test_data": "test.csv", **ALL_NAMED}, **options)
+    assert_close(weights("real"), weights(simulate(test_fraction=0, **options)))
+    errors = [
+        fedtrain.load_model(f"sites/{name}").predict("test.csv").error for name in fleet.names
+    ]
+    assert summary("real")["test"]["loss"] == pytest.approx(np.mean(errors), rel=1e-5)
+    assert np.abs(errors[0] - errors[1]).max() > 1e-3, "each site exports its personal model"

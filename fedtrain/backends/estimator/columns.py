@@ -10,6 +10,7 @@ import numpy as np
 from fedtrain.algorithms import stability
 from fedtrain.bridge import tf
 from fedtrain.bridge.estimator import FeatureColumn
+from fedtrain.data.named_inputs import as_the_model_takes
 from fedtrain.data.schema import ARRAY_KEY, Column, Schema
 from fedtrain.data.tables import encoding
 from fedtrain.errors import UserError, listing, suggestion
@@ -21,6 +22,9 @@ _DEFAULT_BUCKETS = 10  # A number in a feature cross gets this many when --num_b
 
 def features_of(schema: Schema, raw: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
     """Returns a model_fn's features: imputed numbers in their own units, and categories as text."""
+    if schema.inputs:
+        by_name = as_the_model_takes(schema.inputs, raw[ARRAY_KEY])
+        return {key: by_name[name] for key, name in schema.input_names.items()}
     if not schema.is_flat_table:
         return {ARRAY_KEY: encoding.expand(schema, raw[ARRAY_KEY])}
     features = {}
@@ -99,6 +103,13 @@ def make_columns(settings: ColumnSettings, schema: Schema) -> Columns:
 
     Call it inside the model_fn: a strategy would rebuild columns in `params` as plain tuples.
     """
+    if schema.inputs:
+        if settings.feature_columns is not None:
+            raise UserError(
+                "--feature_columns cannot take several inputs; use a --model of your own."
+            )
+        pairs = zip(schema.input_names, schema.inputs, strict=True)
+        return Columns([fc.numeric_column(key, each.shape) for key, each in pairs], [])
     if settings.feature_columns is not None:
         return _own_columns(settings.feature_columns)
     if not schema.is_flat_table:

@@ -136,7 +136,8 @@ class ModelFn:
         with v1.variable_scope(COLUMNS_SCOPE, use_resource=True):
             # One call for all would sort them by name; this keeps the other backends' order.
             parts = [v1.feature_column.input_layer(features, [c]) for c in columns.dense]
-            x = tf.concat(parts, axis=1) if self._takes_columns else features[ARRAY_KEY]
+            is_joined = self._takes_columns or self._schema.inputs
+            x = tf.concat(parts, axis=1) if is_joined else features[ARRAY_KEY]
             outputs, wide = self._schema.task.num_outputs, 0.0
             if columns.sparse:
                 # The warning is about a method that TensorFlow itself calls.

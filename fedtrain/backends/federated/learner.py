@@ -178,7 +178,8 @@ class Learner:
             catalog.create(config.select(catalog.AlgorithmChoice)), weights
         )
         batch = BatchSpecs(
-            tf.TensorSpec([None, *self.schema.input_shape]),
+            {each.name: tf.TensorSpec([None, *each.shape]) for each in self.schema.inputs}
+            or tf.TensorSpec([None, *self.schema.input_shape]),
             task.label_spec(),
             tf.TensorSpec([None, *task.output_shape]),
             lambda name: self.network.hidden_layer(name, self.schema.input_shape).spec,

@@ -15,6 +15,7 @@ from fedtrain.algorithms import base
 from fedtrain.bridge import Weights, tf
 from fedtrain.bridge.graphs import loop
 from fedtrain.bridge.randomness import Draws, FixedDraws
+from fedtrain.data.named_inputs import as_the_model_takes
 from fedtrain.data.tables.encoding import expand
 from fedtrain.errors import UserError
 
@@ -137,9 +138,12 @@ class BatchPasses(_Passes):
     conditioned: Callable[[Weights, Weights], Weights]
 
     def batch(self, outputs: tf.Tensor) -> base.Batch:
-        labels = self.setup.loss.labels(self.y)
+        x, labels = (
+            as_the_model_takes(self.setup.schema.inputs, self.x),
+            self.setup.loss.labels(self.y),
+        )
         return base.Batch(
-            self.x, labels, outputs, self.call, self.loss, self.gradients, self.step_gradients
+            x, labels, outputs, self.call, self.loss, self.gradients, self.step_gradients
         )
 
     def call(self, weights: Sequence[tf.Tensor], layer: str | None = None) -> tf.Tensor:
@@ -169,7 +173,7 @@ class BatchPasses(_Passes):
 def blank_batch(setup: Setup) -> base.Batch:
     """Returns a batch without rows, for an algorithm that tracing has shown not to read one."""
     y, outputs = map(tf.constant, setup.schema.task.no_rows())
-    x = tf.zeros([0, *setup.schema.input_shape])
+    x = as_the_model_takes(setup.schema.inputs, tf.zeros([0, *setup.schema.input_shape]))
 
     def unused(weights: Sequence[tf.Tensor], layer: str | None = None) -> NoReturn:
         raise AssertionError("The algorithm reads a batch, which it did not when it was traced.")

@@ -79,9 +79,9 @@ class Design:
             if client != self.references[self.client_column]
         ]
         if not schema.is_table:
-            return found + [
-                Term(f"{ARRAY_KEY}[{n}]", "number", input=n) for n in range(*schema.shape)
-            ]
+            sizes = {each.name: each.size for each in schema.inputs} or {ARRAY_KEY: schema.shape[0]}
+            names = [f"{name}[{n}]" for name, size in sizes.items() for n in range(size)]
+            return found + [Term(name, "number", input=n) for n, name in enumerate(names)]
         start = 0
         for column in schema.columns:
             found += self._terms_of(column, start)
@@ -165,6 +165,8 @@ def _check_inputs(schema: Schema) -> None:
             f"--backend=newton cannot fit images or other arrays of shape {schema.shape}; use "
             "another backend."
         )
+    for each in (each for each in schema.inputs if len(each.shape) > 1 or each.dtype == "uint8"):
+        raise UserError(f"--backend=newton cannot fit the input {each}; use another backend.")
     if constant := [c.name for c in schema.columns if c.is_constant]:
         raise UserError(
             f"Column {listing(constant)} is empty or constant in the training rows, or too few of "

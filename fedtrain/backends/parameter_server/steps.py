@@ -14,8 +14,10 @@ from fedtrain.backends.parameter_server.sharding import ShardedModel
 from fedtrain.bridge import layers, tf
 from fedtrain.bridge.installed import keras
 from fedtrain.bridge.randomness import FreshDraws
+from fedtrain.data.named_inputs import as_the_model_takes
 from fedtrain.data.tables.encoding import expand
 from fedtrain.errors import UserError
+from fedtrain.models import ModelSettings
 from fedtrain.models.streaming import StreamingMetrics
 from fedtrain.system import references
 from fedtrain.tasks.losses import Loss
@@ -101,6 +103,8 @@ def several_steps(
         optimizer = sharded.optimizer
         if job.config.stability_guard:
             optimizer = central.guarded(optimizer, norms(x, y))
+        if job.config.step_fn and not job.config.select(ModelSettings).is_built_in:
+            x = as_the_model_takes(job.schema.inputs, x)
         with layers.drawing_from(sharded.model, FreshDraws()):
             return step(sharded.model, optimizer, x, y)
 

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedtrain.data import limits
+from fedtrain.data import limits, named_inputs
 from fedtrain.data.examples import Examples, Table
+from fedtrain.data.named_inputs import NamedInput
 from fedtrain.data.readers import files, frames
 from fedtrain.data.reading import Reading
 from fedtrain.data.tables.cells import WHOLE_NUMBER, Cells
@@ -37,7 +38,11 @@ def read_npy(path: Path, settings: Reading) -> Examples | Table:
 
 
 def from_arrays(arrays: Mapping[str, object], source: str) -> Examples | Table:
-    """Reads `x`, and optionally `y`, `client` and weights `w`. A structured `x` is a table."""
+    """Reads `x`, and optionally `y`, `client` and weights `w`. A structured `x` is a table.
+
+    Several inputs come as a dict under `x`, or each as `x_NAME`.
+    """
+    arrays, inputs = _with_packed_inputs(arrays, source)
     if "x" not in arrays:
         raise UserError(f"{source} must hold x, y and optionally client, not {listing(arrays)}.")
     if others := [name for name in arrays if name not in _NAMES]:
@@ -66,9 +71,7 @@ def from_arrays(arrays: Mapping[str, object], source: str) -> Examples | Table:
         return dataclasses.replace(
             table, defaults={} if weights is None else {"weight_column": "w"}
         )
-    labels = None if y is None else y.reshape(len(y), -1)
-    if labels is not None and labels.shape[1] == 1:
-        labels = pd.Series(frames.native(labels[:, 0]))
+    labels = y if y is None or y.size != len(y) else pd.Series(frames.native(y.ravel()))
     owners = None
     if clients is not None:
         if clients.size != len(x):
@@ -83,7 +86,39 @@ def from_arrays(arrays: Mapping[str, object], source: str) -> Examples | Table:
         if weights.size != len(x) or weights.dtype.kind not in "biuf":
             raise UserError(f"w in {source} must hold one number per example, as its weight.")
         weights = weights.ravel().astype(np.float64)
-    return Examples(as_features(x, source), labels, owners, locate=locate, weights=weights)
+    return Examples(
+        as_features(x, source), labels, owners, locate=locate, weights=weights, inputs=inputs
+    )
+
+
+def _with_packed_inputs(
+    arrays: Mapping[str, object], source: str
+) -> tuple[Mapping[str, object], tuple[NamedInput, ...]]:
+    """Replaces several inputs by one `x`, in which they lie end to end in the order of names."""
+    x, others = arrays.get("x"), dict(arrays)
+    # The arrays x_train and x_test are two sets of examples, and not two inputs.
+    if x is None and "x_train" not in arrays:
+        x = {name[2:]: others.pop(name) for name in arrays if str(name).startswith("x_")}
+    if not (isinstance(x, Mapping) and x):
+        return arrays, ()
+    given = {}
+    for name in sorted(x, key=str):
+        if not (isinstance(name, str) and name) or "/" in name:  # Keras refuses that in a name.
+            raise UserError(f"An input of {source} is named {name!r}; give it a text without /.")
+        try:
+            values = np.asanyarray(x[name])
+        except ValueError:
+            raise UserError(
+                f"The examples of {name!r} in {source} differ in shape; give them one."
+            ) from None
+        if not values.ndim or not values.size:
+            raise UserError(f"The input {name!r} of {source} holds no examples; check --data.")
+        given[name] = as_features(values, f"The input {name!r} of {source}")
+    if len(set(map(len, given.values()))) > 1:
+        counts = ", ".join(f"{name!r} has {len(values)}" for name, values in given.items())
+        raise UserError(f"The inputs of {source} differ in their numbers of rows: {counts}.")
+    inputs = tuple(NamedInput(name, v.shape[1:], v.dtype.name) for name, v in given.items())
+    return {**others, "x": named_inputs.packed(inputs, given)}, inputs
 
 
 def clients_in(table: Table, settings: Reading) -> pd.Categorical | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from fedtrain.data import limits, spill
 from fedtrain.data.examples import Examples, Table
@@ -39,10 +39,10 @@ def from_files(paths: Sequence[Path], classes: Sequence[str] | None, settings: R
     return Examples(x, labels, locate=lambda row: str(paths[row]), is_of_single_files=True)
 
 
-def from_manifest(table: Table, settings: Reading) -> Examples | None:
+def from_manifest(table: Table, settings: Reading, labelled: bool = True) -> Examples | None:
     """Reads the files that a column names, or returns None if no column does.
 
-    Their paths start from the manifest's folder.
+    Their paths start from the manifest's folder. Masks are read only if `labelled`.
     """
     label_names = settings.labels_among(table.frame.columns)
     roles = {*label_names, settings.client_column, settings.weight_column, *settings.time_column}
@@ -60,13 +60,77 @@ def from_manifest(table: Table, settings: Reading) -> Examples | None:
     if unused := [name for name in free if name not in named]:
         log.warning("The examples are the files in %r; %s are not used.", named[0], listing(unused))
 
-    paths = [_path(table, row, str(cell).strip()) for row, cell in enumerate(table.frame[named[0]])]
+    paths = _paths(table, named[0])
+    clients, labels = arrays.clients_in(table, settings), table.labels(label_names)
+    x, subjects = _stacked(paths, settings), arrays.subjects_in(table, settings)
+    if settings.has_masks and labelled and isinstance(labels, pd.Series):
+        labels = _masks(_paths(table, label_names[0]), paths, x.shape[1:])
+    return Examples(x, labels, clients, table.files, table.locate, table.test, subjects=subjects)
+
+
+def _paths(table: Table, column: str) -> list[Path]:
+    paths = [_path(table, row, str(cell).strip()) for row, cell in enumerate(table.frame[column])]
     for row, path in enumerate(paths):
         if not path.is_file():
             raise UserError(f"{table.locate(row)} names {path}, which does not exist; correct it.")
-    clients, labels = arrays.clients_in(table, settings), table.labels(label_names)
-    x, subjects = _stacked(paths, settings), arrays.subjects_in(table, settings)
-    return Examples(x, labels, clients, table.files, table.locate, table.test, subjects=subjects)
+    return paths
+
+
+def _masks(
+    paths: Sequence[Path], of_examples: Sequence[Path], shape: tuple[int, ...]
+) -> np.ndarray:
+    """Reads each example's mask. `shape` is that of the examples, which may have been resized."""
+    each = (_mask(path, example, shape) for path, example in zip(paths, of_examples, strict=True))
+    first = _mask(paths[0], of_examples[0], shape)
+
+    def alike(path: Path, mask: np.ndarray) -> np.ndarray:
+        if mask.shape != first.shape:
+            raise UserError(
+                f"The mask {path} has shape {mask.shape}, but {paths[0]} has {first.shape}; make "
+                "all the masks alike."
+            )
+        return mask[None]
+
+    return spill.gathered(map(alike, paths, each), (len(paths), *first.shape), np.float32)
+
+
+def _mask(path: Path, example: Path, shape: tuple[int, ...]) -> np.ndarray:
+    """Reads the numbers of a mask, which is resized as its image is."""
+    with files.reading(path):
+        if path.suffix.lower() == ".npy":
+            mask = np.load(path, allow_pickle=False).astype(np.float32)
+        else:
+            with _open_image(path) as image:
+                mask = _classes_of(image, path)
+    if example.suffix.lower() == ".npy" or mask.ndim != 2:
+        return mask
+    with files.reading(example), _open_image(example) as image:
+        is_turned = image.getexif().get(ExifTags.Base.Orientation, 1) > 4
+        size = image.size if is_turned else image.size[::-1]
+    if mask.shape != size:
+        raise UserError(
+            f"The mask {path} has shape {mask.shape}, but its image {example} has {size}."
+        )
+    return np.asarray(Image.fromarray(mask).resize((shape[1], shape[0]), Image.Resampling.NEAREST))
+
+
+def _classes_of(image: Image.Image, path: Path) -> np.ndarray:
+    """Returns a mask's grey values, or its indices into its palette."""
+    if image.format in ("JPEG", "MPO"):
+        raise UserError(f"The mask {path} is a JPEG, which blurs the classes; save masks as PNG.")
+    if getattr(image, "is_animated", False):
+        raise UserError(f"The mask {path} has several pages; save them all as one .npy.")
+    values = np.asarray(ImageOps.exif_transpose(image), np.float32)
+    if values.ndim == 2:
+        return values
+    has_alpha = image.mode.endswith("A")
+    grey, others = values[..., 0], values[..., 1 : values.shape[-1] - has_alpha]
+    if (others != grey[..., None]).any() or (has_alpha and np.ptp(values[..., -1])):
+        raise UserError(
+            f"The mask {path} has colours or transparency, which name no classes; save masks in "
+            "grey or with a palette."
+        )
+    return grey
 
 
 def _path(table: Table, row: int, cell: str) -> Path:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from fedtrain.data import named_inputs
 from fedtrain.data.examples import Examples, Table, joined_locator, repeated
 from fedtrain.errors import UserError, listing
 
@@ -62,6 +63,7 @@ def _form(part: Examples | Table) -> set[str]:
         return {f"column {name}" for name in part.frame.columns}
     return {
         f"{part.features.dtype} of shape {part.features.shape[1:]}",
+        named_inputs.described(part.inputs),
         "no y" if part.labels is None else f"y of shape {part.labels.shape[1:]}",
         "no client" if part.clients is None else "client",
         "no w" if part.weights is None else "w",
@@ -77,4 +79,4 @@ def _joined_arrays(parts: list[Examples]) -> Examples:
         clients = pd.api.types.union_categoricals([part.clients for part in parts])
     weights = None if first.weights is None else np.concatenate([part.weights for part in parts])
     features = np.concatenate([part.features for part in parts])
-    return Examples(features, labels, clients, weights=weights)
+    return Examples(features, labels, clients, weights=weights, inputs=first.inputs)

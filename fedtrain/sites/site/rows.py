@@ -32,7 +32,9 @@ from fedtrain.federation.client import Client
 from fedtrain.federation.private import profile
 from fedtrain.federation.private.public import AskKinds
 from fedtrain.sites.messages import Encoding
+from fedtrain.system import kernels
 from fedtrain.tasks import small_counts
+from fedtrain.tasks.base import are_numeric
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +77,11 @@ class Files:
             return reading
         own_label = builtin.LABELS.get(config.data) if isinstance(config.data, str) else None
         label = reading.label or (libsvm.LABEL if source.absent_is_zero else own_label)
+        if reading.reconstructs and label:  # The data's own label is no feature.
+            reading, label = (
+                dataclasses.replace(reading, ignore_columns=(*reading.ignore_columns, label)),
+                None,
+            )
         if label is None and reading.has_labels:
             raise Refused("The coordinator has not set --label; ask it to.", "no_column")
         reading = dataclasses.replace(reading, label=label)
@@ -152,7 +159,8 @@ def type_rows(client: Client, files: Files, types: DataTypes, part: Part) -> Non
         for n, f in types.columns.items()
     }
     examples, _, frequency = _typed(files.source, formats, reading)
-    examples = _with_known_labels(examples, types) if types.classes else examples
+    has_classes = bool(types.classes) and not types.mask_shape
+    examples = _with_known_labels(examples, types) if has_classes else examples
     examples = _with_named_levels(examples, types)
     holds_sites_out = client.config.test_clients or client.config.split == "clients"
     if files.test is not None and (client.config.folds or holds_sites_out):
@@ -169,7 +177,7 @@ def type_rows(client: Client, files: Files, types: DataTypes, part: Part) -> Non
         _held_out(client, files.validation, "--validation_data"),
         _held_out(client, files.test, "--test_data"),
     )
-    if types.classes:
+    if has_classes:
         task = tasks.of_classes(types.classes)
         client.rows.report_unseen_labels(task, files.validation is not None)
     for scored in PARTS[1:]:
@@ -246,7 +254,7 @@ def read_for_model(client: Client, files: Files, sent: Encoding) -> None:
 def _hide_rare_labels(client: Client, part: Part) -> None:
     """Makes one of several labels unknown in a part where too few subjects have it."""
     examples, own = client.rows.part(part)
-    if not isinstance(examples.labels, np.ndarray):
+    if not are_numeric(examples.labels):
         return
     counts = [client.count_subjects(~np.isnan(each), part) for each in examples.labels[own].T]
     if not (is_rare := small_counts.are_small(counts, client.min_count)).any():
@@ -274,14 +282,15 @@ def _held_out(client: Client, source: Source | None, flag: str) -> Examples | No
     found = _typed(source, own.formats, reading, client.rows.frequency).examples
     ours, its = own.features, found.features
     are_arrays = isinstance(ours, np.ndarray) and isinstance(its, np.ndarray)
-    if ours.shape[1:] != its.shape[1:] or (are_arrays and ours.dtype != its.dtype):
+    differ = are_arrays and (ours.dtype, own.inputs) != (its.dtype, found.inputs)
+    if ours.shape[1:] != its.shape[1:] or differ:
         raise UserError(f"{flag} has another shape or type than --data; make them alike.")
     judged = tuple(n for n, f in own.formats.items() if f.kind in (*SCALAR_KINDS, "category"))
     if not reading.window and (judged or are_arrays):
         schema = Schema.fit(
             client.statistics(judged), tasks.of_classes("01"), None
         )  # Any task does.
-        schema = dataclasses.replace(schema, time_formats=dict(own.time_formats))
+        schema = dataclasses.replace(schema, time_formats=dict(own.time_formats), inputs=own.inputs)
         schema = differences.with_reference(schema, own, train, is_private=False)
         differences.check(its, schema, reading.accept_differences)
     return found
@@ -320,10 +329,15 @@ def encode_rows(client: Client, agreed: Encoding) -> None:
         schema = profile.without_quoted_cells(schema)
         _warn_of_other_units(schema, client)
     client.schema, client.number = schema, number
+    kernels.choose_kernels(
+        client.config.model, schema.input_shape
+    )  # The labels may need TensorFlow.
+    if schema.task.label_kind == "mask":
+        typed.report_unseen_labels(schema.task, has_validation_file=True)
     client.data = Dataset(
         schema,
         typed.examples,
-        schema.task.encode(typed.examples.labels),
+        dataset.encoded_labels(schema, typed.examples),
         split.train,
         split.validation,
         split.test,
