@@ -53,6 +53,10 @@ files = [f"pictures/{label}/{index}.png" for index, label in enumerate(y)]
 for file, picture in zip(files, x):
     Image.fromarray(picture).save(place(file))
 pd.DataFrame({"file": files, "digit": y, "writer": writer}).to_csv(place("list.csv"), index=False)
+masks = [f"masks/{index}.png" for index in range(len(x))]
+for file, picture in zip(masks, x):
+    Image.fromarray(picture > 120).save(place(file))
+pd.DataFrame({"file": files, "mask": masks}).to_csv(place("strokes.csv"), index=False)
 for name, values in (("images-idx3", x), ("labels-idx1", y)):
     header = struct.pack(f">HBB{values.ndim}I", 0, 8, values.ndim, *values.shape)
     place(f"idx/train-{name}-ubyte").write_bytes(header + values.tobytes())

@@ -16,11 +16,15 @@ from fedtrain.system import private_network, stacks
 from tests.helpers import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-BLOCK = re.compile(r'^```(bash|python)(?: title="(.*?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(
+    r'^```(bash|python|text(?= title))(?: title="(.*?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL
+)
 # What these pages' commands show does not depend on how long they train.
 SHORTER = {
     "data.md": ["--rounds=1", "--engine=compiled"],
     "algorithms.md": ["--rounds=3"],
+    "images.md": ["--rounds=1", "--engine=compiled"],
+    "own-algorithm.md": ["--rounds=3", "--engine=compiled"],
     "tasks.md": ["--rounds=1", "--engine=compiled"],
 }
 

@@ -87,7 +87,9 @@ CASES = {
     "robustness": (
         None, DIGITS, 1, {"Krum +test accuracy": (0.6, 1), "mean +test accuracy": (0, 0.2)}
     ),
-    "recent_methods": (None, DIGITS, 1, {"Ditto": (0.85, 1), "IFCA": (0.6, 1), "FedBuff": (1, 999)}),
+    "recent_methods": (
+        None, DIGITS, 1, {"Ditto": (0.85, 1), "IFCA": (0.6, 1), "FedBuff": (1, 999)}
+    ),
     "particles": (
         None, [], 1, {"RMSE at step 20:": (0.001, 0.2), "predicting rest gives": (0.6, 0.9)}
     ),

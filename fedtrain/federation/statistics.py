@@ -116,7 +116,8 @@ class TrainingSums:
     Attributes:
       subjects_with_value: for each column, the subjects that have a value in it.
       subjects_without_value: for each column, the others, whose rows have `missing_weights`.
-      class_counts: the rows of each class, or those in which each of several labels is 1.
+      class_counts: the rows of each class, those in which each of several labels is 1, or the
+        masks in which each class occurs.
       filled: for each column, the rows that have a value in it.
       value_counts: the rows with each of the values that the question names.
       characters: for each column of text, its characters, and those of scripts without spaces.
@@ -182,12 +183,11 @@ class ColumnSums(Question[TrainingSums]):
         filled = np.array([statistics.rows - column.missing for column in columns.values()], int)
         subjects = [_subjects_with_value(client, name) for name in columns if client.has_subjects]
         characters = [(column.characters, column.unspaced) for column in columns.values()]
-        task = tasks.of_classes(self.classes) if self.classes else None
-        ones = (
-            statistics.labels.ones
-            if TASKS[client.config.task].label_kind == "marks"
-            else empty.class_counts
-        )
+        labels, kind = statistics.labels, TASKS[client.config.task].label_kind
+        task = tasks.of_classes(self.classes) if self.classes and kind == "class" else None
+        ones = labels.ones if kind == "marks" else empty.class_counts
+        if kind == "mask":
+            ones = np.array([labels.counts[name] for name in self.classes], int)
         with_value = np.array(subjects or filled, int)
         return TrainingSums(
             subjects=np.array(client.count_subjects()),
