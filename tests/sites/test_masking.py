@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from flwr.common.secure_aggregation.crypto import shamir
 from flwr.common.secure_aggregation.secaggplus_constants import Key, Stage
+from flwr.supercore.primitives.asymmetric import generate_key_pairs, private_key_to_bytes
 
 from fedtrain.federation.base import Refused
 from fedtrain.sites.flower import masking
@@ -26,7 +28,7 @@ def masked_sum(vectors, lost=(), at_stage=None, tamper=lambda part: part, min_si
                     replies[n] = sites[n].step(tamper(part), vector, 1.0)
             except Refused:
                 refusals.append(part[Key.STAGE])
-        return replies
+        return replies.items()
 
     opened = masking.open_sum(range(len(vectors)), min_sites[0], own[0], 1.0, exchange)
     if opened:
@@ -54,6 +56,15 @@ def test_no_sum_of_two_is_opened(stage):
 @pytest.mark.parametrize("stage", Stage.all())
 def test_by_default_no_sum_is_opened_without_one_of_the_sites(stage):
     assert masked_sum(vectors_of(5), [1], stage, min_sites=(5, 5)) == (None, set())
+
+
+def test_a_sum_of_all_the_sites_opens_although_none_has_dealt_a_share_of_its_key():
+    vectors = vectors_of(5)
+    (counted, total), _ = masked_sum(vectors, min_sites=(5, 5))
+    np.testing.assert_allclose(total, vectors.sum(axis=0), rtol=0, atol=1e-8)
+    key = private_key_to_bytes(generate_key_pairs()[0])
+    assert counted == [0, 1, 2, 3, 4] and set(masking._dealt_shares(key, 5, 5)) == {bytes(4)}
+    assert shamir.combine_shares(masking._dealt_shares(key, 4, 5)[1:]) == key
 
 
 def test_a_site_holds_the_coordinator_to_its_own_min_sites():

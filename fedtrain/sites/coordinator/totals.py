@@ -114,7 +114,7 @@ class Collector(Generic[AnswerType]):
         if fields and self.is_masked:
             opened = masking.open_sum(
                 sites, min_sites, like, self.question.unit,
-                lambda parts: dict(self._masking_stage(parts, ask, values, like, min_sites)),
+                lambda parts: self._masking_stage(parts, ask, values, like, min_sites),
             )  # fmt: skip
             counted, vector = opened or ([], like)
         else:
@@ -163,23 +163,22 @@ class Collector(Generic[AnswerType]):
             for site, part in parts.items()
         }
         most_bytes = masking.masked_bytes(stage, like) + _KEY_BYTES_PER_SITE * len(parts)
-        usable = {}
         for site, received in self._ask(payloads, most_bytes, min_sites):
             part, masked = received.payload.masking, received.payload.values
             if received.message == NoReply(reason="restarted"):
                 if is_last:
                     continue
-                return  # A new attempt has all the sites again.
+                raise masking.Restarted  # A new attempt has all the sites again.
             try:
                 if takes_vectors:
                     self._answers[site] = understood(self.empty, received)
                 if not masking.is_well_formed(stage, part, masked, like):
                     raise ValueError("has the wrong shape")
-                usable[site] = (part, masked)
             except ValueError as fault:
                 if not is_last:  # By the last stage its answer is in the sum.
                     self._faults[site] = str(fault)
-        yield from usable.items()
+                continue
+            yield site, (part, masked)
 
     def _ask(
         self, payloads: Mapping[int, Payload], most_bytes: int, min_sites: int

@@ -102,7 +102,9 @@ class Link:
         """Answers the last question, unless the coordinator has withdrawn it or is out of reach."""
         assert self.question is not None
         content = payloads.content_of(payload, payloads.pieces_of(payload.values))
-        message, tree, contents = payloads.wrap(Message(content, reply_to=self.question))
+        message, tree, contents = payloads.wrap(
+            Message(content, reply_to=self.question), payload.size
+        )
         announcement = PushMessagesRequest(
             node=self.node, messages_list=[message_to_proto(message)], message_object_trees=[tree]
         )
@@ -192,14 +194,18 @@ class Link:
         response = self.client.PullMessages(PullMessagesRequest(node=self.node))
         if not response.messages_list:
             return None
-        self.question = message_from_proto(response.messages_list[0])
-        tree, run, contents = response.message_object_trees[0], self.question.metadata.run_id, {}
-        for name in payloads.ids_in(tree):
-            request = PullObjectRequest(node=self.node, run_id=run, object_id=name)
+        [message], [tree] = response.messages_list, response.message_object_trees
+        self.question, contents = message_from_proto(message), {}
+        for name in () if payloads.is_inline(message) else payloads.ids_in(tree):
+            request = PullObjectRequest(
+                node=self.node, run_id=message.metadata.run_id, object_id=name
+            )
             contents[name] = self.client.PullObject(request).object_content
             if not contents[name]:  # The question has been withdrawn.
                 return None
         try:
+            if not contents:
+                return payloads.inside(message, math.inf)
             return payloads.unwrap(tree.object_id, contents, math.inf)
         except ValueError:
             raise RunError("The coordinator sent a message that is not fedtrain's.") from None

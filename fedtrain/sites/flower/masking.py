@@ -1,8 +1,8 @@
 """Flower's SecAgg+ (Bell et al., 2020), with strong masks and a precision beyond float32's.
 
 Each site adds masks that cancel in the sum. It also deals shares of its secrets to the others, so
-that the masks of a site that drops out can still be taken off. Every site is every other's
-neighbour.
+that the masks of a site that drops out can still be taken off. A sum that must hold all the sites
+does without that. Every site is every other's neighbour.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ from flwr.common import (
     parameters_to_ndarrays,
 )
 from flwr.common.secure_aggregation import quantization
+from flwr.common.secure_aggregation.crypto import shamir
 from flwr.common.secure_aggregation.secaggplus_constants import (
     RECORD_KEY_CONFIGS,
     RECORD_KEY_STATE,
@@ -50,6 +51,8 @@ _DIGIT = _LARGEST_VALUE / 2**32  # This is far above the rounding, so digits add
 _STEPS, _MODULUS = 2**52, 2**62  # So a value is rounded to a multiple of 2 ** -31.
 _FIRST_NODE = 2  # Flower keeps the node numbers below this for itself.
 _NUMBER = "site number"
+_SEED_BYTES = 32  # A private key is several times as long.
+_WHOLE = bytes(4)  # One of Shamir's shares begins with its number, which is never 0.
 _FIXED = {
     Key.CLIPPING_RANGE: _LARGEST_VALUE,
     Key.TARGET_RANGE: _STEPS,
@@ -63,9 +66,13 @@ _ANSWERS = {
     Stage.UNMASK: {Key.NODE_ID_LIST, Key.SHARE_LIST},
 }
 
-# This sends each site, by its number, its part of one stage. It returns the parts that came back,
+# This sends each site, by its number, its part of one stage. It yields the parts as they come back,
 # each with its masked vector. That travels apart from the rest, since it must go in pieces.
-Exchange = Callable[[dict[int, Masking]], dict[int, tuple[Masking, bytes]]]
+Exchange = Callable[[dict[int, Masking]], Iterable[tuple[int, tuple[Masking, bytes]]]]
+
+
+class Restarted(Exception):
+    """A site has lost its secrets, so the sum must begin anew."""
 
 
 def strong_masks(seed: bytes, modulus: int, shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
@@ -76,6 +83,27 @@ def strong_masks(seed: bytes, modulus: int, shapes: list[tuple[int, ...]]) -> li
     return [(part & (modulus - 1)).reshape(shape) for part, shape in zip(parts, shapes)]
 
 
+def _dealt_shares(secret: bytes, threshold: int, sites: int) -> list[bytes]:
+    """Splits one of a site's two secrets, unless the sum opens only with all the sites.
+
+    Shamir's scheme costs the cube of their number, and serves to take off the masks of a site that
+    has gone. Without that need, the key of the pairwise masks never leaves the site. The seed of
+    its own mask then hides nothing that those do not, and is handed on whole.
+    """
+    if threshold < sites:
+        return shamir.create_shares(secret, threshold, sites)
+    return [_WHOLE + secret * (len(secret) == _SEED_BYTES)] * sites
+
+
+def _combined_shares(shares: list[bytes]) -> bytes:
+    is_whole = shares[0].startswith(_WHOLE)
+    return shares[0].removeprefix(_WHOLE) if is_whole else shamir.combine_shares(shares)
+
+
+secaggplus_mod.__globals__["create_shares"], workflow.combine_shares = (
+    _dealt_shares,
+    _combined_shares,
+)
 secaggplus_mod.__globals__["pseudo_rand_gen"] = workflow.pseudo_rand_gen = strong_masks
 # Flower rounds to 32 bits, and at random. With steps this fine, the nearest one will do.
 quantization._stochastic_round = lambda values: np.rint(values).astype(np.int64)
@@ -200,11 +228,22 @@ class _Round:
             n: {**q.content.config_records[RECORD_KEY_CONFIGS], _NUMBER: n}
             for n, q in questions.items()
         }
+        answers = {}
+        total: np.ndarray | None = None
+        for site, (part, masked) in self._exchange(parts):
+            answers[site] = part
+            if masked:  # The vectors are added as they come, so that only their sum is held.
+                vector = np.frombuffer(masked, "<i8")
+                total = vector.copy() if total is None else np.add(total, vector, out=total)
+        if total is not None:  # Flower puts a weight in front of the vector.
+            first = list(map(ndarray_to_bytes, np.split(total, [1])))
+            nothing = [ndarray_to_bytes(np.zeros(1, np.int64))] * 2
+            answers = {
+                n: {Key.MASKED_PARAMETERS: nothing if index else first}
+                for index, n in enumerate(answers)
+            }
         replies = []
-        for site, (part, masked) in self._exchange(parts).items():
-            if masked:  # Flower puts a weight in front of the vector.
-                arrays = np.split(np.frombuffer(masked, "<i8"), [1])
-                part = {Key.MASKED_PARAMETERS: list(map(ndarray_to_bytes, arrays))}
+        for site, part in answers.items():
             content = _result([])
             content[RECORD_KEY_CONFIGS] = ConfigRecord(part)
             replies.append(Message(content, reply_to=questions[site]))
@@ -245,7 +284,7 @@ def open_sum(
     try:
         with np.errstate(all="ignore"):
             run(this_round, context)
-    except (KeyError, IndexError, TypeError, ValueError):  # A site's keys or shares were unusable.
+    except (Restarted, KeyError, IndexError, TypeError, ValueError):  # Some keys are unusable.
         return None
     # A workflow that has too few sites left ends without a word.
     if this_round.mean is None or not abs(this_round.mean[-1] - 1) < 1e-6:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from flwr.app import Message, Metadata
 from flwr.common.constant import NOOP_FLWR_AID, SUPERLINK_NODE_ID, Status
+from flwr.proto.message_pb2 import Message as ProtoMessage
 from flwr.proto.message_pb2 import ObjectTree
 from flwr.server.superlink.linkstate.in_memory_linkstate import InMemoryLinkState
 from flwr.supercore.constant import NOOP_FEDERATION_ID, TaskType
@@ -54,6 +55,7 @@ class _Question:
     received_bytes: int = 0
     answer: ObjectTree | None = None
     is_closed: bool = False
+    inline_answer: ProtoMessage | None = None
 
 
 class _State(InMemoryLinkState):
@@ -103,7 +105,7 @@ class MessageQueue:
                     _LIFETIME_SECONDS, "query",
                 )  # fmt: skip
                 content = payloads.content_of(payload, pieces[id(payload.values)])
-                wrapped = payloads.wrap(Message(content=content, metadata=metadata))
+                wrapped = payloads.wrap(Message(content=content, metadata=metadata), payload.size)
                 tickets[site] = self._store(wrapped, _Question(site, with_envelopes))
                 self._wake(site)
         return tickets
@@ -147,6 +149,10 @@ class MessageQueue:
         if event.fault:
             return event
         try:
+            if question.inline_answer:
+                return event._replace(
+                    payload=payloads.inside(question.inline_answer, question.most_bytes)
+                )
             root = question.answer.object_id
             return event._replace(payload=payloads.unwrap(root, contents, question.most_bytes))
         except ValueError:
@@ -190,6 +196,13 @@ class MessageQueue:
                 return False
             question.answer = tree
             return True
+
+    def end_answer(self, message: ProtoMessage) -> None:
+        """Takes an answer that has begun, and that has all its content inside its message."""
+        with self._lock:
+            if question := self._questions.get(ticket := message.metadata.reply_to_message_id):
+                question.inline_answer = message
+                self._close(ticket, question)
 
     def admit(self, site: str, size: int) -> bool:
         """Whether the answer that the site is sending has room for this many more bytes."""

@@ -23,6 +23,7 @@ from flwr.proto.fleet_pb2 import (
     DeactivateNodeRequest,
     PullMessagesRequest,
     PushMessagesRequest,
+    PushMessagesResponse,
 )
 from flwr.proto.message_pb2 import PullObjectRequest, PushObjectRequest
 from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER
@@ -36,6 +37,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from fedtrain.errors import UserError
 from fedtrain.sites import keys
+from fedtrain.sites.flower import payloads
 from fedtrain.sites.flower.message_queue import MessageQueue
 from fedtrain.sites.invitations import Address, FederationFolder
 
@@ -134,6 +136,10 @@ class _Admission:
             await self._wait_for_message(site)
         elif isinstance(body, PushMessagesRequest) and not self._may_push(site, body):
             return _refusal(HTTPStatus.NOT_FOUND)
+        elif isinstance(body, PushMessagesRequest) and payloads.is_inline(body.messages_list[0]):
+            queue.end_answer(body.messages_list[0])
+            request.state.protobuf_response = PushMessagesResponse()  # It asks for no objects.
+            return Response()
         response = await proceed(request)
         if isinstance(body, ActivateNodeRequest) and response.status_code == HTTPStatus.OK:
             queue.connect(site, body.public_key)
