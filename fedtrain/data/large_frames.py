@@ -5,7 +5,7 @@ pandas and Arrow would otherwise copy a whole column into memory, even to take a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO
 
 import numpy as np
@@ -39,6 +39,12 @@ def mapped_texts(batches: Iterable[pa.RecordBatch | pa.Table], names: list[str])
     return pa.ipc.open_stream(spill.mapped(write)).read_all()
 
 
+def frame_of_texts(table: pa.Table) -> pd.DataFrame:
+    """Converts a table of strings. Arrow's `to_pandas` takes memory by the square of its width."""
+    arrays = (pd.arrays.ArrowStringArray(cells.cast(pa.large_string())) for cells in table.columns)
+    return pd.DataFrame(dict(zip(table.column_names, arrays, strict=True)), copy=False)
+
+
 def categorical(
     codes: Iterable[np.ndarray], rows: int, kind: pd.CategoricalDtype
 ) -> pd.Categorical:
@@ -46,6 +52,22 @@ def categorical(
     narrowest = pd.Categorical([], dtype=kind).codes.dtype
     joined = spill.gathered(codes, (rows,), narrowest)
     return pd.Categorical.from_codes(joined, dtype=kind, validate=False)
+
+
+def joined(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """Lays frames with the same columns end to end. A large result is mapped from disk."""
+    if spill.has_room(8 * sum(frame.size for frame in frames)):
+        return pd.concat(frames, ignore_index=True)
+    columns = {name: joined_column([frame[name] for frame in frames]) for name in frames[0]}
+    return pd.DataFrame(columns, copy=False)
+
+
+def joined_column(parts: Sequence[pd.Series]) -> pd.api.extensions.ExtensionArray:
+    """Joins parts of a column, and moves the result to disk if its type allows and it is large."""
+    whole = parts[0] if len(parts) == 1 else pd.concat(parts, ignore_index=True)
+    if isinstance(whole.dtype, np.dtype) and whole.dtype.kind in "biufmM":
+        return pd.Series(spill.by_row(whole.to_numpy()), copy=False).array
+    return whole.array
 
 
 def take(frame: pd.DataFrame, rows: np.ndarray) -> pd.DataFrame:

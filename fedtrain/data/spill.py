@@ -69,7 +69,9 @@ def _count(size: int) -> None:
 def gathered(parts: Iterable[np.ndarray], shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Joins consecutive slices into one array, which must not be written to."""
     if not has_room(math.prod(shape) * np.dtype(dtype).itemsize):
-        pieces = (np.ascontiguousarray(part, dtype).data for part in parts)
+        pieces = (
+            np.ascontiguousarray(part, dtype).reshape(-1).view(np.uint8).data for part in parts
+        )
         return np.frombuffer(mapped(lambda file: file.writelines(pieces)), dtype).reshape(shape)
     whole, start = np.empty(shape, dtype), 0
     for part in parts:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import logging
 import os
 import shutil
 import time
@@ -12,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from fedtrain.runs import storage
+from fedtrain.runs import sparse_matrices, storage
 from fedtrain.runs.callbacks import Callback, Record
 from fedtrain.runs.directory import RunDirectory
 from fedtrain.runs.early_stopping import Stopping
@@ -21,9 +20,6 @@ from fedtrain.tasks.metrics import Metrics
 if TYPE_CHECKING:
     from fedtrain.bridge import tf
 
-log = logging.getLogger(__name__)
-
-_MOST_QUIET_CELLS = 200**2
 _NO_CURVES = ("num_examples", "num_tokens", "num_events", "positive_class", "threshold")
 
 
@@ -33,12 +29,12 @@ def read_history(path: Path) -> list[Record]:
     history = []
     for line in lines:
         with contextlib.suppress(ValueError):
-            history.append(json.loads(line))
+            history.append(json.loads(line, object_hook=sparse_matrices.restored))
     return [record for record in history if isinstance(record, dict) and "step" in record]
 
 
 def _line(record: Record) -> str:
-    return json.dumps(record, allow_nan=False) + "\n"
+    return json.dumps(sparse_matrices.shortened(record), allow_nan=False) + "\n"
 
 
 class Reporter(Protocol):
@@ -72,7 +68,7 @@ class Recorder:
         keeps_matrix: bool = True,
     ) -> None:
         """Opens the records. `keeps_matrix` is --record_confusion_matrix."""
-        self._keeps_matrix, self._warned_of_matrix = keeps_matrix, False
+        self._keeps_matrix = keeps_matrix
         self.history = [record for record in read_history(run.metrics) if record["step"] <= step]
         self.stop_requested = stopping.patience_ran_out(self.history)
         self.compile_seconds = 0.0
@@ -125,17 +121,9 @@ class Recorder:
         self._curves.close()
 
     def _as_recorded(self, validation: Metrics) -> Metrics:
-        if not self._keeps_matrix:
-            return {name: v for name, v in validation.items() if name != "confusion_matrix"}
-        cells = len(validation.get("confusion_matrix", ())) ** 2
-        if cells > _MOST_QUIET_CELLS and not self._warned_of_matrix:
-            self._warned_of_matrix = True
-            log.warning(
-                "Each validation record holds a confusion matrix of %.1f MB; "
-                "--record_confusion_matrix=false keeps it in the summary alone.",
-                3e-6 * cells,
-            )
-        return validation
+        if self._keeps_matrix:
+            return validation
+        return {name: v for name, v in validation.items() if name != "confusion_matrix"}
 
     def _announce(self, record: Record) -> None:
         wishes = [callback.on_record(record) for callback in self._callbacks]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from fedtrain.errors import UserError, first_line
+from fedtrain.runs import sparse_matrices
 
 # A file's version rises only if an earlier release would misread it.
 RESULT_FORMAT = 1  # This covers summary.json, the export's weights and step outputs.
@@ -98,7 +99,7 @@ def write_text(path: Path, text: str, durable: bool = True, secret: bool = False
 def write_json(
     path: Path, content: dict[str, Any], version: int = RESULT_FORMAT, secret: bool = False
 ) -> None:
-    versioned = {"format_version": version, **content}
+    versioned = {"format_version": version, **sparse_matrices.shortened(content)}
     write_text(path, json.dumps(versioned, indent=1, allow_nan=False) + "\n", secret=secret)
 
 
@@ -106,11 +107,11 @@ def read_json(
     path: Path, newest: int = RESULT_FORMAT, remedy: str = "restore it"
 ) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_hook=sparse_matrices.restored)
         version = content["format_version"]
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise Damaged(path, first_line(error), remedy) from None
     check_version(version, newest, path)
     return content

@@ -9,7 +9,9 @@ import pandas as pd
 import pytest
 
 import fedtrain
-from fedtrain.data import spill
+from fedtrain.data import readers, spill
+from fedtrain.data.readers import parquet, similar_files, wide_files
+from fedtrain.data.reading import Reading
 from fedtrain.main import main
 from fedtrain.runs import spreadsheet
 from tests import pinned
@@ -77,6 +79,126 @@ def test_a_bad_line_far_down_is_named(shrink, line, message):
     shrink()
     with pytest.raises(fedtrain.UserError, match=message):
         prepare(fedtrain.Config.from_options(data="table.csv", label="y"))
+
+
+def typed_table():
+    rng, rows = np.random.default_rng(0), 200
+    some = rng.random(rows) < 0.9
+    return pd.DataFrame(
+        {
+            "size": rng.normal(size=rows).astype(np.float32),
+            "count": pd.Series(rng.integers(0, 9, rows), dtype="Int64").where(some),
+            "floors": rng.integers(0, 9, rows),
+            "colour": pd.Series(rng.choice(["red", "blue"], rows)).where(some),
+            "ward": pd.Categorical(rng.choice(["1", "2", "3"], rows)),
+            "seen": pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(0, 99, rows), "D"),
+            "born": pd.Series(pd.date_range("1950-01-01", periods=rows).date).where(some, None),
+            "smokes": pd.Series(rng.random(rows) < 0.5, dtype=object).where(some, None),
+            "site": rng.choice(["north", "south"], rows),
+            "price": rng.normal(size=rows),
+        }
+    )
+
+
+@pytest.mark.parametrize("layout", ["plain", "index", "shuffled index", "folder", "wide"])
+def test_parquet_on_disk_is_parquet_in_memory(shrink, monkeypatch, layout):
+    table = typed_table()
+    table = {"index": table.set_index("site"), "shuffled index": table[::-1][1::2]}.get(
+        layout, table
+    )
+    Path("parts").mkdir()
+    for number, part in enumerate([table[:90], table[90:]] if layout == "folder" else [table]):
+        part.to_parquet(f"parts/{number}.parquet", row_group_size=50)
+    config = fedtrain.Config.from_options(**{**OPTIONS, "data": "parts"})
+    small, _ = prepare(config)
+    expected = small.x
+    if layout == "wide":
+        monkeypatch.setattr(parquet, "_MOST_COLUMNS_AT_ONCE", 3)
+    else:
+        shrink()
+    large, _ = prepare(config)
+    assert large.schema == small.schema and len(small.schema.columns) == 8
+    assert large.examples.fingerprint() == small.examples.fingerprint()
+    np.testing.assert_array_equal(large.x, expected)
+    cells = readers.read("parts", config.select(Reading)).frame
+    assert all(is_mapped(cells[name].to_numpy()) for name in ("size", "floors", "price")) == (
+        layout != "wide"
+    )
+
+
+def outcome_of_reading(**options):
+    config = fedtrain.Config.from_options(data="parts", label="y", **options)
+    try:
+        table = readers.read("parts", config.select(Reading))
+    except fedtrain.UserError as error:
+        return str(error)
+    places = [table.locate(row) for row in (0, 17, len(table) - 1)]
+    return (
+        table.frame.to_csv(),
+        None if table.files is None else list(table.files),
+        table.spans,
+        places,
+    )
+
+
+@pytest.mark.parametrize(
+    "odd, is_read_together",
+    [
+        ("a;b;y\n1;2;0", True),
+        ('\ufeffa;b;y\r\n\r\n"1;\r\n";;0\r\n;;\r\n', True),
+        ("a;b;y\n", True),
+        ("Ward 7\na;b;y\n1;2;0\n3;4;1", False),
+        ("b;a;y\n1;2;0", False),
+        ("a,b,y\n1,2,0", False),
+        ("a;b;y\n1;2", False),
+        ("a;b;y\n1;2;0;5", False),
+        ('a;b;y\n1;"2;0', False),
+        ("a;b;y\n1;2;0\na;b;y", False),
+        ("1;2;0", False),
+        ("", False),
+    ],
+)
+def test_many_small_files_are_read_as_each_would_be_alone(monkeypatch, odd, is_read_together):
+    Path("parts").mkdir()
+    for number in range(12):
+        rows = "".join(f'{number};"{row},5";{row % 2}\n' for row in range(3))
+        text = odd if number == 5 else f"a;b;y\n{rows}"
+        Path(f"parts/{number:02}.csv").write_bytes(text.encode())
+    real, results = similar_files.read_like, []
+    monkeypatch.setattr(
+        similar_files, "read_like", lambda *given: results.append(real(*given)) or results[-1]
+    )
+    together = outcome_of_reading()
+    assert bool(results[0]) == is_read_together
+    monkeypatch.setattr(similar_files, "_FEWEST_FILES", 100)
+    assert together == outcome_of_reading()
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize(
+    "text",
+    [
+        'Title\n\na,b,c,y\n1,"2,\n5",,0\n\n"x ""z""",3,4,1\n,,,\n' + "1,2,3,1\n" * 20,
+        "a\tb\tc\ty\n" + '5" nail\t2\t3\t1\n' * 20,
+        "a\tb\tc\ty\n" + '"open\t2\t3\t1\n' * 20,
+        "a;b;c;y\n" + "1,5;2;3;1\n" * 20,
+        "a b  c y\n" + "1 2   3 1\n" * 20,
+        "a,b,c,y\n" + "1,2,3,1\n" * 60 + "1,2\n",
+        "a,b,c,y\n" + "1,2,3,1\n" * 60 + "1,2,3,4,5\n",
+        "a,b,c,y\n" + "1,2,3,1\n" * 60 + '1,"2,3,4\n1,2,3,1\n',
+    ],
+)
+def test_a_wide_file_is_read_as_a_narrow_one_is(shrink, monkeypatch, text, is_large):
+    Path("parts").mkdir()
+    Path("parts/table.csv").write_text(text)
+    narrow = outcome_of_reading()
+    monkeypatch.setattr(wide_files, "FEWEST_COLUMNS", 2)
+    if is_large:
+        shrink()
+    wide = outcome_of_reading()
+    if isinstance(narrow, str):  # The advice may differ, but not the place and the cause.
+        narrow, wide = narrow.split(";")[0], wide.split(";")[0]
+    assert wide == narrow
 
 
 def test_training_and_predicting_in_slices(train, shrink):

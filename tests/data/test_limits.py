@@ -10,6 +10,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from PIL import Image
@@ -29,7 +30,8 @@ def npy_header(shape):
 
 def write_oversized():
     """Returns each file's name with the words that its refusal must hold."""
-    Path("wide.csv").write_text("\n".join([",".join(f"c{i}" for i in range(25_000))] * 2))
+    Path("wide.csv").write_text("\n".join([",".join(f"c{i}" for i in range(20_001))] * 2))
+    Path("spaced.txt").write_text("\n".join([" ".join(["y", *"1" * 20_000])] * 2))
     Path("classes.csv").write_text("x,y\n" + "".join(f"1,c{i // 5}\n" for i in range(20_000)))
     Path("line.csv.gz").write_bytes(gzip.compress(b"x" * 10**7) * 10)
     Path("deep.jsonl").write_text('{"a":' * 40 + "1" + "}" * 40)
@@ -43,6 +45,7 @@ def write_oversized():
         archive.writestr("x.npy", npy_header((10**7, 10**7)))
     return {
         "wide.csv": "20,000 columns",
+        "spaced.txt": "20,000 columns",
         "classes.csv": "2,000 classes",
         "line.csv.gz": "characters in one line",
         "deep.jsonl": "32 levels of nesting",
@@ -71,6 +74,23 @@ def test_each_limit_refuses_under_a_cap_on_memory():
     assert done.stdout == f"{[2] * len(causes)}\n", done.stderr
     for line, cause in zip(done.stderr.splitlines(), causes.values(), strict=True):
         assert cause in line
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["wide.csv", "wide.parquet"])
+def test_the_widest_table_is_read_under_a_cap_on_memory(name):
+    table = pd.DataFrame(np.full((20, limits.COLUMNS.most), "a")).add_prefix("x")
+    table.to_csv(name, index=False) if name.endswith("csv") else table.to_parquet(name)
+    code = (
+        "import resource, fedtrain.data.readers as r; from fedtrain import Config;"
+        "resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31));"
+        f"print(r.read({name!r}, Config.from_options().select(r.Reading)).frame.shape)"
+    )
+    few_threads = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, timeout=300, env=few_threads
+    )
+    assert done.stdout == f"{table.shape}\n", done.stderr
 
 
 def test_the_docs_state_each_limit():

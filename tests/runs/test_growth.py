@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sklearn.metrics import confusion_matrix
 
 import fedtrain
 from fedtrain.data import loading, splits
-from fedtrain.runs import recorder, state_files
+from fedtrain.runs import state_files
 from fedtrain.runs.checkpoints import Checkpoints, Snapshot
 from fedtrain.runs.client_states import ClientStates
 from tests import helpers
@@ -99,18 +100,30 @@ def test_a_run_resumes_from_its_state_files(fit, monkeypatch):
 @pytest.mark.parametrize(
     "backend", [{"rounds": 3}, helpers.slow({"backend": "estimator", "steps": 3})], ids=str
 )
-def test_the_confusion_matrix_can_stay_in_the_summary_alone(train, monkeypatch, caplog, backend):
-    monkeypatch.setattr(recorder, "_MOST_QUIET_CELLS", 4)
+def test_the_confusion_matrix_can_stay_in_the_summary_alone(train, backend):
     options = {"data": "iris", "eval_every": 1, **backend}
     usual = train(**options)
-    assert caplog.text.count("--record_confusion_matrix=false") == 1
     lean = train(record_confusion_matrix=False, **options)
-    assert caplog.text.count("--record_confusion_matrix=false") == 1
     lines = (lean.run_dir / "metrics.jsonl").read_text().splitlines()
     for line, record in zip(lines, usual.history, strict=True):
         del record["validation"]["confusion_matrix"]
         assert json.loads(line)["validation"] == record["validation"]
     assert (lean.summary["validation"], lean.test) == (usual.summary["validation"], usual.test)
+
+
+def test_a_large_confusion_matrix_is_stored_as_its_filled_cells(train):
+    rng, y = np.random.default_rng(0), np.arange(3000) % 300
+    x = (rng.normal(size=(300, 8))[y] + rng.normal(size=(3000, 8))).astype(np.float32)
+    options = {"data": (x[600:], y[600:]), "test_data": (x[:600], y[:600]), "rounds": 2}
+    run = train(task="classification", **options)
+    predicted = fedtrain.load_model(run.run_dir).predict(x[:600]).prediction.astype(int)
+    expected = confusion_matrix(y[:600], predicted, labels=range(300))
+    assert run.test["confusion_matrix"] == expected.tolist()
+    stored = json.loads((run.run_dir / "summary.json").read_text())["test"]["confusion_matrix"]
+    assert stored["cells"] == [[i, j, expected[i, j]] for i, j in np.argwhere(expected)]
+    assert (run.run_dir / "metrics.jsonl").stat().st_size < 300**2
+    again = train(task="classification", run_dir=run.run_dir, **options)
+    assert again.history == run.history and again.summary == run.summary
 
 
 @pytest.mark.slow

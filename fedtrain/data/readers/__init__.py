@@ -22,7 +22,9 @@ from fedtrain.data.readers import (
     joining,
     layouts,
     leaf,
+    parquet,
     query,
+    similar_files,
     statistics_packages,
     text_files,
     typed_tables,
@@ -39,7 +41,7 @@ log = logging.getLogger(__name__)
 
 # A file with any other ending is read as a table in text.
 READERS: dict[str, Callable[[Path, Reading], Examples | Table]] = {
-    ".parquet": typed_tables.read_parquet,
+    ".parquet": parquet.read_parquet,
     ".xlsx": workbooks.read_workbook,
     ".xlsm": workbooks.read_workbook,
     ".jsonl": typed_tables.read_json_lines,
@@ -172,7 +174,7 @@ def _read_layout(layout: Layout, settings: Reading) -> Examples | Table:
     if layout.classes or _are_single_examples(layout.paths):
         return example_files.from_files(layout.paths, layout.classes, settings)
     settings = dataclasses.replace(settings, is_large=files.are_large(layout.paths))
-    parts = [_read_file(path, settings) for path in layout.paths]
+    parts = _read_files(layout.paths, settings)
     parts = list(map(_with_partition_columns, parts, map(layout.partition_of, layout.paths)))
     separators = {part.separator for part in parts if isinstance(part, Table) and part.separator}
     if separators:
@@ -180,6 +182,14 @@ def _read_layout(layout: Layout, settings: Reading) -> Examples | Table:
             "The cells are taken to be apart by %s; see --separator.", listing(sorted(separators))
         )
     return joining.joined(parts, layout.paths)
+
+
+def _read_files(paths: list[Path], settings: Reading) -> list[Examples | Table]:
+    first, endings = _read_file(paths[0], settings), set(map(files.suffix, paths))
+    are_texts = len(endings) == 1 and not endings & READERS.keys()
+    if are_texts and (tables := similar_files.read_like(first, paths, settings)):
+        return [*tables]
+    return [first, *(_read_file(path, settings) for path in paths[1:])]
 
 
 def _read_file(path: Path, settings: Reading) -> Examples | Table:
@@ -195,5 +205,7 @@ def _read_file(path: Path, settings: Reading) -> Examples | Table:
 def _with_partition_columns(part: Examples | Table, values: dict[str, str]) -> Examples | Table:
     if isinstance(part, Table):
         for name in (name for name in values if name not in part.frame):
-            part.frame[name] = pd.Series(values[name], part.frame.index, TEXT)
+            part.frame.insert(
+                part.frame.shape[1], name, pd.Series(values[name], part.frame.index, TEXT)
+            )
     return part

@@ -10,26 +10,30 @@ import functools
 import io
 import itertools
 import re
+import statistics
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import duckdb
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from fedtrain.data import large_frames, limits, spill
 from fedtrain.data.examples import Table
-from fedtrain.data.readers import files, grid
+from fedtrain.data.readers import files, grid, wide_files
 from fedtrain.data.reading import Reading, loosely
-from fedtrain.data.tables.cells import TEXT
 from fedtrain.errors import UserError, first_line
 from fedtrain.system.overrides import overridable
 
 SPACES = " "  # This stands for any run of spaces and tabs.
 _NONE = "\x1f"  # No text holds this, so it leaves each line whole.
+_TOP_LINES = 50
+_OPEN_QUOTE = "a quote is never closed"
 _BY_NAME = {"tab": "\t", "spaces": SPACES}
 # A last row of our own shows whether an unclosed quote made DuckDB drop the rest of the file.
 _END = "\x02"
+END_OF_FILE = f"\n{_END}\n"
 # Padding short rows with nulls keeps DuckDB from skipping them as if they were titles.
 _OPTIONS = (
     "header=false, null_padding=true, comment='', parallel=false, hive_partitioning=false, "
@@ -38,16 +42,23 @@ _OPTIONS = (
 _BUFFER = 2 * limits.LINE_CHARACTERS.most  # DuckDB's own choice is sixteen of the longest line.
 
 
+def top_of(copy: Path) -> list[str]:
+    """Returns the first lines that are not blank."""
+    with copy.open(encoding="utf-8") as text:
+        return list(itertools.islice(filter(str.strip, text), _TOP_LINES))
+
+
 def separator_of(copy: Path, top: list[str], path: Path, settings: Reading) -> str:
     """Returns a file's separator: DuckDB's guess, unless only another gives the right columns."""
-    # DuckDB would take gigabytes to find out that the file is too wide.
-    marks = (sum(line.count(mark) for line in top[:5]) for mark in ",;\t|")
-    limits.COLUMNS.check(max(marks) / len(top[:5]), path)
+    marks = {mark: _usual_count(mark, top) for mark in ",;\t|"}
+    limits.COLUMNS.check(max(marks.values()) + 1, path)
     if settings.separator:
         return _BY_NAME.get(settings.separator, settings.separator)
     wanted = {loosely(name) for name in settings.wanted_columns}
     if len(settings.expected_columns) == 1 and {loosely(top[0].strip('"\n'))} == wanted:
         return _NONE
+    if max(marks.values()) >= wide_files.FEWEST_COLUMNS:
+        return _best_separator(max(marks, key=marks.__getitem__), top, settings)
     try:
         with _connection() as database:
             sniff = f"SELECT Delimiter FROM sniff_csv(?, all_varchar=true, {_OPTIONS})"
@@ -55,6 +66,10 @@ def separator_of(copy: Path, top: list[str], path: Path, settings: Reading) -> s
     except duckdb.Error:
         guess = ","  # Reading it will say what is wrong, and where.
     return _best_separator(guess, top, settings)
+
+
+def _usual_count(mark: str, top: list[str]) -> float:
+    return statistics.median(line.count(mark) for line in top[:5])
 
 
 @overridable
@@ -94,10 +109,11 @@ def _split(lines: Iterable[str], separator: str, quoting: bool = True) -> Iterat
     return csv.reader(lines, delimiter=separator, quoting=style, skipinitialspace=True)
 
 
-def with_commas(spaced: Path) -> Iterator[str]:
+def with_commas(spaced: Path, path: Path) -> Iterator[str]:
     """Yields a space-separated file's lines as CSV, since DuckDB cannot split at runs."""
     with spaced.open(encoding="utf-8") as text:
         for row in _split(text, SPACES):
+            limits.COLUMNS.check(len(row), path)
             line = io.StringIO()
             csv.writer(line, lineterminator="\n").writerow(row)
             yield line.getvalue()
@@ -105,7 +121,7 @@ def with_commas(spaced: Path) -> Iterator[str]:
 
 def mark_end(copy: Path) -> None:
     with copy.open("a", encoding="utf-8") as text:
-        text.write(f"\n{_END}\n")
+        text.write(END_OF_FILE)
 
 
 def read_delimited(copy: Path, separator: str, path: Path, settings: Reading) -> Table:
@@ -113,7 +129,7 @@ def read_delimited(copy: Path, separator: str, path: Path, settings: Reading) ->
     try:
         with _connection() as database:
             mark = "," if separator == SPACES else separator
-            cells, quote = _read_cells(database, str(copy), mark, path, settings.is_large)
+            cells, quote = _read_cells(database, copy, mark, path, settings.is_large)
     except duckdb.Error as error:
         raise UserError(_explained(error, copy, separator, path, settings)) from None
 
@@ -130,13 +146,37 @@ def read_delimited(copy: Path, separator: str, path: Path, settings: Reading) ->
     return dataclasses.replace(table, separator=name)
 
 
+def read_in_one_go(copy: Path, separator: str, files_in_it: int) -> list[pd.DataFrame]:
+    """Reads a copy of several files, each with its end marked, and returns each one's cells.
+
+    The result is empty unless all the rows are valid and equally long.
+    """
+    if (separator := _BY_NAME.get(separator, separator)) == SPACES:
+        return []
+    try:
+        with _connection() as database:
+            cells, quote = _read_cells(database, copy, separator, copy, is_large=False)
+    except (duckdb.Error, UserError):
+        return []
+    is_end, is_short = cells["c0"].isin([_END]).to_numpy(), cells.iloc[:, -1].isna().to_numpy()
+    if not quote or is_end.sum() != files_in_it - 1 or (is_short != is_end).any():
+        return []
+    ends = [-1, *np.flatnonzero(is_end), len(cells)]
+    grids = [cells.iloc[before + 1 : end] for before, end in itertools.pairwise(ends)]
+    return grids if all(map(len, grids)) else []
+
+
 def _read_cells(
-    database: duckdb.DuckDBPyConnection, copy: str, separator: str, path: Path, is_large: bool
+    database: duckdb.DuckDBPyConnection, copy: Path, separator: str, path: Path, is_large: bool
 ) -> tuple[pd.DataFrame, str]:
-    [(width,)] = database.execute(
-        f"SELECT len(Columns) FROM sniff_csv(?, delim=?, all_varchar=true, {_OPTIONS})",
-        [copy, separator],
-    ).fetchall()
+    top = top_of(copy)
+    width = max(map(len, _split(top, separator))) if len(separator) == 1 else 0
+    is_wide = width > wide_files.FEWEST_COLUMNS
+    if not is_wide:
+        [(width,)] = database.execute(
+            f"SELECT len(Columns) FROM sniff_csv(?, delim=?, all_varchar=true, {_OPTIONS})",
+            [str(copy), separator],
+        ).fetchall()
     limits.COLUMNS.check(width, path)
 
     # An empty cell must differ from a lacking one. But in one column a blank line is an empty
@@ -148,19 +188,33 @@ def _read_cells(
         database.execute(f"SET memory_limit = '{400 + width // 10}MB'")
     selected = "*" if width > 1 else "coalesce(c0, '') AS c0"
 
-    def read(quote: str) -> pd.DataFrame:
+    # DuckDB sets aside room for a whole batch in each column, however few rows there are.
+    at_once = next(spill.slices(1, 4 * width)).stop
+
+    def queried(quote: str) -> pa.Table:
         # With parameters, DuckDB would run the query at once, and keep all its rows in memory.
-        file, mark, quote = map(_literal, (copy, separator, quote))
+        file, mark, quote = map(_literal, (str(copy), separator, quote))
         rows = database.sql(
             f"SELECT {selected} FROM read_csv({file}, auto_detect=false, delim={mark}, "
             f"quote={quote}, escape={quote}, columns={dict.fromkeys(names, 'VARCHAR')}, "
             f"nullstr={null}, buffer_size={_BUFFER}, {_OPTIONS})"
         )
-        table = _streamed(rows, names) if is_large else rows.to_arrow_table()
+        return _streamed(rows, names, at_once) if is_large else rows.to_arrow_table(at_once)
+
+    def split(quote: str) -> pa.Table:
+        batches = wide_files.batches_of(copy, path, separator, bool(quote), names, at_once)
+        try:
+            return (
+                large_frames.mapped_texts(batches, names) if is_large else pa.concat_tables(batches)
+            )
+        except csv.Error:
+            raise duckdb.InvalidInputException(_OPEN_QUOTE) from None
+
+    def read(quote: str) -> pd.DataFrame:
+        table = split(quote) if is_wide else queried(quote)
         if not len(table) or table["c0"][-1].as_py() != _END:
-            raise duckdb.InvalidInputException("a quote is never closed")
-        texts = dict.fromkeys([pa.string(), pa.large_string()], TEXT)
-        return table[:-1].to_pandas(types_mapper=texts.get)
+            raise duckdb.InvalidInputException(_OPEN_QUOTE)
+        return large_frames.frame_of_texts(table[:-1])
 
     # Tab-separated text often has quotes that are mere characters. Read as quoting, they fail or
     # swallow the lines up to the next one.
@@ -180,9 +234,8 @@ def _literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def _streamed(rows: duckdb.DuckDBPyRelation, names: list[str]) -> pa.Table:
+def _streamed(rows: duckdb.DuckDBPyRelation, names: list[str], at_once: int) -> pa.Table:
     """The result of a query, mapped from a file."""
-    at_once = next(spill.slices(1, 4 * len(names))).stop
     try:
         return large_frames.mapped_texts(rows.to_arrow_reader(at_once), names)
     except OSError as error:  # Arrow hands DuckDB's own error on as this.

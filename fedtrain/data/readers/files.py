@@ -51,8 +51,9 @@ def suffix(path: Path) -> str:
 
 def are_large(paths: list[Path]) -> bool:
     """Whether these would take too much memory, as cells and in the forms that follow."""
+    packed = (*_OPENERS, ".parquet")
     size = sum(
-        path.stat().st_size * (_USUAL_PACKING if path.suffix.lower() in _OPENERS else 1)
+        path.stat().st_size * (_USUAL_PACKING if path.suffix.lower() in packed else 1)
         for path in filter(Path.is_file, paths)
     )
     return not spill.has_room(2 * size)

@@ -17,14 +17,19 @@ from fedtrain.data.tables.cells import TEXT
 def from_frame(frame: pd.DataFrame, source: object) -> Table:
     """Returns a DataFrame as a table. A named index counts as a column."""
     is_named = all(name is not None and name not in frame.columns for name in frame.index.names)
-    frame = frame.reset_index(drop=not is_named)
-    frame = frame.set_axis(grid.unique_names(frame.columns, source), axis=1)
+    frame = frame.copy(deep=False)  # Under pandas 2, only changes in place leave the cells alone.
+    frame.reset_index(drop=not is_named, inplace=True)
+    frame.columns = grid.unique_names(frame.columns, source)
     return Table(with_text_columns(frame), lambda row: f"{source}, row {row + 1}")
 
 
 def with_text_columns(frame: pd.DataFrame) -> pd.DataFrame:
-    texts = [name for name in frame if pd.api.types.infer_dtype(frame[name]) == "string"]
-    return frame.astype(dict.fromkeys(texts, TEXT))
+    texts = [
+        name
+        for name, column in frame.items()
+        if column.dtype != TEXT and pd.api.types.infer_dtype(column) == "string"
+    ]
+    return frame.astype(dict.fromkeys(texts, TEXT)) if texts else frame
 
 
 def native(values: np.ndarray) -> np.ndarray:

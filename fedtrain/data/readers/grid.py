@@ -76,7 +76,8 @@ def table_in(
     columns = [at for at, name in enumerate(names) if name or _filled(grid, at)[rows].any()]
     is_row = (is_filled | grid.iloc[:, min(1, grid.shape[1] - 1)].notna().to_numpy())[start:]
     cells = typed(start) if typed else grid
-    frame = pd.DataFrame({at: cells.iloc[start:, at].array for at in columns}, copy=False)
+    arrays = [column.array for _, column in cells.items()]
+    frame = pd.DataFrame({at: arrays[at][start:] for at in columns}, copy=False)
     kept: range | np.ndarray = range(start, len(grid))
     if not is_row.all():
         frame = large_frames.take(frame, np.flatnonzero(is_row))

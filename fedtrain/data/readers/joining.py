@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedtrain.data import named_inputs
+from fedtrain.data import large_frames, named_inputs
 from fedtrain.data.examples import Examples, Table, joined_locator, repeated
 from fedtrain.errors import UserError, listing
 
@@ -41,7 +41,7 @@ def joined(parts: list[Examples | Table], paths: list[Path]) -> Examples | Table
         return dataclasses.replace(examples, files=origin, locate=locate)
     starts = np.cumsum([0, *lengths]).tolist()
     return Table(
-        pd.concat([table.frame for table in tables], ignore_index=True),
+        large_frames.joined([table.frame for table in tables]),
         locate,
         origin,
         folder=Path(root),

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+
+import pandas as pd
 
 from fedtrain.data import spill
 from fedtrain.data.examples import Table
@@ -19,7 +20,6 @@ from fedtrain.system.overrides import overridable
 
 log = logging.getLogger(__name__)
 
-_TOP_LINES = 50
 _MARKS = ",;|"
 
 
@@ -33,7 +33,7 @@ def read_text(path: Path, settings: Reading) -> Table:
         _file_for_a_copy_of(path, settings) as with_commas,
     ):
         _write(copy, _checked_pieces(path, settings), path)
-        if not (top := _top_of(copy)):
+        if not (top := delimited.top_of(copy)):
             raise UserError(f"{path} is empty; check --data.")
         if not (settings.separator or settings.column_names):
             if arff.is_arff(copy):
@@ -42,19 +42,29 @@ def read_text(path: Path, settings: Reading) -> Table:
                 return libsvm.read_libsvm(copy, path)
         if not settings.separator and (lines := _without_mark_at_the_ends(copy, top, path)):
             _write(stripped, lines, path)
-            copy, top = stripped, _top_of(stripped)
+            copy, top = stripped, delimited.top_of(stripped)
         separator = delimited.separator_of(copy, top, path, settings)
         if separator == delimited.SPACES:
-            _write(with_commas, delimited.with_commas(copy), path)
+            _write(with_commas, delimited.with_commas(copy, path), path)
             copy = with_commas
         with _writing_a_copy_of(path):
             delimited.mark_end(copy)
         return delimited.read_delimited(copy, separator, path, settings)
 
 
-def _top_of(copy: Path) -> list[str]:
-    with copy.open(encoding="utf-8") as text:
-        return list(itertools.islice(filter(str.strip, text), _TOP_LINES))
+def read_together(paths: Sequence[Path], separator: str, settings: Reading) -> list[pd.DataFrame]:
+    """Returns the cells of each of some delimited files, or nothing if any needs more care."""
+    from fedtrain.data.readers import delimited
+
+    def pieces() -> Iterator[str]:
+        for path in paths:
+            with files.reading(path):
+                yield from _checked_pieces(path, settings)
+            yield delimited.END_OF_FILE
+
+    with _file_for_a_copy_of(paths[0], settings) as copy:
+        _write(copy, pieces(), paths[0])
+        return delimited.read_in_one_go(copy, separator, len(paths))
 
 
 @overridable

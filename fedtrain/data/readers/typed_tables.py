@@ -1,4 +1,4 @@
-"""Parquet and JSON Lines."""
+"""JSON Lines."""
 
 from __future__ import annotations
 
@@ -8,24 +8,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from fedtrain.data import limits
 from fedtrain.data.examples import Locator, Table
 from fedtrain.data.readers import files, frames
 from fedtrain.data.reading import Reading
-from fedtrain.data.tables.cells import TEXT
 from fedtrain.errors import UserError
-
-
-def read_parquet(path: Path, settings: Reading) -> Table:
-    with pq.ParquetFile(path) as file:
-        about = file.metadata
-        limits.COLUMNS.check(about.num_columns, path)
-        stored = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
-        limits.UNPACKED_BYTES.check(max(stored, 8 * about.num_rows * about.num_columns), path)
-        return frames.from_frame(file.read().to_pandas(types_mapper={pa.string(): TEXT}.get), path)
 
 
 def read_json_lines(path: Path, settings: Reading) -> Table:

@@ -170,7 +170,8 @@ def _factorized(column: pd.Series) -> tuple[np.ndarray, pd.Index]:
     if column.dtype != TEXT or len(column) <= spill.ROWS_PER_SLICE:
         codes, values = pd.factorize(column)
         codes[codes < 0] = len(values)
-        return codes, values
+        is_long = len(column) > spill.ROWS_PER_SLICE
+        return spill.by_row(codes.astype(np.int32)) if is_long else codes, values
     cells = pa.table({"cells": pa.array(column)})["cells"]
     distinct = pc.unique(cells).drop_null()
     indices = pc.index_in(cells, distinct).chunks
@@ -242,8 +243,11 @@ def as_compared(values: Iterable[str]) -> list[str]:
 
 def plain_numbers(column: pd.Series, missing_values: tuple[str, ...] = ()) -> np.ndarray | None:
     """Parses a column of plainly formatted numbers quickly. Returns None for any other column."""
+    if column.dtype == np.float64:
+        return column.to_numpy()
     if pd.api.types.is_any_real_numeric_dtype(column):
-        return column.to_numpy(np.float64, na_value=np.nan)
+        parts = (part.to_numpy(np.float64, na_value=np.nan) for part in large_frames.pieces(column))
+        return spill.gathered(parts, (len(column),), np.float64)
     if column.dtype != TEXT:
         return None
     blanks = [*blank_words(), *as_compared(missing_values)] if missing_values else blank_words()
@@ -257,7 +261,6 @@ def plain_numbers(column: pd.Series, missing_values: tuple[str, ...] = ()) -> np
 
     try:
         parsed(column[:100])  # A column of anything else usually fails within its first rows.
-        parts = map(parsed, large_frames.pieces(column))
-        return spill.gathered(parts, (len(column),), np.float64)
+        return spill.gathered(map(parsed, large_frames.pieces(column)), (len(column),), np.float64)
     except pa.ArrowInvalid:
         return None

@@ -26,6 +26,7 @@ _NUMERIC = re.compile(
     r"[-+\u2212('$\u20ac\u00a3\u00a5<>=\u2264\u2265 ]*[.,]?\d|-?P[\dT-]|[-+]?[Ii]nf"
 )
 _TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum|average|mean):?")
+_Row = dict[str, str]  # This has a row's cells that hold anything, by column.
 
 
 def are_empty(table: Table) -> np.ndarray:
@@ -57,20 +58,20 @@ def refuse_in_training(table: Table, settings: Reading) -> None:
     declared = {*settings.categorical_columns, *settings.text_columns}
     recurs = functools.partial(_recurs, table)
 
-    for span in (span for span in table.spans if len(span) >= _FEWEST_ROWS):
-        first, top = _row(table, span[0]), span[1:_TOP_ROWS]
-        below = table.frame.iloc[top.start : top.stop]
-        words = {
-            name: cell
-            for name, cell in first.items()
-            if cell.lower() not in missing
-            and not _NUMERIC.match(cell)
-            and _are_numbers(below[name])
-        }
-        is_data = len(words) == 1 and any(recurs(name, cell) for name, cell in first.items())
-        if not is_data and not any(map(_NUMERIC.match, first.values())):
-            _refuse_units(table, span[0], words.values())
-        _refuse_totals(table, span[-1], lambda name, cell: name in declared or recurs(name, cell))
+    spans = [span for span in table.spans if len(span) >= _FEWEST_ROWS]
+    for span, first, last in zip(spans, *_ends(table, spans), strict=True):
+        if not any(map(_NUMERIC.match, first.values())):
+            below = table.frame.iloc[span.start + 1 : span[:_TOP_ROWS].stop]
+            words = [
+                cell
+                for name, cell in first.items()
+                if cell.lower() not in missing and _are_numbers(below[name])
+            ]
+            if len(words) > 1 or (words and not any(itertools.starmap(recurs, first.items()))):
+                _refuse_units(table, span[0], words)
+        _refuse_totals(
+            table, span[-1], last, lambda name, cell: name in declared or recurs(name, cell)
+        )
 
 
 @overridable
@@ -93,10 +94,10 @@ def refuse_for_model(table: Table, schema: Schema, settings: Reading) -> None:
         return column.kind in ("text", "tokens", "embedding") or cell in column.vocabulary
 
     filled = np.flatnonzero(~are_empty(table))
-    for span in table.spans:
-        if not len(rows := filled[slice(*filled.searchsorted([span.start, span.stop]))]):
-            continue
-        first = {name: cell for name, cell in _row(table, rows[0]).items() if name in columns}
+    within = (filled[slice(*filled.searchsorted([s.start, s.stop]))] for s in table.spans)
+    spans = [range(rows[0], rows[-1] + 1) for rows in within if len(rows)]
+    for span, top, last in zip(spans, *_ends(table, spans), strict=True):
+        first = {name: cell for name, cell in top.items() if name in columns}
         words = []
         for name, cell in first.items():
             known = columns[name].format
@@ -116,14 +117,19 @@ def refuse_for_model(table: Table, schema: Schema, settings: Reading) -> None:
             for name, cell in first.items()
         )
         if not is_data:
-            _refuse_units(table, rows[0], words)
-        _refuse_totals(table, rows[-1], is_known)
+            _refuse_units(table, span[0], words)
+        _refuse_totals(table, span[-1], last, is_known)
 
 
-def _row(table: Table, row: int) -> dict[str, str]:
-    """The cells of a row that hold anything."""
-    cells = tidied(table.frame.iloc[row].dropna().map(as_text).astype(TEXT)).str.strip()
-    return cells[cells != ""].to_dict()
+def _ends(table: Table, spans: list[range]) -> tuple[list[_Row], list[_Row]]:
+    """Returns the first row of each span, and the last one of each."""
+    places = [*(span[0] for span in spans), *(span[-1] for span in spans)]
+    values = (column.array[place] for _, column in table.frame.items() for place in places)
+    texts = pd.Series(["" if pd.isna(value) else as_text(value) for value in values], dtype=TEXT)
+    names = list(table.frame.columns)
+    cells = tidied(texts).str.strip().to_numpy(object).reshape(len(names), len(places))
+    rows = [{name: cell for name, cell in zip(names, row) if cell} for row in cells.T]
+    return rows[: len(spans)], rows[len(spans) :]
 
 
 def _recurs(table: Table, name: str, cell: str) -> bool:
@@ -144,8 +150,10 @@ def _refuse_units(table: Table, row: int, words: Collection[str]) -> None:
         )
 
 
-def _refuse_totals(table: Table, row: int, is_value: Callable[[str, str], bool]) -> None:
-    for name, cell in list(_row(table, row).items())[:1]:
+def _refuse_totals(
+    table: Table, row: int, cells: _Row, is_value: Callable[[str, str], bool]
+) -> None:
+    for name, cell in itertools.islice(cells.items(), 1):
         if _TOTAL.fullmatch(cell) and not is_value(name, cell):
             raise UserError(
                 f"{table.locate(int(row))} looks like a row of totals; remove it. If {cell!r} is a "
