@@ -4,7 +4,8 @@
 
 Each run is a process of its own, and the contenders take turns. The peers are installed from
 PyPI, each into a venv under --venvs. Needs Linux, and Fashion-MNIST in IDX files.
---contenders=compiled,current compares the two stacks.
+--contenders=compiled,current compares the two stacks. --earlier names another checkout of
+fedtrain, which then is one more contender.
 """
 
 from __future__ import annotations
@@ -43,6 +44,8 @@ OFFLINE = {
 def command(contender: str, venvs: Path) -> list:
     if contender in ("compiled", "tff"):
         return [sys.executable, HERE / "run_fedtrain.py", contender]
+    if contender == "earlier":
+        return [sys.executable, HERE / "run_fedtrain.py", "compiled"]
     if contender == "current":  # This is `compiled` on the current stack.
         return [CURRENT_PYTHON, HERE / "run_fedtrain.py", "compiled"]
     python = venvs / contender / "bin/python" if contender in PEERS else Path(sys.executable)
@@ -55,10 +58,12 @@ def command(contender: str, venvs: Path) -> list:
     return [python, *torchrun * (contender == "pfl"), HERE / f"run_{contender}.py"]
 
 
-def measure(contender: str, folder: Path, venvs: Path) -> dict:
+def measure(contender: str, folder: Path, venvs: Path, earlier: Path | None) -> dict:
     # Left alone, TensorFlow picks by the processor; these two workloads need oneDNN.
     tuning = {"TF_ENABLE_ONEDNN_OPTS": str(int(folder.name in ("cnn", "lstm")))}
     settings = {"WORKLOAD": str(folder.resolve()), **OFFLINE}
+    if contender == "earlier":
+        settings["PYTHONPATH"] = str(earlier)
     arguments, started = command(contender, venvs), time.time()
     with (folder / f"{contender}.log").open("w") as log:
         process = psutil.Popen(
@@ -111,7 +116,8 @@ def plot(runs: pd.DataFrame, path: Path) -> None:
     for axes, (name, rows) in zip(panels, groups):
         seconds = rows.groupby("contender", sort=False).seconds_per_round.median()
         colours = [
-            "C0" if each in ("compiled", "current", "tff") else "C7" for each in seconds.index
+            "C0" if each in ("compiled", "current", "earlier", "tff") else "C7"
+            for each in seconds.index
         ]
         axes.bar_label(axes.barh(seconds.index, seconds, color=colours), fmt=" %.3g")
         axes.set(title=name, xlabel="seconds per round", xlim=(0, 1.35 * seconds.max()))
@@ -124,6 +130,7 @@ def main() -> None:
     parser.add_argument("--fashion_mnist", default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--workloads", default=",".join(workloads.WORKLOADS))
     parser.add_argument("--contenders", default=",".join(CONTENDERS))
+    parser.add_argument("--earlier", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--output", type=Path, default=Path("runs/benchmark"))
     parser.add_argument("--venvs", type=Path, default=Path("runs/benchmark-venvs"))
@@ -132,8 +139,10 @@ def main() -> None:
     rows, peak = [], peak_gflops()
     for name in args.workloads.split(","):
         workloads.write(workloads.WORKLOADS[name], args.fashion_mnist, args.output / name)
-        for contender in args.contenders.split(",") * args.repeats:
-            rows.append(measure(contender, args.output / name, args.venvs))
+        for contender in (
+            args.contenders.split(",") + ["earlier"] * bool(args.earlier)
+        ) * args.repeats:
+            rows.append(measure(contender, args.output / name, args.venvs, args.earlier))
             print(rows[-1], file=sys.stderr)
     runs = pd.DataFrame(rows)
     runs.to_csv(args.output / "runs.csv", index=False)
@@ -142,9 +151,10 @@ def main() -> None:
     table["percent_of_peak"] = 100 * table.pop("gflops") / peak
     print(f"Matrix-multiply peak: {peak:.0f} GFLOPS\n{table.to_string(float_format='%.4g')}")
 
-    seconds = table.seconds_per_round.unstack().reindex(columns=CONTENDERS)
+    seconds = table.seconds_per_round.unstack().reindex(columns=[*CONTENDERS, "earlier"])
     ratios = {
         "compiled / FedJAX or pfl": seconds[["fedjax", "pfl"]].min(axis=1) / seconds.compiled,
+        "compiled / earlier": seconds.earlier / seconds.compiled,
         "compiled / Flower": seconds.flower / seconds.compiled,
         "compiled / stock TFF": seconds.stock_tff / seconds.compiled,
         "tff / stock TFF": seconds.stock_tff / seconds.tff,

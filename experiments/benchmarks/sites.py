@@ -12,12 +12,14 @@ import concurrent.futures
 import contextlib
 import multiprocessing
 import os
-import resource
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -30,11 +32,13 @@ import launch
 ROWS, FEATURES = 64, 100
 SMALL = {"rounds": 21}
 LARGE = {"rounds": 6, "model": "mlp", "hidden_units": "3112,3112"}  # These are 10 million weights.
+MIDDLE = {"rounds": 3, "model": "mlp", "hidden_units": "950,950"}  # These are a million.
 CASES = {
     "4 sites": (4, SMALL, False),
     "4 sites, masked": (4, SMALL, True),
     "20 sites": (20, SMALL, False),
     "20 sites, masked": (20, {"rounds": 6}, True),
+    "50 sites, a million weights, masked": (50, MIDDLE, True),
     "4 sites, 10 million weights": (4, LARGE, False),
     "4 sites, 10 million weights, masked": (4, LARGE, True),
 }
@@ -45,32 +49,68 @@ def round_seconds(run: fedtrain.Result) -> float:
     return float(np.median([record["seconds"] for record in run.history[1:]]))
 
 
+class Usage(fedtrain.Callback):
+    """Notes this process's seconds of CPU after each round, and its peak of unmapped memory."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+        self.peak_mb = 0
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        while True:
+            found = re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())
+            self.peak_mb = max(self.peak_mb, int(found[1]) // 2**10)
+            time.sleep(0.05)
+
+    def on_record(self, record: dict) -> None:
+        self.seconds.append(time.process_time())
+
+
+@contextlib.contextmanager
+def joined(folder: Path, sites: int, masked: bool) -> Iterator[Path]:
+    """Starts the sites. They are forked after their imports, so that fifty fit into memory."""
+    context, federation = multiprocessing.get_context("forkserver"), folder / "federation"
+    context.set_forkserver_preload(["fedtrain.bridge.network", "fedtrain.sites.site.run"])
+    names, address = [f"site{n:02}" for n in range(sites)], f"127.0.0.1:{launch.free_port()}"
+    invitations = fedtrain.invite(federation=federation, address=address, sites=names)
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for number, name in enumerate(names):
+            options = {
+                "invitation": invitations[name], "data": folder / f"{number}.npz", "yes": True,
+                "site_dir": folder / name, "secure_aggregation": masked,
+            }  # fmt: skip
+            processes.append(context.Process(target=fedtrain.join, kwargs=options))
+            processes[-1].start()
+            stack.callback(processes[-1].kill)
+        yield federation
+        for process in processes:
+            process.join(300)
+
+
 def measure(sites: int, options: dict[str, object], masked: bool) -> str:
     """This process is the coordinator, so its peak is read before it simulates."""
     x = np.random.default_rng(0).standard_normal((sites * ROWS, FEATURES), np.float32)
     y, owner = x[:, :2].argmax(axis=1), np.arange(len(x)) // ROWS
     options = {"backend": "fedprox", "validation_fraction": 0, "test_fraction": 0, **options}
     with tempfile.TemporaryDirectory() as scratch:
-        folder, flags = Path(scratch), {}
+        folder, usage = Path(scratch), Usage()
         for site in range(sites):
             np.savez(folder / f"{site}.npz", x=x[owner == site], y=y[owner == site])
-            flags[f"site{site:02}"] = [
-                f"--data={folder / str(site)}.npz",
-                f"--secure_aggregation={masked}",
-            ]
-        with launch.joined(folder, flags) as federation:
+        with joined(folder, sites, masked) as federation:
             real = fedtrain.serve(
                 federation=federation, run_dir=folder / "real", secure_aggregation=masked,
-                clients_per_round=sites, **options,
+                clients_per_round=sites, callbacks=[usage], **options,
             )  # fmt: skip
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 2**10
+        peak = usage.peak_mb
         simulated = fedtrain.train(
             data=(x, y, owner), run_dir=folder / "simulated", clients_per_round=sites, **options
         )
     across, alone = round_seconds(real), round_seconds(simulated)
     return (
-        f"{across:7.3f} s a round, of which {across - alone:7.3f} s is overhead; "
-        f"{real.history[-1]['train']['bytes_up'] / 1e6:.3g} MB up; coordinator's peak {peak} MB"
+        f"{across:7.3f} s a round, of which {across - alone:7.3f} s is overhead; the coordinator "
+        f"takes {np.median(np.diff(usage.seconds)):.3f} s of CPU, and {peak} MB at its peak"
     )
 
 

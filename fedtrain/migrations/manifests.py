@@ -61,10 +61,10 @@ def flagfile_line(line: str) -> list[str]:
 
 def summary(stored: Json) -> Json:
     """Returns the content of summary.json. Earlier ones called personal models "global"."""
-    if "personal_models" in stored:
+    if "personal_models" in stored or not stored.get("local_layers"):
         return stored
-    current = {**stored, "personal_models": bool(stored.get("local_layers"))}
-    if current["personal_models"] and isinstance(spreads := stored["per_client"], dict):
+    current = {**stored, "personal_models": True}
+    if isinstance(spreads := stored["per_client"], dict):
         names = {"global": "personal", "exported": "shared"}
         current["per_client"] = {names.get(name, name): each for name, each in spreads.items()}
         if isinstance(baselines := stored.get("baselines"), dict):

@@ -186,7 +186,7 @@ def test_one_hot_rows_are_classes_however_many():
 
 def test_arrays_that_may_mean_something_else_are_refused_until_that_is_resolved(caplog):
     x, y = np.arange(4.0), [[1, 1, 0], [0, 1, 0]] * 2
-    with pytest.raises(UserError, match="set --task=multilabel or --task=regression"):
+    with pytest.raises(UserError, match="segmentation, --task=multilabel or --task=regression"):
         load((x, y))
     assert load((x, y), task="regression").schema.task.num_outputs == 3
     with pytest.raises(UserError, match="names the clients, but holds fractions"):

@@ -100,7 +100,7 @@ REFUSED = {
         ),
         r"layer 'codes' \(IntegerLookup\), whose lookup table",
     ),
-    "two inputs": (two_inputs, "^--model takes 2 inputs, but fedtrain trains models with one"),
+    "two inputs": (two_inputs, "^--model takes 2 inputs, but the data has one"),
     "stateful": (stateful, "layer 'memory'.*stateful=True"),
 }
 

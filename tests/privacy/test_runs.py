@@ -175,7 +175,7 @@ class ReadsTheBatch(fedtrain.Algorithm):
 
 REFUSED = [
     ({"algorithm": "qffl"}, "with --algorithm=qffl: it reads client.initial_loss"),
-    ({"algorithm": ReadsTheBatch()}, "its penalty reads the batch"),
+    ({"algorithm": ReadsTheBatch()}, "--algorithm: it reads the batch"),
     ({"class_weights": "balanced"}, "with --class_weights=balanced"),
     ({"window": 3, "time_column": "age"}, "with --window"),
     ({"subject_column": "age"}, "a subject has several rows"),

@@ -11,10 +11,12 @@ import numpy as np
 import pytest
 
 import fedtrain
+from fedtrain.data import spill
 from fedtrain.sites import keys
 from fedtrain.sites.flower import server
 from fedtrain.sites.invitations import FederationFolder, Invitation
-from tests.helpers import NO_SPLIT, assert_close, weights
+from fedtrain.sites.messages import Payload
+from tests.helpers import NO_SPLIT, assert_close, is_mapped, weights
 from tests.sites import mishaps
 from tests.sites.fleet import free_port
 from tests.sites.relay import Proxy, Relay
@@ -53,6 +55,21 @@ def test_a_proxy_that_is_down_is_named_without_its_password(new_fleet, monkeypat
     monkeypatch.setenv("NO_PROXY", "127.0.0.0/8")
     with listening() as queue, connected(queue) as link:
         assert link.node.node_id
+
+
+def test_an_update_waits_on_disk_once_the_allowance_of_memory_is_full(new_fleet, monkeypatch):
+    new_fleet(2)
+    monkeypatch.setattr(spill, "MOST_BYTES_IN_MEMORY", 100)
+    values = np.random.default_rng(0).bytes(3 * 2**20)
+    with listening() as queue, connected(queue) as link:
+        queue.send({"east": Payload("{}", values[::-1])}, len(values))
+        assert link._pull().values == values[::-1]
+        link.reply(Payload("{}", values))
+        pieces = [entry.content for entry in queue.state().object_store.store.values()]
+        large = [piece for piece in pieces if len(piece) > 2**20]
+        assert len(large) == 6 and all(is_mapped(piece.obj) for piece in large)
+        assert queue.next_event(5).payload.values == values
+        assert not queue.state().object_store.store
 
 
 def test_a_silent_connection_and_endless_headers_are_cut_off(new_fleet, monkeypatch):

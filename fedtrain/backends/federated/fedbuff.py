@@ -82,7 +82,7 @@ class BufferedPlanner(Planner):
         When a client reports, an idle one takes its place at once. The one that has reported is
         idle again after the server's next step, so that no step has it twice.
         """
-        settings, rng = self._settings, seeds.generator(self._settings.seed, seeds.COHORT)
+        settings, rng = self.settings, seeds.generator(self.settings.seed, seeds.COHORT)
         idle, running, now, version = list(range(len(self.sizes))), list[_Job](), 0.0, 0
         while True:
             began, started, buffer = now, 0, list[_Job]()
@@ -91,7 +91,7 @@ class BufferedPlanner(Planner):
                     drawn = rng.integers(len(idle))
                     idle[drawn], idle[-1] = idle[-1], idle[drawn]
                     client, started = idle.pop(), started + 1
-                    time = self.time_for(client, self._steps(int(self.sizes[client])))
+                    time = self.time_for(client, self.steps_of(version, client, False)[0])
                     heapq.heappush(running, _Job(now + time, client, version))
                 buffer.append(heapq.heappop(running))
                 now = buffer[-1].end

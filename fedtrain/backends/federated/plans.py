@@ -103,7 +103,7 @@ class Planner:
 
         If the rows have weights, a client counts as its size times its one of `mean_weights`.
         """
-        self._settings = settings
+        self.settings = settings
         self._clients = clients
         self._secret_draws = secret_draws
         self._sample = sample
@@ -139,11 +139,11 @@ class Planner:
         return self._visits(int(self.sizes[client]), steps) / float(self._speeds[client])
 
     def rate(self, number: int) -> float:
-        return float(self._settings.schedule.rate(number - 1))
+        return float(self.settings.schedule.rate(number - 1))
 
     def _reporting(self, cohort: list[int], late: int) -> list[tuple[int, bool]]:
         """Returns the clients whose work counts, each with whether it straggles."""
-        stragglers, keeps = set(cohort[:late]), self._settings.straggler_policy == "keep"
+        stragglers, keeps = set(cohort[:late]), self.settings.straggler_policy == "keep"
         return [(c, c in stragglers) for c in sorted(cohort) if keeps or c not in stragglers]
 
     def steps_in(self, number: int) -> dict[int, int]:
@@ -157,7 +157,7 @@ class Planner:
 
     def cohort(self, number: int) -> tuple[list[int], int]:
         """Returns a round's clients, and how many of the first ones straggle."""
-        settings, population = self._settings, len(self._clients)
+        settings, population = self.settings, len(self._clients)
         if settings.protects_clients:
             return self._private_cohort(number)
         rng = seeds.generator(settings.seed, seeds.COHORT, number)
@@ -170,7 +170,7 @@ class Planner:
 
     def _private_cohort(self, number: int) -> tuple[list[int], int]:
         """Draws a Poisson sample: each client joins, and straggles, independently of the others."""
-        settings, population, draws = self._settings, len(self._clients), self._secret_draws
+        settings, population, draws = self.settings, len(self._clients), self._secret_draws
         chances = draws.uniform("sample", number, population)
         cohort = np.flatnonzero(chances < settings.clients_per_round / population)
         straggles = draws.uniform("stragglers", number, population)[cohort] < settings.stragglers
@@ -196,7 +196,7 @@ class Planner:
     def _steps(self, size: int) -> int:
         """Returns how many steps a client of this size takes, unless it straggles."""
         per_epoch = -(-size // (self.batch_size or size))
-        return self._settings.local_steps or self._settings.local_epochs * per_epoch
+        return self.settings.local_steps or self.settings.local_epochs * per_epoch
 
     def work(self, number: int, client: int, straggles: bool) -> Work:
         if not isinstance(self._clients, Clients):
@@ -210,7 +210,7 @@ class Planner:
     ) -> tuple[int, np.random.Generator]:
         """Returns a client's steps in a round, and the generator that then shuffles its rows."""
         rng, steps = self._streams.at(number, client), self._steps(int(self.sizes[client]))
-        epochs = self._settings.local_epochs
+        epochs = self.settings.local_epochs
         if straggles and epochs > 1:
             steps = int(rng.integers(1, epochs)) * (steps // epochs)
         elif straggles and steps > 1:
@@ -221,7 +221,7 @@ class Planner:
         self, number: int, client: int, rows: np.ndarray, steps: int, rng: np.random.Generator
     ) -> Batches:
         batch_size = self.batch_size or len(rows)
-        return draw_batches(rows, steps, batch_size, rng if self._settings.shuffle else None)
+        return draw_batches(rows, steps, batch_size, rng if self.settings.shuffle else None)
 
 
 def balance(work: Sequence[Work], lanes: int) -> list[list[Work]]:

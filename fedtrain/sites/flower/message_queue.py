@@ -17,11 +17,11 @@ from flwr.proto.message_pb2 import Message as ProtoMessage
 from flwr.proto.message_pb2 import ObjectTree
 from flwr.server.superlink.linkstate.in_memory_linkstate import InMemoryLinkState
 from flwr.supercore.constant import NOOP_FEDERATION_ID, TaskType
-from flwr.supercore.object_store.in_memory_object_store import InMemoryObjectStore
 from flwr.supercore.run import RunStatus
 from flwr.superlink.federation import NoOpFederationManager
 
 from fedtrain.sites.flower import payloads
+from fedtrain.sites.flower.object_store import ObjectStore
 from fedtrain.sites.messages import Payload
 
 # A question is withdrawn when its time is up, so Flower need not expire it.
@@ -70,7 +70,8 @@ class MessageQueue:
     def __init__(self, wake: Callable[[str], None]) -> None:
         """`wake` is called with the name of a site that has a new question."""
         self._wake = wake
-        self._state = _State(NoOpFederationManager(), InMemoryObjectStore())
+        self._objects = ObjectStore()
+        self._state = _State(NoOpFederationManager(), self._objects)
         self._run = self._state.create_run(
             None, None, None, {}, NOOP_FEDERATION_ID, None, NOOP_FLWR_AID, TaskType.SERVER_APP
         )
@@ -111,7 +112,7 @@ class MessageQueue:
         return tickets
 
     def _store(self, wrapped: payloads.Wrapped, question: _Question) -> str:
-        store, ticket = self._state.object_store, wrapped.tree.object_id
+        store, ticket = self._objects, wrapped.tree.object_id
         with self._lock:
             for name in store.preregister(self._run, wrapped.tree):
                 store.put(name, wrapped.contents[name])
@@ -123,9 +124,9 @@ class MessageQueue:
         with self._lock:
             if question := self._questions.pop(ticket, None):
                 self._state.delete_messages({ticket})
-                self._state.object_store.delete(ticket)
+                self._objects.delete(ticket)
                 if question.answer:
-                    self._state.object_store.delete(question.answer.object_id)
+                    self._objects.delete(question.answer.object_id)
 
     @property
     def has_events(self) -> bool:
@@ -143,7 +144,7 @@ class MessageQueue:
             question = self._questions.get(event.ticket)
             if question is None or question.answer is None:
                 return None
-            store, names = self._state.object_store, payloads.ids_in(question.answer)
+            store, names = self._objects, payloads.ids_in(question.answer)
             contents = {name: store.get(name) or b"" for name in names}
             self.withdraw(event.ticket)
         if event.fault:
@@ -192,7 +193,7 @@ class MessageQueue:
         with self._lock:
             question = self._questions.get(ticket)
             is_open = question is not None and question.site == site and question.answer is None
-            if question is None or not is_open or tree.object_id in self._state.object_store:
+            if question is None or not is_open or tree.object_id in self._objects:
                 return False
             question.answer = tree
             return True
@@ -217,7 +218,7 @@ class MessageQueue:
     def check_for_answers(self, site: str) -> None:
         with self._lock:
             for ticket, question in self._under_way(site):
-                if all(map(self._state.object_store.get, payloads.ids_in(question.answer))):
+                if all(map(self._objects.has_arrived, payloads.ids_in(question.answer))):
                     self._close(ticket, question)
 
     def _under_way(self, site: str) -> list[tuple[str, _Question]]:

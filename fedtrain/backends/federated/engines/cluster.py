@@ -9,7 +9,7 @@ from fedtrain.backends.cluster.job import Job, mapped_in_graph
 from fedtrain.backends.cluster.shared_files import Connection
 from fedtrain.backends.cluster.spec import CHIEF, EVALUATOR
 from fedtrain.backends.cluster.task import serve
-from fedtrain.backends.federated import plans
+from fedtrain.backends.federated import fast, plans
 from fedtrain.backends.federated.engines.base import RoundResult
 from fedtrain.backends.federated.engines.compiled import CompiledEngine
 from fedtrain.backends.federated.exchange import Exchange
@@ -35,6 +35,7 @@ def run_task(job: Job, connection: Connection) -> None:
             learner, engine, job.config.select(LoopSettings), job.run, job.start, connection
         ).run()
     elif connection.cluster.task != EVALUATOR:
+        fast.offer_native_steps(job.schema, job.arrays["x"], job.arrays["targets"])
         serve(connection)
 
 
@@ -51,8 +52,8 @@ class _ClusterEngine(CompiledEngine):
         super().__init__(learner)
         self._coordinator, self._connection = coordinator, connection
         self._workers = len(connection.cluster.addresses["worker"])
-        # Windows overlap, so only the chief holds their rows, and it sends each block's examples.
-        self._sends_examples = job.schema.window is not None
+        # A graph cannot gather windows from their rows, so the chief sends each block's examples.
+        self._sends_examples = job.schema.window is not None and not learner.blocks.reads_in_place
         spec = learner.blocks.block_spec
         resident = tf.function(functools.partial(_whole_data, job), autograph=False)
         self._data = iter(coordinator.create_per_worker_dataset(resident))

@@ -6,7 +6,8 @@
     xla            pads batches to one shape, and compiles the steps of a chunk
     recurrent      takes the large products of LSTM and GRU layers out of the loop over time
 
-`block_training` chooses among them. Nothing else outside this package refers to it.
+`block_training` chooses among them, and `offer_native_steps` readies a cluster's worker. Nothing
+else outside this package refers to it.
 """
 
 from __future__ import annotations
@@ -20,8 +21,11 @@ from fedtrain.backends.federated.fast import native, trial
 from fedtrain.backends.federated.fast.chunks import ChunkedBlocks, ChunkedClients
 from fedtrain.backends.federated.fast.recurrent import RecurrentSteps, covered_layers
 from fedtrain.backends.federated.fast.steps import ChunkSteps, PaddedSteps
+from fedtrain.backends.federated.fast.workers import offer_native_steps
 from fedtrain.backends.federated.plans import Planner
 from fedtrain.bridge import layers
+
+__all__ = ["block_training", "offer_native_steps"]
 
 _MOST_WEIGHTS_FOR_XLA = 1_000_000
 # An algorithm's part of a step is compiled only if it consists of these operations. Others may be
@@ -45,14 +49,17 @@ def block_training(
 
     Args:
       each_update: whether an aggregator needs each client's own update.
-      runs_on: "threads", "cluster" or "tff". The last two can only be sent a graph, and inside
-        TFF's runtime XLA gains nothing.
+      runs_on: "threads", "cluster" or "tff". TFF's runtime has no Python, and inside it XLA gains
+        nothing.
       trial_batch: for a user's model, rows on which a fast path must first match plain Keras.
     """
     batch_size = planner.batch_size
     rows_per_step = batch_size or int(planner.sizes.max())
-    if runs_on == "threads" and (chain := native.covered_chain(setup, rows_per_step)):
-        return native.NativeBlocks(setup, chain, batch_size, each_update)
+    if runs_on != "tff" and (chain := native.covered_chain(setup, rows_per_step)):
+        blocks = native.NativeBlocks(setup, chain, batch_size, each_update)
+        # Otherwise the weights of each client would travel between a worker and the chief.
+        if runs_on == "threads" or blocks.only_sums:
+            return blocks
 
     make: type[ChunkSteps] = ChunkSteps
     if runs_on != "tff" and batch_size and _suits_xla(setup):

@@ -127,6 +127,7 @@ class Workspace(NamedTuple):
       change: where a step is gathered if it must be clipped. Otherwise this is `weights`.
       total: takes the weighted sum of the finite updates.
       losses: takes each client's summed loss.
+      examples: takes the number of examples in each client's steps.
       is_finite: takes whether each client's update and loss are finite.
     """
 
@@ -137,6 +138,7 @@ class Workspace(NamedTuple):
     change: np.ndarray
     total: np.ndarray
     losses: np.ndarray
+    examples: np.ndarray
     is_finite: np.ndarray
 
 
@@ -497,18 +499,19 @@ def _move_weights(
 def train(data: Rows, layers: Layers, rule: Rule, clients: Clients, workspace: Workspace) -> None:
     """Trains each client in turn. The results are in `workspace` and in `clients.ends`."""
     for client in range(len(clients.weights)):
-        start, loss = clients.starts[client % len(clients.starts)], 0.0
+        start, loss, examples = clients.starts[client % len(clients.starts)], 0.0, 0
         _copy(start, workspace.weights)
         for step in range(clients.first_steps[client], clients.first_steps[client + 1]):
             batch = clients.batches[step, : clients.batch_sizes[step]]
             loss += _find_deltas(data, layers, rule, workspace, batch, clients.flips_labels[client])
             _move_weights(layers, rule, workspace, clients, client, len(batch))
+            examples += len(batch)
         if len(clients.ends):
             _copy(workspace.weights, clients.ends[client])
 
         update = workspace.weights
         _add_scaled(update, -_ONE, start)
-        workspace.losses[client] = loss
+        workspace.losses[client], workspace.examples[client] = loss, examples
         workspace.is_finite[client] = np.isfinite(
             np.sqrt(_sum_of_squares(update)) + workspace.losses[client]
         )

@@ -7,18 +7,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from fedtrain.algorithms.base import SteppingClient
 from fedtrain.backends.federated.blocks import BlockTraining
 from fedtrain.backends.federated.client import Assignment, LocalModel, LocalTraining, Setup
-from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast, Totals
+from fedtrain.backends.federated.fast import workers
+from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast
 from fedtrain.backends.federated.passes import blank_batch
-from fedtrain.bridge import Arrays, Weights, tf
+from fedtrain.bridge import Weights, tf
 from fedtrain.bridge.chains import DenseLayer, dense_chain
 from fedtrain.bridge.graphs import InlineRunner, loop
+
+if TYPE_CHECKING:
+    from fedtrain.backends.federated.fast.native_steps import Trained
 
 # In larger steps the overhead no longer counts, and TensorFlow's products can use several cores.
 _MOST_PRODUCTS_PER_STEP = 2**26
@@ -74,12 +78,22 @@ class NativeBlocks(BlockTraining):
     def __init__(
         self, setup: Setup, chain: list[DenseLayer], batch_size: int | None, each_update: bool
     ) -> None:
-        from fedtrain.backends.federated.fast import packing
+        from fedtrain.backends.federated.fast.native_steps import NativeSettings, NativeSteps
 
         super().__init__(LocalTraining(setup), batch_size, each_update)
-        self._layout = packing.WeightLayout(chain, [tuple(spec.shape) for spec in self._weights])
-        self._rows = packing.RowLayout(setup.schema)
         settings = setup.settings
+        own = NativeSettings(
+            chain,
+            [spec.shape.as_list() for spec in self._weights],
+            setup.loss.class_weights.tolist(),
+            setup.loss.has_row_weights,
+            settings.stability_guard,
+            settings.clip_norm,
+            settings.weight_decay,
+            settings.proximal,
+            flips_labels=settings.fault == "flip_labels",
+        )
+        self._steps = NativeSteps(own, setup.schema)
         self._has_terms = "gradients" in setup.properties.overridden
         # Otherwise the plain sum of the updates is all that is needed, and `dense_sgd` forms that.
         self._reports_each = bool(
@@ -89,10 +103,18 @@ class NativeBlocks(BlockTraining):
             or (settings.faulty_clients and settings.fault == "scale_update")
         )
 
+    @property
+    def only_sums(self) -> bool:
+        """Whether a block needs one copy of the weights, and gives one sum of updates."""
+        return not (self._has_terms or self._reports_each)
+
+    def _train(self, broadcast: Broadcast, block: Block) -> BlockResult:
+        return workers.on_a_worker(self._steps.settings, broadcast, block)
+
     @functools.cached_property
     def bytes_per_client(self) -> int:
         copies = 2 * (self._has_terms + self._reports_each)
-        return super().bytes_per_client + copies * 4 * self._layout.size
+        return super().bytes_per_client + copies * 4 * self._steps.layout.size
 
     @functools.cached_property
     def _terms_graph(self) -> Callable[..., _Terms]:
@@ -124,6 +146,8 @@ class NativeBlocks(BlockTraining):
             self._steps_of(broadcast, block, None)
 
     def on_arrays(self, runner: InlineRunner) -> Callable[[Broadcast, Block], BlockResult]:
+        if self.only_sums:
+            return lambda broadcast, block: BlockResult(self._steps.totals(broadcast, block), ())
         terms_of = reports_of = None
         if self._has_terms:
             terms_of = runner.compile(self._terms_graph, self.broadcast_spec, self.block_spec)
@@ -131,61 +155,32 @@ class NativeBlocks(BlockTraining):
             reports_of = runner.compile(self._reports_graph, *self._reports_specs)
 
         def train(broadcast: Broadcast, block: Block) -> BlockResult:
-            terms = terms_of(broadcast, self._for_graphs(block)) if terms_of else None
-            update, ends, losses, is_finite = self._steps_of(broadcast, block, terms)
-            counted = np.append(0, np.cumsum(block.batch_sizes))
-            examples = np.diff(counted[block.first_steps]).astype(np.float32)
-            if reports_of:
-                return reports_of(broadcast, self._for_graphs(block), ends, losses, examples)
-            weight, loss, count = (
-                values[is_finite].sum() for values in (block.client_weights, losses, examples)
+            for_graphs = self._for_graphs(block)
+            terms = terms_of(broadcast, for_graphs) if terms_of else None
+            trained = self._steps_of(broadcast, block, terms)
+            if reports_of is None:
+                return BlockResult(trained.totals(block), ())
+            return reports_of(
+                broadcast, for_graphs, trained.weights, trained.losses, trained.examples
             )
-            diverged = np.float32((~is_finite).sum())
-            return BlockResult(Totals(update, (), weight, weight, loss, count, diverged), ())
 
         return train
 
-    def _steps_of(
-        self, broadcast: Broadcast, block: Block, terms: _Terms | None
-    ) -> tuple[Arrays, Arrays, np.ndarray, np.ndarray]:
-        """Returns a block's summed update, and each client's weights, loss and finiteness."""
-        from fedtrain.backends.federated.fast import dense_sgd
-
-        setup, settings, layout = self.setup, self.setup.settings, self._layout
+    def _steps_of(self, broadcast: Broadcast, block: Block, terms: _Terms | None) -> Trained:
+        """Trains clients that may have layers and terms of their own."""
+        setup, layout = self.setup, self._steps.layout
         count, variables = len(block.clients), setup.variables
         own_layers = block.kept[len(setup.properties.state) :]
-        starts = variables.local.replaced(broadcast.weights, own_layers)
-        slopes, offsets = np.zeros((count, len(starts))), np.zeros((0, layout.size), np.float32)
-        slopes[:, variables.shared.indices] = broadcast.mu * settings.proximal
+        weights = variables.local.replaced(broadcast.weights, own_layers)
+        slopes, offsets = np.zeros((count, len(weights))), None
+        slopes[:, variables.shared.indices] = broadcast.mu * setup.settings.proximal
         if terms:
             slopes[:, variables.shared.indices] += terms.slopes
             offsets = layout.packed(
-                variables.shared.replaced((0.0,) * len(starts), terms.offsets), count
+                variables.shared.replaced((0.0,) * len(weights), terms.offsets), count
             )
-        clients = dense_sgd.Clients(
-            block.batches,
-            block.batch_sizes,
-            block.first_steps,
-            block.client_weights,
-            flips_labels=block.faulty & (settings.fault == "flip_labels"),
-            starts=layout.packed(starts, count if own_layers else 1),
-            slopes=layout.by_layer(slopes),
-            offsets=offsets,
-            ends=np.empty((count * self._reports_each, layout.size), np.float32),
-        )
-        rule = dense_sgd.Rule(
-            dense_sgd.TASKS.index(setup.schema.task.name),
-            setup.loss.class_weights.astype(np.float32),
-            setup.loss.has_row_weights,
-            np.float32(block.learning_rate),
-            settings.stability_guard,
-            np.float32(settings.clip_norm),
-            np.float32(settings.weight_decay),
-        )
-        workspace = layout.workspace(count, block.batches.shape[1], clips=bool(settings.clip_norm))
-        dense_sgd.train(self._rows.rows(block.x, block.y), layout.layers, rule, clients, workspace)
-        update = tuple(part[0] for part in layout.unpacked(workspace.total[None]))
-        return update, layout.unpacked(clients.ends), workspace.losses, workspace.is_finite
+        starts = layout.packed(weights, count if own_layers else 1)
+        return self._steps.train(block, starts, slopes, offsets, self._reports_each)
 
     def _for_graphs(self, block: Block) -> Block:
         """Returns the block with only those examples that the algorithm's own passes need."""

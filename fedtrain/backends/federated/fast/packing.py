@@ -60,7 +60,7 @@ class WeightLayout:
         rows, widths = _rounded_up(batch_size, dense_sgd.ROWS_AT_ONCE), self.layers.widths
         values, deltas = _aligned_zeros(2, len(widths), rows, int(widths.max()))
         weights, change, total = _aligned_zeros(3, self.size)
-        results = np.zeros(clients, np.float32), np.zeros(clients, bool)
+        results = *np.zeros((2, clients), np.float32), np.zeros(clients, bool)
         scores, change = np.zeros(rows * widths[-1], np.float32), change if clips else weights
         return dense_sgd.Workspace(values, deltas, scores, weights, change, total, *results)
 
