@@ -13,7 +13,7 @@ import fedtrain
 from fedtrain.algorithms.checked import CheckedAlgorithm
 from fedtrain.algorithms.properties import BatchSpecs, find_properties
 from fedtrain.backends.federated.client import StepSettings
-from fedtrain.backends.federated.fast import block_training, dense_sgd
+from fedtrain.backends.federated.fast import arithmetic, block_training, dense_sgd
 from fedtrain.bridge import tf
 from fedtrain.bridge.chains import dense_chain
 from fedtrain.bridge.network import Network
@@ -102,9 +102,9 @@ def test_a_client_that_diverges_spoils_no_other(fit):
 
 def test_its_exponential_is_as_exact_as_numpys():
     values = np.append(np.linspace(-49.9, 0, 2001), [-1e-9, np.nan]).astype(np.float32)
-    found = [dense_sgd._exp(value) for value in values]
+    found = [arithmetic.exp(value) for value in values]
     np.testing.assert_allclose(found, np.exp(values.astype(float)), rtol=2e-7)
-    assert dense_sgd._exp(np.float32(-np.inf)) == 0
+    assert arithmetic.exp(np.float32(-np.inf)) == 0
 
 
 class Own(tf.keras.Model):

@@ -5,6 +5,7 @@
     whole_blocks   lets a chunk run on from one client into the next
     xla            pads batches to one shape, and compiles the steps of a chunk
     recurrent      takes the large products of LSTM and GRU layers out of the loop over time
+    native_lstm    runs what is left of an LSTM's loop in machine code of our own
 
 `block_training` chooses among them, and `offer_native_steps` readies a cluster's worker. Nothing
 else outside this package refers to it.
@@ -19,15 +20,20 @@ from fedtrain.backends.federated.blocks import BlockTraining
 from fedtrain.backends.federated.client import Setup
 from fedtrain.backends.federated.fast import native, trial
 from fedtrain.backends.federated.fast.chunks import ChunkedBlocks, ChunkedClients
-from fedtrain.backends.federated.fast.recurrent import RecurrentSteps, covered_layers
+from fedtrain.backends.federated.fast.recurrent import (
+    NativeRecurrentSteps,
+    RecurrentSteps,
+    covered_layers,
+)
 from fedtrain.backends.federated.fast.steps import ChunkSteps, PaddedSteps
 from fedtrain.backends.federated.fast.workers import offer_native_steps
 from fedtrain.backends.federated.plans import Planner
-from fedtrain.bridge import layers
+from fedtrain.bridge import layers, tf
 
 __all__ = ["block_training", "offer_native_steps"]
 
 _MOST_WEIGHTS_FOR_XLA = 1_000_000
+_MOST_ROWS_FOR_NATIVE_LSTM = 64  # With more, TensorFlow's products are as good, and use all cores.
 # An algorithm's part of a step is compiled only if it consists of these operations. Others may be
 # unknown to XLA, or may give other results there, as random ones do.
 _ARITHMETIC = frozenset({
@@ -66,7 +72,12 @@ def block_training(
         make = PaddedSteps
     # A penalty may take a gradient of the gradient, which ours does not have.
     elif covered_layers(setup.network.model) and "penalty" not in setup.properties.overridden:
-        make = RecurrentSteps
+        is_small = runs_on == "threads" and rows_per_step <= _MOST_ROWS_FOR_NATIVE_LSTM
+        make = (
+            NativeRecurrentSteps
+            if is_small and not tf.config.get_visible_devices("GPU")
+            else RecurrentSteps
+        )
     if make is not ChunkSteps and trial_batch and not trial.agrees(make, setup, *trial_batch):
         make = ChunkSteps
     steps = make(setup, batch_size)

@@ -1,4 +1,4 @@
-"""How Numba compiles the functions of `dense_sgd`, and where it keeps the result."""
+"""How Numba compiles the functions of this package, and where it keeps the result."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class _Cache(caching.FunctionCache):
 @functools.cache
 def _digest_of_other_sources() -> str:
     """Hashes the sources that Numba's cache would miss: it watches only the function's own file."""
-    sources = (Path(__file__), Path(__file__).with_name("vectors.py"))
+    sources = sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
@@ -80,7 +80,7 @@ class _CompilationLogger(event.Listener):
     def on_start(self, _: event.Event) -> None:
         if not self.has_logged:
             self.has_logged = True
-            log.info("Compiling the step of dense models for this machine; later runs reuse it.")
+            log.info("Compiling the step of this model for this machine; later runs reuse it.")
 
     def on_end(self, _: event.Event) -> None:
         pass

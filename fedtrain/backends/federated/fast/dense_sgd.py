@@ -6,37 +6,35 @@ block's steps are one call, which reads the examples where they lie and does not
 A kernel is kept as (units, inputs), so every inner loop runs along memory, a vector at a time.
 The three products take five rows and two units at a time, which then stay in registers. Padding,
 which always holds zeros, makes the shapes fit.
-
-All cached functions are in this one file, because Numba renews its cache only for changes to the
-file of the function that is called.
 """
 
 from __future__ import annotations
 
-import math
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from fedtrain.backends.federated.fast import vectors
+from fedtrain.backends.federated.fast.arithmetic import (
+    ROWS_AT_ONCE,
+    Five,
+    each_plus_product,
+    exp,
+    five_repeated,
+    five_vectors,
+    sigmoid,
+)
 from fedtrain.backends.federated.fast.compiling import compiled
-from fedtrain.backends.federated.fast.vectors import Vector, load, plus_product, repeated, store
+from fedtrain.backends.federated.fast.vectors import load, plus_product, repeated, store
 
-ROWS_AT_ONCE, UNITS_AT_ONCE = 5, 2
+UNITS_AT_ONCE = 2
 ACTIVATIONS = ("linear", "relu", "tanh", "sigmoid")
 _LINEAR, _RELU, _TANH, _SIGMOID = range(len(ACTIVATIONS))
 TASKS = ("classification", "regression", "multilabel")
 _CLASSIFICATION, _REGRESSION, _MULTILABEL = range(len(TASKS))
 
-_ZERO, _HALF, _ONE = np.float32(0), np.float32(0.5), np.float32(1)
-_LOG2_E = np.float32(1 / math.log(2))
-_LOG_2_HIGH = np.float32(355 / 512)  # It has so few digits that its multiples are exact.
-_LOG_2_LOW = np.float32(math.log(2) - 355 / 512)
-_SERIES = tuple(np.float32(1 / math.factorial(power)) for power in range(7, -1, -1))
-# Smaller probabilities count as 0. They would lead to subnormal numbers, which are very slow.
-_LEAST_LOG_PROBABILITY = np.float32(-50)
+_ZERO, _ONE = np.float32(0), np.float32(1)
 _ROWS_PER_TILE = 4 * ROWS_AT_ONCE  # So many rows stay in the cache while a kernel passes by.
-_Five: TypeAlias = tuple[Vector, Vector, Vector, Vector, Vector]
 
 
 class Layers(NamedTuple):
@@ -156,9 +154,9 @@ def _forward(
             for r in range(tile, min(tile + _ROWS_PER_TILE, rows), ROWS_AT_ONCE):
                 a = b = (zero, zero, zero, zero, zero)
                 for i in range(0, kernel.shape[1], vectors.WIDTH):
-                    inputs = _five_vectors(x, r, i)
-                    a = _each_plus_product(a, inputs, load(kernel, (j, i)))
-                    b = _each_plus_product(b, inputs, load(kernel, (j + 1, i)))
+                    inputs = five_vectors(x, r, i)
+                    a = each_plus_product(a, inputs, load(kernel, (j, i)))
+                    b = each_plus_product(b, inputs, load(kernel, (j + 1, i)))
                 for k in range(ROWS_AT_ONCE):
                     first, second = vectors.sums(a[k], b[k])
                     out[r + k, j], out[r + k, j + 1] = first + bias[j], second + bias[j + 1]
@@ -171,10 +169,10 @@ def _backward(deltas: np.ndarray, kernel: np.ndarray, out: np.ndarray, rows: int
         for row in range(r, r + ROWS_AT_ONCE):
             _fill(out[row, : kernel.shape[1]], _ZERO)
         for j in range(0, len(kernel), UNITS_AT_ONCE):
-            a, b = _five_repeated(deltas, r, j), _five_repeated(deltas, r, j + 1)
+            a, b = five_repeated(deltas, r, j), five_repeated(deltas, r, j + 1)
             for i in range(0, kernel.shape[1], vectors.WIDTH):
-                totals = _each_plus_product(_five_vectors(out, r, i), a, load(kernel, (j, i)))
-                totals = _each_plus_product(totals, b, load(kernel, (j + 1, i)))
+                totals = each_plus_product(five_vectors(out, r, i), a, load(kernel, (j, i)))
+                totals = each_plus_product(totals, b, load(kernel, (j + 1, i)))
                 for k in range(ROWS_AT_ONCE):
                     store(out, (r + k, i), totals[k])
 
@@ -185,9 +183,9 @@ def _add_product(deltas: np.ndarray, x: np.ndarray, kernel: np.ndarray, rows: in
     for tile in range(0, rows, _ROWS_PER_TILE):
         for j in range(0, len(kernel), UNITS_AT_ONCE):
             for r in range(tile, min(tile + _ROWS_PER_TILE, rows), ROWS_AT_ONCE):
-                a, b = _five_repeated(deltas, r, j), _five_repeated(deltas, r, j + 1)
+                a, b = five_repeated(deltas, r, j), five_repeated(deltas, r, j + 1)
                 for i in range(0, kernel.shape[1], vectors.WIDTH):
-                    inputs = _five_vectors(x, r, i)
+                    inputs = five_vectors(x, r, i)
                     _add_five_products(kernel, (j, i), a, inputs)
                     _add_five_products(kernel, (j + 1, i), b, inputs)
 
@@ -203,32 +201,7 @@ def _add_rows(deltas: np.ndarray, bias: np.ndarray, rows: int) -> None:
 
 
 @_in_order
-def _five_vectors(matrix: np.ndarray, r: int, i: int) -> _Five:
-    return (
-        load(matrix, (r, i)), load(matrix, (r + 1, i)), load(matrix, (r + 2, i)),
-        load(matrix, (r + 3, i)), load(matrix, (r + 4, i)),
-    )  # fmt: skip
-
-
-@_in_order
-def _five_repeated(matrix: np.ndarray, r: int, j: int) -> _Five:
-    return (
-        repeated(matrix[r, j]), repeated(matrix[r + 1, j]), repeated(matrix[r + 2, j]),
-        repeated(matrix[r + 3, j]), repeated(matrix[r + 4, j]),
-    )  # fmt: skip
-
-
-@_in_order
-def _each_plus_product(totals: _Five, values: _Five, factor: Vector) -> _Five:
-    return (
-        plus_product(totals[0], values[0], factor), plus_product(totals[1], values[1], factor),
-        plus_product(totals[2], values[2], factor), plus_product(totals[3], values[3], factor),
-        plus_product(totals[4], values[4], factor),
-    )  # fmt: skip
-
-
-@_in_order
-def _add_five_products(kernel: np.ndarray, index: tuple[int, int], a: _Five, b: _Five) -> None:
+def _add_five_products(kernel: np.ndarray, index: tuple[int, int], a: Five, b: Five) -> None:
     """Adds five products to the kernel. They are summed first, so the weight is rounded once."""
     total = repeated(_ZERO)
     for k in range(ROWS_AT_ONCE):
@@ -306,7 +279,7 @@ def _activate(values: np.ndarray, rows: int, units: int, activation: int) -> Non
                 values[r, j] = np.tanh(values[r, j])
         elif activation == _SIGMOID:
             for j in range(units):
-                values[r, j] = _sigmoid(values[r, j])
+                values[r, j] = sigmoid(values[r, j])
 
 
 @_in_order
@@ -326,27 +299,6 @@ def _through_activation(
                 deltas[r, j] *= values[r, j] * (_ONE - values[r, j])
 
 
-@_inlined
-def _exp(value: np.float32) -> np.float32:
-    """Returns e^value for a value up to 0. Unlike the library's, it becomes vector code.
-
-    With value = n log 2 + r, the result is 2^n e^r. Eight terms of the series give e^r in full.
-    """
-    is_in_range = value > _LEAST_LOG_PROBABILITY
-    n = np.floor(value * _LOG2_E + _HALF) if is_in_range else _ZERO
-    r, series = value - n * _LOG_2_HIGH - n * _LOG_2_LOW, _ZERO
-    for coefficient in _SERIES:
-        series = series * r + coefficient
-    power_of_two = np.int32((np.int32(n) + 127) << 23).view(np.float32)
-    return _ZERO if value <= _LEAST_LOG_PROBABILITY else series * power_of_two
-
-
-@_in_order
-def _sigmoid(value: np.float32) -> np.float32:
-    small = _exp(-abs(value))
-    return (_ONE if value > 0 else small) / (_ONE + small)
-
-
 @_in_order
 def _softmax_loss(
     data: Rows, rule: Rule, workspace: Workspace, batch: np.ndarray, count: int, flips: bool
@@ -362,7 +314,7 @@ def _softmax_loss(
             scores[r * count + j] = outputs[r, j] - largest
         loss -= float(scores[r * count + _class_of(data, rule, batch[r], count, flips)])
     for i in range(len(batch) * count):
-        scores[i] = _exp(scores[i])
+        scores[i] = exp(scores[i])
     for r in range(len(batch)):
         total = _ZERO
         for j in range(count):
@@ -400,8 +352,8 @@ def _loss_of_each_output(
             else:
                 target = _ONE - target if flips else target
                 loss += float((_ZERO if output < 0 else output) - output * target)
-                loss += float(np.log1p(_exp(-abs(output))))
-                deltas[r, j] = (_sigmoid(output) - target) / np.float32(count)
+                loss += float(np.log1p(exp(-abs(output))))
+                deltas[r, j] = (sigmoid(output) - target) / np.float32(count)
     return loss / count
 
 

@@ -27,8 +27,8 @@ class WeightLayout:
     def __init__(self, chain: Sequence[DenseLayer], shapes: Sequence[tuple[int, ...]]) -> None:
         self._chain, self._shapes = chain, shapes
         units = np.array([shapes[layer.kernel][1] for layer in chain], np.int64)
-        widths = _rounded_up(np.append(shapes[chain[0].kernel][0], units), vectors.WIDTH)
-        kernel_sizes = _rounded_up(units, dense_sgd.UNITS_AT_ONCE) * widths[:-1]
+        widths = rounded_up(np.append(shapes[chain[0].kernel][0], units), vectors.WIDTH)
+        kernel_sizes = rounded_up(units, dense_sgd.UNITS_AT_ONCE) * widths[:-1]
         starts = np.append(0, np.cumsum(kernel_sizes + widths[1:]))
         self.layers = dense_sgd.Layers(
             units,
@@ -57,9 +57,9 @@ class WeightLayout:
         return np.ascontiguousarray(values[:, pairs], np.float32)
 
     def workspace(self, clients: int, batch_size: int, clips: bool) -> dense_sgd.Workspace:
-        rows, widths = _rounded_up(batch_size, dense_sgd.ROWS_AT_ONCE), self.layers.widths
-        values, deltas = _aligned_zeros(2, len(widths), rows, int(widths.max()))
-        weights, change, total = _aligned_zeros(3, self.size)
+        rows, widths = rounded_up(batch_size, dense_sgd.ROWS_AT_ONCE), self.layers.widths
+        values, deltas = aligned_zeros(2, len(widths), rows, int(widths.max()))
+        weights, change, total = aligned_zeros(3, self.size)
         results = *np.zeros((2, clients), np.float32), np.zeros(clients, bool)
         scores, change = np.zeros(rows * widths[-1], np.float32), change if clips else weights
         return dense_sgd.Workspace(values, deltas, scores, weights, change, total, *results)
@@ -113,11 +113,11 @@ class RowLayout:
         )
 
 
-def _rounded_up(count: _Count, multiple: int) -> _Count:
+def rounded_up(count: _Count, multiple: int) -> _Count:
     return -(-count // multiple) * multiple
 
 
-def _aligned_zeros(*shape: int) -> np.ndarray:
+def aligned_zeros(*shape: int) -> np.ndarray:
     """Returns zeros that start at a cache line: a vector across two takes twice as long to load."""
     size = math.prod(shape)
     spare = np.zeros(size + _CACHE_LINE // 4, np.float32)

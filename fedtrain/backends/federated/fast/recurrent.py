@@ -29,9 +29,25 @@ class RecurrentSteps(ChunkSteps):
     ) -> TrainingPass:
         with contextlib.ExitStack() as stack:
             for layer in covered_layers(self.setup.network.model):
-                stack.enter_context(replacing_call(layer, functools.partial(_call, layer)))
+                stack.enter_context(
+                    replacing_call(layer, functools.partial(_call, layer, self.lstm))
+                )
             result = super().training_pass(weights, batch, assignment, step)
         return result
+
+    @staticmethod
+    def lstm(projected: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return _lstm(projected, kernel)
+
+
+class NativeRecurrentSteps(RecurrentSteps):
+    """Hands an LSTM's loops over time to `lstm_loops`, so it runs only in this process."""
+
+    fast_paths = RecurrentSteps.fast_paths | {"native_lstm"}
+
+    @staticmethod
+    def lstm(projected: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return _native_lstm(projected, kernel)
 
 
 def covered_layers(model: tf.keras.Model) -> list[layers.Layer]:
@@ -51,7 +67,13 @@ def covered_layers(model: tf.keras.Model) -> list[layers.Layer]:
     ]
 
 
-def _call(layer: layers.Layer, x: tf.Tensor, *arguments: object, **keywords: object) -> tf.Tensor:
+def _call(
+    layer: layers.Layer,
+    lstm: Callable[[tf.Tensor, tf.Tensor], tf.Tensor],
+    x: tf.Tensor,
+    *arguments: object,
+    **keywords: object,
+) -> tf.Tensor:
     others = [value for name, value in keywords.items() if name != "training" and value is not None]
     if arguments or others or not tf.is_tensor(x):  # A mask or a first state is left to Keras.
         return type(layer).call(layer, x, *arguments, **keywords)
@@ -64,7 +86,7 @@ def _call(layer: layers.Layer, x: tf.Tensor, *arguments: object, **keywords: obj
     shape = tf.concat([tf.shape(by_time)[:2], kernel.shape[1:]], axis=0)
     projected = tf.ensure_shape(tf.reshape(projected, shape), [*by_time.shape[:2], kernel.shape[1]])
     if isinstance(layer, tf.keras.layers.LSTM):
-        states = _lstm(projected + bias, recurrent_kernel)
+        states = lstm(projected + bias, recurrent_kernel)
     else:
         states = _gru(projected + bias[0], recurrent_kernel, bias[1])
     return tf.transpose(states, [1, 0, 2]) if layer.return_sequences else states[-1]
@@ -97,6 +119,24 @@ def _lstm(projected: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[
 
         given = [upstream, o * (1 - squashed * squashed), f, by_sums]
         of_sums, _ = _scan(backward, given, (tf.zeros_like(projected[0]), zeros), backwards=True)
+        return of_sums, tf.matmul(_rows(_earlier(outputs)), _rows(of_sums), transpose_a=True)
+
+    return outputs, gradients
+
+
+@tf.custom_gradient
+def _native_lstm(
+    projected: tf.Tensor, kernel: tf.Tensor
+) -> tuple[tf.Tensor, Callable[..., _Tensors]]:
+    from fedtrain.backends.federated.fast import lstm_loops  # Other runs need not import Numba.
+
+    lstm_loops.load_machine_code()
+    outputs, *kept = tf.numpy_function(lstm_loops.forward, [projected, kernel], [tf.float32] * 3)
+    outputs = tf.ensure_shape(outputs, [*projected.shape[:2], kernel.shape[0]])
+
+    def gradients(upstream: tf.Tensor) -> _Tensors:
+        of_sums = tf.numpy_function(lstm_loops.backward, [upstream, kernel, *kept], tf.float32)
+        of_sums = tf.ensure_shape(of_sums, projected.shape)
         return of_sums, tf.matmul(_rows(_earlier(outputs)), _rows(of_sums), transpose_a=True)
 
     return outputs, gradients

@@ -1,4 +1,4 @@
-"""Eight float32 numbers in one register, as a type that the functions of `dense_sgd` can use.
+"""A register of float32 numbers, as a type that the functions which Numba compiles can use.
 
 The compiler can turn a plain loop into vector code by itself. But it then checks at each entry
 whether arrays overlap and what is left over, which takes most of the time of a short loop.
@@ -12,23 +12,23 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, cast
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import extending, types
 from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.typing import Context, Signature
 
-WIDTH = 8
+WIDTH = 16 if binding.get_host_cpu_features().get("avx512f") else 8
 
 _Values: TypeAlias = Sequence[ir.Value]
 _Writer: TypeAlias = Callable[[BaseContext, ir.IRBuilder, Signature, _Values], ir.Value | None]
 
 
 class Vector(types.Type):
-    """Numba's type for a register of eight float32 numbers."""
+    """Numba's type for a register of WIDTH float32 numbers."""
 
 
-_VECTOR = Vector("float32x8")
+_VECTOR = Vector(f"float32x{WIDTH}")
 _REGISTER, _INDEX = ir.VectorType(ir.FloatType(), WIDTH), ir.IntType(32)
 extending.register_model(Vector)(
     lambda manager, kind: extending.models.PrimitiveModel(manager, kind, _REGISTER)
@@ -41,7 +41,7 @@ _gives_nothing = cast(Callable[[object], Callable[..., None]], extending.intrins
 
 @_gives_vector
 def load(_: Context, array: types.Array, index: types.UniTuple) -> tuple[Signature, _Writer]:
-    """Loads the eight numbers from `array[index]` on, which must all lie within the array."""
+    """Loads WIDTH numbers from `array[index]` on, which must all lie within the array."""
 
     def write(context: BaseContext, code: ir.IRBuilder, _: Signature, values: _Values) -> ir.Value:
         return code.load(_address(context, code, array, values), align=4, typ=_REGISTER)
@@ -89,11 +89,13 @@ def sums(_: Context, a: Vector, b: Vector) -> tuple[Signature, _Writer]:
             return code.fadd(_picked(code, x, y, left), _picked(code, x, y, right))
 
         # From here on the even places hold parts of the first sum, and the odd ones of the second.
-        eight = added(
-            values[0], values[1], [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]
-        )
-        four = added(eight, eight, [0, 1, 2, 3], [4, 5, 6, 7])
-        two = added(four, four, [0, 1], [2, 3])
+        halves = [
+            [n for k in range(first, first + WIDTH // 2) for n in (k, WIDTH + k)]
+            for first in (0, WIDTH // 2)
+        ]
+        two, width = added(values[0], values[1], *halves), WIDTH
+        while (width := width // 2) > 1:
+            two = added(two, two, [*range(width)], [*range(width, 2 * width)])
         return context.make_tuple(
             code, pair, [code.extract_element(two, _INDEX(k)) for k in (0, 1)]
         )
