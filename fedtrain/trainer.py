@@ -187,9 +187,10 @@ class Trainer:
         """Builds the model, and refuses whatever would fail or mislead once training has begun."""
         config, task = federation.config, federation.schema.task
         refusals.refuse_in_a_new_run(*warm_start_problems(config))
-        kind = self._load_backend()
-        started = time.perf_counter()
-        backend = kind(federation)
+        with memory.collecting_rarely():
+            kind = self._load_backend()
+            started = time.perf_counter()
+            backend = kind(federation)
         backend.compile_seconds = time.perf_counter() - started
         refusals.refuse_in_a_new_run(*backend.checks.problems, *backend.problems())
         if run and run.manifest.exists():

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
 from fedtrain.bridge import tf
 
+_Nest = TypeVar("_Nest")
 _OFFERED: dict[str, object] = {}  # TensorFlow itself keeps only weak references to these.
 
 
@@ -41,3 +43,18 @@ def call_by_name(
     return [
         tf.ensure_shape(value, spec.shape) for value, spec in zip(outputs, results, strict=True)
     ]
+
+
+def packed(values: object) -> tf.Tensor:
+    """Returns a nest of tensors as one, since each would travel in a request of its own."""
+    return tf.stack([tf.io.serialize_tensor(value) for value in tf.nest.flatten(values)])
+
+
+def unpacked(strings: tf.Tensor, specs: _Nest) -> _Nest:
+    """Undoes `packed`. `specs` is the same nest with a TensorSpec in place of each tensor."""
+    flat = tf.nest.flatten(specs)
+    values = [
+        tf.ensure_shape(tf.io.parse_tensor(string, spec.dtype), spec.shape)
+        for string, spec in zip(tf.unstack(strings, len(flat)), flat, strict=True)
+    ]
+    return tf.nest.pack_sequence_as(specs, values)

@@ -60,19 +60,26 @@ class InlineRunner:
     """
 
     def __init__(self, threads_per_operation: int, optimize: bool) -> None:
-        """Opens a session. With `optimize` it runs Grappler, which takes a third of a small run."""
+        """Opens a session. With `optimize` it runs Grappler, which takes a third of a small run.
+
+        It never does under oneDNN, where it would run for each thread and gain nothing.
+        """
+        from tensorflow.python.util._pywrap_util_port import IsMklEnabled
+
+        self._uses_onednn = IsMklEnabled()
         config = tf.compat.v1.ConfigProto(
             inter_op_parallelism_threads=-1,
             intra_op_parallelism_threads=threads_per_operation,
             allow_soft_placement=True,
         )
         config.gpu_options.allow_growth = True
-        config.graph_options.rewrite_options.disable_meta_optimizer = not optimize
+        config.graph_options.rewrite_options.disable_meta_optimizer = (
+            self._uses_onednn or not optimize
+        )
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
 
     def compile(self, function: Callable[..., _Result], *specs: object) -> Callable[..., _Result]:
         from tensorflow.core.protobuf.config_pb2 import CallableOptions
-        from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
         with self._session.graph.as_default():
             inputs = tf.nest.map_structure(
@@ -86,7 +93,7 @@ class InlineRunner:
         make = functools.partial(self._session._make_callable_from_options, options)
         # Some of oneDNN's operations keep a call's values in the operation, so two threads in one
         # would corrupt each other's memory. Each then takes a copy of the graph that is idle.
-        idle, is_shared = collections.deque([make()]), not IsMklEnabled()
+        idle, is_shared = collections.deque([make()]), not self._uses_onednn
 
         def call(*arguments: object) -> _Result:
             try:

@@ -17,6 +17,8 @@ _OUT_OF_MEMORY = re.compile("OOM when allocating.*|Out of memory.*")
 _GC_THRESHOLDS = (50_000, 10, 10)
 _MESSAGE = "The run ran out of memory"
 
+_owns_the_process = False
+
 
 def check_fits(least_bytes: float, subject: str, remedy: str) -> None:
     """Raises a UserError if a request needs more memory than the machine has.
@@ -46,12 +48,25 @@ def give_back() -> None:
 
 
 def collect_garbage_rarely() -> None:
-    """Makes the garbage collector run less often. Call it only in a process that fedtrain owns.
+    """Does for good what `collecting_rarely` does. Call it only in a process that fedtrain owns."""
+    global _owns_the_process
+    _owns_the_process = True
+    gc.set_threshold(*_GC_THRESHOLDS)
+
+
+@contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """Makes the garbage collector run less often.
 
     Importing TensorFlow and tracing a graph make millions of objects, which the collector would
     otherwise scan again and again.
     """
+    before = gc.get_threshold()
     gc.set_threshold(*_GC_THRESHOLDS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 @contextlib.contextmanager
@@ -63,7 +78,7 @@ def without_collecting() -> Iterator[None]:
     try:
         yield
     finally:
-        if gc.get_threshold() == _GC_THRESHOLDS:  # This process is ours, so they may be frozen.
+        if _owns_the_process:
             gc.freeze()
         if was_on:
             gc.enable()

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import heapq
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,6 +23,8 @@ _MOST_STEPS = 2**31 - 1
 
 # An algorithm's own `sample`.
 Sampler = Callable[[int, np.ndarray, int, np.random.Generator], list[int]]
+# Gives the shuffled batches of several clients' epochs, for a batch size and a round's number.
+EpochDrawer = Callable[["PlanSettings", Clients, int, int, list[int]], list[Batches]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +92,13 @@ class Round:
 
 
 class Planner:
-    """Draws each round's clients, stragglers and batches."""
+    """Draws each round's clients, stragglers and batches.
+
+    Attributes:
+      draw_epochs: a faster way to the batches that `work` draws for clients that take whole epochs.
+    """
+
+    draw_epochs: EpochDrawer | None = None
 
     def __init__(
         self,
@@ -126,12 +135,29 @@ class Planner:
 
     def plan(self, number: int) -> Round:
         cohort, late = self.cohort(number)
-        work = [self.work(number, *each) for each in self._reporting(cohort, late)]
+        reporting = self._reporting(cohort, late)
+        drawn = self._drawn_at_once(
+            number, [client for client, is_late in reporting if not is_late]
+        )
+        work = [
+            Work(client, drawn[client]) if client in drawn else self.work(number, client, is_late)
+            for client, is_late in reporting
+        ]
         duration = None
         if self._speeds is not None:  # The round waits for the slowest client that reports.
             times = (self.time_for(each.client, len(each.batches.sizes)) for each in work)
             duration = max(times, default=0.0)
         return Round(number, self.rate(number), work, len(cohort), late, duration)
+
+    def _drawn_at_once(self, number: int, cohort: list[int]) -> dict[int, Batches]:
+        settings, clients = self.settings, self._clients
+        in_epochs = settings.shuffle and not settings.local_steps and isinstance(clients, Clients)
+        if not (self.draw_epochs and self.batch_size and in_epochs):
+            return {}
+        batches = self.draw_epochs(
+            settings, cast(Clients, clients), self.batch_size, number, cohort
+        )
+        return dict(zip(cohort, batches, strict=True))
 
     def time_for(self, client: int, steps: int) -> float:
         """Returns the simulated time of some steps. At speed 1, each place in a batch takes 1."""

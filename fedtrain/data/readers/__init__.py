@@ -23,7 +23,6 @@ from fedtrain.data.readers import (
     layouts,
     leaf,
     parquet,
-    query,
     similar_files,
     statistics_packages,
     text_files,
@@ -107,6 +106,8 @@ def read(source: object, settings: Reading) -> Examples | Table:
     """Reads a built-in set, a file, a folder, a glob, a DataFrame or arrays, and runs --query."""
     if not settings.query:
         return _as_stored(source, settings)
+    from fedtrain.data.readers import query  # Other data need not wait for DuckDB's import.
+
     # The columns that a model expects are those of the query's result.
     stored = _as_stored(source, dataclasses.replace(settings, expected_columns=()))
     others = (value for name, value in vars(settings).items() if name != "synthetic")
@@ -203,9 +204,9 @@ def _read_file(path: Path, settings: Reading) -> Examples | Table:
 
 @overridable
 def _with_partition_columns(part: Examples | Table, values: dict[str, str]) -> Examples | Table:
-    if isinstance(part, Table):
-        for name in (name for name in values if name not in part.frame):
-            part.frame.insert(
-                part.frame.shape[1], name, pd.Series(values[name], part.frame.index, TEXT)
-            )
-    return part
+    if not isinstance(part, Table) or not (new := [n for n in values if n not in part.frame]):
+        return part
+    columns = dict(part.frame.items()) | {
+        n: pd.Series(values[n], part.frame.index, TEXT) for n in new
+    }
+    return dataclasses.replace(part, frame=pd.DataFrame(columns, copy=False))

@@ -17,8 +17,9 @@ from fedtrain.data.tables.cells import TEXT
 def from_frame(frame: pd.DataFrame, source: object) -> Table:
     """Returns a DataFrame as a table. A named index counts as a column."""
     is_named = all(name is not None and name not in frame.columns for name in frame.index.names)
-    frame = frame.copy(deep=False)  # Under pandas 2, only changes in place leave the cells alone.
-    frame.reset_index(drop=not is_named, inplace=True)
+    # Under pandas 2, `reset_index` and `set_axis` copy the cells.
+    frame = frame.reset_index() if is_named else frame.copy(deep=False)
+    frame.index = pd.RangeIndex(len(frame))
     frame.columns = grid.unique_names(frame.columns, source)
     return Table(with_text_columns(frame), lambda row: f"{source}, row {row + 1}")
 

@@ -28,7 +28,7 @@ def read_parquet(path: Path, settings: Reading) -> Table:
         limits.UNPACKED_BYTES.check(unpacked, path)
         is_large = settings.is_large or not spill.has_room(2 * unpacked)
         if is_large or about.num_columns > _MOST_COLUMNS_AT_ONCE:
-            return frames.from_frame(_in_groups(file, is_large), path)
+            return frames.from_frame(_in_groups(file, path, is_large), path)
         return frames.from_frame(_as_frame(file.read()), path)
 
 
@@ -36,8 +36,8 @@ def _as_frame(table: pa.Table) -> pd.DataFrame:
     return table.to_pandas(types_mapper={pa.string(): TEXT}.get)
 
 
-def _in_groups(file: pq.ParquetFile, is_large: bool) -> pd.DataFrame:
-    """Returns the frame that reading the whole file at once would."""
+def _in_groups(file: pq.ParquetFile, path: Path, is_large: bool) -> pd.DataFrame:
+    """Returns the columns that reading the whole file at once would, a named index first."""
     schema, columns = file.schema_arrow, {}
     in_index = (schema.pandas_metadata or {}).get("index_columns", [])
     names = [name for name in dict.fromkeys(schema.names) if name not in in_index]
@@ -51,9 +51,13 @@ def _in_groups(file: pq.ParquetFile, is_large: bool) -> pd.DataFrame:
         batches = file.iter_batches(spill.ROWS_PER_SLICE, columns=group)
         texts = large_frames.mapped_texts(batches, [str(place) for place in places])
         columns |= dict(zip(places, map(pd.arrays.ArrowStringArray, texts.columns), strict=True))
-    frame = pd.DataFrame(dict(sorted(columns.items())), copy=False)
-    frame.columns = [schema.field(place).name for place in frame.columns]
-    frame.index = _as_frame(file.read([name for name in in_index if isinstance(name, str)])).index
+    index = _as_frame(file.read([name for name in in_index if isinstance(name, str)]))
+    named = [
+        (n, c.array) for n, c in frames.from_frame(index, path).frame.items() if n not in names
+    ]
+    named += [(schema.field(place).name, columns[place]) for place in sorted(columns)]
+    frame = pd.DataFrame({place: cells for place, (_, cells) in enumerate(named)}, copy=False)
+    frame.columns = [name for name, _ in named]
     return frame
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import fedtrain
 from tests.helpers import NO_SPLIT, assert_close, clients, task, weights
+from tests.tasks.samples import readings
 
 
 @pytest.mark.slow
@@ -27,6 +28,25 @@ def test_workers_give_the_one_process_result_although_one_is_killed(train, caplo
     assert_close(weights(spread), weights(alone))
     assert [record["step"] for record in spread.history] == list(range(1, 16))
     assert set(psutil.Process().children()) <= set(before)
+
+
+@pytest.mark.slow
+def test_workers_take_the_native_step_and_give_the_plain_result(fit):
+    libraries = []
+
+    class Look(fedtrain.Callback):
+        def on_record(self, record):
+            if record["step"] == 1:
+                libraries.extend(each.path for each in task("worker").memory_maps())
+
+    options = {
+        "backend": "fedprox", "data": readings(80), "label": "level", "time_column": "when",
+        "client_column": "site", "window": 4, "rounds": 3, "eval_every": 1, "weight_decay": 0.1,
+        "clip_norm": 1, "faulty_clients": 0.5, "fault": "flip_labels", "learning_rate": 0.03,
+    }  # fmt: skip
+    spread = fit(num_workers=1, callbacks=[Look()], **options)
+    assert any("llvmlite" in path for path in libraries)
+    assert_close(weights(spread), weights(fit(fast_paths=False, **options)), atol=2e-6)
 
 
 @pytest.mark.slow

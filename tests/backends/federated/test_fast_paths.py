@@ -1,5 +1,6 @@
 """What is in fast/ changes nothing but the speed."""
 
+import functools
 import os
 import re
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import fedtrain
+from fedtrain.backends.federated.fast.recurrent import NativeRecurrentSteps, RecurrentSteps, _call
 from fedtrain.backends.federated.learner import Learner
 from fedtrain.bridge import graphs, tf
 from tests import helpers, reference, user_algorithms
@@ -137,8 +139,25 @@ def test_recurrent_layers_give_keras_own_result(fit, built, name):
     options = {"data": (x, y), "num_clients": 2, "rounds": 2, "batch_size": 5, **NO_SPLIT}
     options |= {"model": RECURRENT[name], "learning_rate": 0.5, "input_shape": (6, 2)}
     fast, plain = fit(**options), fit(fast_paths=False, **options)
-    assert "recurrent" in built[0].blocks.fast_paths
+    assert {"recurrent", "native_lstm"} <= built[0].blocks.fast_paths
     assert_close(weights(fast), weights(plain), atol=2e-6)
+
+
+@pytest.mark.parametrize("rows, units", [(1, 1), (7, 37)])
+def test_both_forms_of_the_lstm_equal_keras(rows, units):
+    rng, layer = np.random.default_rng(0), layers.LSTM(units, return_sequences=True)
+    x, upstream = (rng.normal(size=(rows, 6, n)).astype(np.float32) for n in (3, units))
+    layer(x := tf.constant(3 * x))
+
+    def results(call):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            outputs = call(x)
+        return [outputs, *tape.gradient(outputs, [x, *layer.trainable_weights], upstream)]
+
+    for steps in (RecurrentSteps, NativeRecurrentSteps):
+        ours = results(functools.partial(_call, layer, steps.lstm))
+        assert_close(list(map(np.asarray, ours)), list(map(np.asarray, results(layer))), atol=1e-5)
 
 
 @pytest.mark.slow

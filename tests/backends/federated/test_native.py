@@ -13,7 +13,7 @@ import fedtrain
 from fedtrain.algorithms.checked import CheckedAlgorithm
 from fedtrain.algorithms.properties import BatchSpecs, find_properties
 from fedtrain.backends.federated.client import StepSettings
-from fedtrain.backends.federated.fast import arithmetic, block_training, dense_sgd
+from fedtrain.backends.federated.fast import arithmetic, block_training, dense_sgd, shuffles
 from fedtrain.bridge import tf
 from fedtrain.bridge.chains import dense_chain
 from fedtrain.bridge.network import Network
@@ -98,6 +98,17 @@ def test_a_client_that_diverges_spoils_no_other(fit):
     native, plain = fit(**options), fit(fast_paths=False, **options)
     assert native.history[0]["train"]["diverged"] == 1
     assert_close(weights(native), weights(plain), atol=2e-6)
+
+
+@pytest.mark.parametrize("seed, batch_size, epochs", [(0, 10, 1), (2**31 - 1, 7, 3), (5, 1, 2)])
+def test_its_shuffles_are_numpys_own(seed, batch_size, epochs):
+    _, data = helpers.clients(sizes=(1, 2, 8, 9, 70, 256, 257, 1500), features=2)
+    options = {"data": data, "seed": seed, "batch_size": batch_size, "local_epochs": epochs}
+    plain, fast = (training.planner(stragglers=0.25, **options, **NO_SPLIT) for _ in range(2))
+    fast.draw_epochs = shuffles.shuffled_epochs
+    for number in (1, 2, 1000):
+        ours, theirs = (dataclasses.astuple(each.plan(number)) for each in (fast, plain))
+        np.testing.assert_equal(ours, theirs)
 
 
 def test_its_exponential_is_as_exact_as_numpys():
@@ -230,3 +241,13 @@ def test_it_runs_where_no_cache_can_be_written(tmp_path, fit):
     subprocess.run(command, env=os.environ | places, check=True, timeout=300)
     assert not list(tmp_path.rglob("*.nbi"))
     assert_close(weights("run"), weights(fit(data="iris", rounds=2)), atol=0)
+
+
+@pytest.mark.slow
+def test_a_processor_with_narrower_vectors_gives_the_same(tmp_path, fit):
+    generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    options = {"data": "digits", "rounds": 2, "model": "mlp", "hidden_units": 21}
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    done = helpers.cli("--engine=compiled", "--run_dir=run", *flags, env=os.environ | generic)
+    assert done.returncode == 0
+    assert_close(weights("run"), weights(fit(**options)), atol=2e-6)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 from itertools import zip_longest
+
+import numpy as np
 
 from fedtrain.backends.cluster.job import Job, mapped_in_graph
 from fedtrain.backends.cluster.shared_files import Connection
@@ -15,10 +18,13 @@ from fedtrain.backends.federated.engines.compiled import CompiledEngine
 from fedtrain.backends.federated.exchange import Exchange
 from fedtrain.backends.federated.learner import FederatedData, Learner
 from fedtrain.backends.federated.loop import LoopSettings, RoundLoop
-from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast, Totals, add_totals
+from fedtrain.backends.federated.messages import BlockResult, Broadcast, Totals, add_totals
 from fedtrain.backends.federated.server import ServerState
 from fedtrain.bridge import distribution, tf
 from fedtrain.runs import noise_key
+from fedtrain.system import clock
+
+_STATUS_SECONDS = 0.2  # Writing the status after each small round would add a twentieth to it.
 
 
 def run_task(job: Job, connection: Connection) -> None:
@@ -57,20 +63,24 @@ class _ClusterEngine(CompiledEngine):
         spec = learner.blocks.block_spec
         resident = tf.function(functools.partial(_whole_data, job), autograph=False)
         self._data = iter(coordinator.create_per_worker_dataset(resident))
-        signature = [
-            distribution.iterator_spec(self._data),
+        self._sent = (
             learner.blocks.broadcast_spec,
             spec if self._sends_examples else spec._replace(x=(), y=()),
-        ]
+        )
+        outcomes = tf.nest.map_structure(
+            lambda one: tf.TensorSpec([None, *one.shape], one.dtype), learner.blocks.outcome_spec
+        )
+        self._returned = BlockResult(learner.blocks.totals_spec, outcomes)
+        signature = [distribution.iterator_spec(self._data), tf.TensorSpec([None], tf.string)]
         self._remote_train = tf.function(self._train_on_worker, signature, autograph=False)
+        self._last_status = -math.inf
 
-    def _train_on_worker(
-        self, data: tf.data.Iterator, broadcast: Broadcast, block: Block
-    ) -> BlockResult:
+    def _train_on_worker(self, data: tf.data.Iterator, sent: tf.Tensor) -> tf.Tensor:
+        broadcast, block = distribution.unpacked(sent, self._sent)
         if not self._sends_examples:
             x, y = next(data)
             block = block._replace(x=x, y=y)
-        return self._learner.blocks.train(broadcast, block)
+        return distribution.packed(self._learner.blocks.train(broadcast, block))
 
     def _train_clients(self, broadcast: Broadcast, exchange: Exchange) -> Totals:
         """Gives each worker one block at a time, which bounds the states in transit."""
@@ -82,7 +92,9 @@ class _ClusterEngine(CompiledEngine):
 
     def train_round(self, state: ServerState, exchange: Exchange) -> RoundResult:
         result = super().train_round(state, exchange)
-        self._connection.files.write_status(CHIEF, "training", str(exchange.plan.number))
+        if clock.now() - self._last_status > _STATUS_SECONDS:
+            self._connection.files.write_status(CHIEF, "training", str(exchange.plan.number))
+            self._last_status = clock.now()
         return result
 
     def _train_wave(
@@ -91,11 +103,13 @@ class _ClusterEngine(CompiledEngine):
         pending = []
         pack = exchange.block if self._sends_examples else exchange.block_of_row_numbers
         for work in wave:
-            arguments = (exchange.sent_to(work, broadcast), pack(work))
-            tensors = tf.nest.map_structure(tf.constant, arguments)
-            pending.append(self._coordinator.schedule(self._remote_train, (self._data, *tensors)))
+            sent = distribution.packed((exchange.sent_to(work, broadcast), pack(work)))
+            pending.append(self._coordinator.schedule(self._remote_train, (self._data, sent)))
         self._coordinator.join()
-        return list(map(exchange.receive, wave, self._coordinator.fetch(pending)))
+        results = [
+            distribution.unpacked(s, self._returned) for s in self._coordinator.fetch(pending)
+        ]
+        return list(map(exchange.receive, wave, tf.nest.map_structure(np.asarray, results)))
 
 
 def _whole_data(job: Job) -> tf.data.Dataset:

@@ -1,6 +1,7 @@
 """Faster ways to train a block. Each gives the plain way's result, up to rounding.
 
     native         takes the SGD steps of a chain of dense layers in machine code of our own
+    shuffles       draws the batches for the native step in machine code too
     chunks         gathers the examples of many steps at once
     whole_blocks   lets a chunk run on from one client into the next
     xla            pads batches to one shape, and compiles the steps of a chunk
@@ -65,6 +66,9 @@ def block_training(
         blocks = native.NativeBlocks(setup, chain, batch_size, each_update)
         # Otherwise the weights of each client would travel between a worker and the chief.
         if runs_on == "threads" or blocks.only_sums:
+            from fedtrain.backends.federated.fast import shuffles  # It needs Numba.
+
+            planner.draw_epochs = shuffles.shuffled_epochs
             return blocks
 
     make: type[ChunkSteps] = ChunkSteps

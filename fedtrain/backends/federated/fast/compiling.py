@@ -33,6 +33,7 @@ def compiled(may_reorder: bool = False, inline: bool = False) -> Callable[[_Func
     options: dict[str, object] = {
         "fastmath": {"reassoc", "contract", "nsz"} if may_reorder else {"contract"},
         "inline": "always" if inline else "never",
+        "forceinline": True,
         "error_model": "numpy",
         "nogil": True,
         "_nrt": False,

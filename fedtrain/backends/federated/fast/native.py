@@ -15,6 +15,7 @@ from fedtrain.algorithms.base import SteppingClient
 from fedtrain.backends.federated.blocks import BlockTraining
 from fedtrain.backends.federated.client import Assignment, LocalModel, LocalTraining, Setup
 from fedtrain.backends.federated.fast import workers
+from fedtrain.backends.federated.fast.recurrent import covered_layers
 from fedtrain.backends.federated.messages import Block, BlockResult, Broadcast
 from fedtrain.backends.federated.passes import blank_batch
 from fedtrain.bridge import Weights, tf
@@ -61,6 +62,7 @@ def covered_chain(setup: Setup, rows_per_step: int) -> list[DenseLayer] | None:
         and properties.is_affine
         and {column.kind for column in schema.columns} <= _COLUMN_KINDS
         and setup.loss.custom is None
+        and not covered_layers(setup.network.model)  # This spares the trace of a recurrent model.
         and rows_per_step * setup.network.model.count_params() <= _MOST_PRODUCTS_PER_STEP
     )
     chain = dense_chain(setup.network, schema.input_shape) if is_covered else None

@@ -12,13 +12,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, cast
 
-from llvmlite import binding, ir
-from numba import extending, types
-from numba.core import cgutils
+from llvmlite import ir
+from numba import config, extending, types
+from numba.core import cgutils, codegen
 from numba.core.base import BaseContext
 from numba.core.typing import Context, Signature
 
-WIDTH = 16 if binding.get_host_cpu_features().get("avx512f") else 8
+# These are the features by which Numba keeps its caches apart, so cached code has the same width.
+_FEATURES = vars(config)["CPU_FEATURES"]
+WIDTH = (
+    16 if "+avx512f" in (codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES) else 8
+)
 
 _Values: TypeAlias = Sequence[ir.Value]
 _Writer: TypeAlias = Callable[[BaseContext, ir.IRBuilder, Signature, _Values], ir.Value | None]

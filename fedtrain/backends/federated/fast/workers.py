@@ -48,7 +48,7 @@ def offer_native_steps(schema: Schema, x: np.ndarray, targets: np.ndarray) -> No
 
     def train(described: bytes, mu: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
         # Numba would compile again for arrays that cannot be written to.
-        sent = dict(zip(_SENT, map(np.array, arrays), strict=False))
+        sent: dict[str, tf.Tensor] = dict(zip(_SENT, map(np.array, arrays), strict=False))
         block, broadcast = (
             Block(x, targets, round=0, **sent),
             Broadcast(arrays[len(_SENT) :], mu, ()),
