@@ -139,7 +139,8 @@ def test_recurrent_layers_give_keras_own_result(fit, built, name):
     options = {"data": (x, y), "num_clients": 2, "rounds": 2, "batch_size": 5, **NO_SPLIT}
     options |= {"model": RECURRENT[name], "learning_rate": 0.5, "input_shape": (6, 2)}
     fast, plain = fit(**options), fit(fast_paths=False, **options)
-    assert {"recurrent", "native_lstm"} <= built[0].blocks.fast_paths
+    assert "recurrent" in built[0].blocks.fast_paths
+    assert ("native_lstm" in built[0].blocks.fast_paths) == (name == "lstm")
     assert_close(weights(fast), weights(plain), atol=2e-6)
 
 

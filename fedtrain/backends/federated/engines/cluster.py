@@ -77,10 +77,13 @@ class _ClusterEngine(CompiledEngine):
 
     def _train_on_worker(self, data: tf.data.Iterator, sent: tf.Tensor) -> tf.Tensor:
         broadcast, block = distribution.unpacked(sent, self._sent)
-        if not self._sends_examples:
-            x, y = next(data)
-            block = block._replace(x=x, y=y)
-        return distribution.packed(self._learner.blocks.train(broadcast, block))
+        blocks = self._learner.blocks
+        if blocks.reads_in_place:  # The worker's own Python has the rows.
+            specs = (blocks.block_spec.x, blocks.block_spec.y)
+            x, y = (tf.zeros([0, *spec.shape[1:]], spec.dtype) for spec in specs)
+        else:
+            x, y = (block.x, block.y) if self._sends_examples else next(data)
+        return distribution.packed(blocks.train(broadcast, block._replace(x=x, y=y)))
 
     def _train_clients(self, broadcast: Broadcast, exchange: Exchange) -> Totals:
         """Gives each worker one block at a time, which bounds the states in transit."""

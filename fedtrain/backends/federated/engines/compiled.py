@@ -23,7 +23,8 @@ def runner_for(blocks: BlockTraining, lanes: int) -> InlineRunner:
     """Returns a runner for `lanes` threads that train blocks at once."""
     cores, shares_a_pool = kernels.cores(), xla.USES_THE_POOL and "xla" in blocks.fast_paths
     threads = cores if shares_a_pool else max(1, cores // lanes)
-    return InlineRunner(threads, optimize=_is_heavy(blocks))
+    # Grappler speeds up Keras' own loops over time, and only delays the start of ours.
+    return InlineRunner(threads, _is_heavy(blocks) and "native_lstm" not in blocks.fast_paths)
 
 
 def _is_heavy(blocks: BlockTraining) -> bool:

@@ -25,16 +25,16 @@ from fedtrain.backends.federated.fast.recurrent import (
     NativeRecurrentSteps,
     RecurrentSteps,
     covered_layers,
+    suits_native_lstm,
 )
 from fedtrain.backends.federated.fast.steps import ChunkSteps, PaddedSteps
 from fedtrain.backends.federated.fast.workers import offer_native_steps
 from fedtrain.backends.federated.plans import Planner
-from fedtrain.bridge import layers, tf
+from fedtrain.bridge import layers
 
 __all__ = ["block_training", "offer_native_steps"]
 
 _MOST_WEIGHTS_FOR_XLA = 1_000_000
-_MOST_ROWS_FOR_NATIVE_LSTM = 64  # With more, TensorFlow's products are as good, and use all cores.
 # An algorithm's part of a step is compiled only if it consists of these operations. Others may be
 # unknown to XLA, or may give other results there, as random ones do.
 _ARITHMETIC = frozenset({
@@ -76,12 +76,8 @@ def block_training(
         make = PaddedSteps
     # A penalty may take a gradient of the gradient, which ours does not have.
     elif covered_layers(setup.network.model) and "penalty" not in setup.properties.overridden:
-        is_small = runs_on == "threads" and rows_per_step <= _MOST_ROWS_FOR_NATIVE_LSTM
-        make = (
-            NativeRecurrentSteps
-            if is_small and not tf.config.get_visible_devices("GPU")
-            else RecurrentSteps
-        )
+        is_native = runs_on == "threads" and suits_native_lstm(setup.network.model, rows_per_step)
+        make = NativeRecurrentSteps if is_native else RecurrentSteps
     if make is not ChunkSteps and trial_batch and not trial.agrees(make, setup, *trial_batch):
         make = ChunkSteps
     steps = make(setup, batch_size)

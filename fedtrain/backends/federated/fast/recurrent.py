@@ -19,6 +19,7 @@ from fedtrain.bridge.network import TrainingPass
 from fedtrain.bridge.patching import replacing_call
 
 _Tensors = Sequence[tf.Tensor]
+_MOST_NATIVE_ROWS = 64  # In larger batches, rearranging the kernel at each time matters little.
 
 
 class RecurrentSteps(ChunkSteps):
@@ -65,6 +66,20 @@ def covered_layers(model: tf.keras.Model) -> list[layers.Layer]:
         and not (layer.dropout or layer.recurrent_dropout or layer.stateful or layer.return_state)
         and not getattr(layer, "time_major", False)
     ]
+
+
+def suits_native_lstm(model: tf.keras.Model, rows_per_step: int) -> bool:
+    """Returns whether a model has an LSTM that sees no mask, on a machine without a GPU."""
+    makes_masks = (
+        isinstance(layer, tf.keras.layers.Masking) or getattr(layer, "mask_zero", False)
+        for layer in layers.all_layers(model)
+    )
+    return (
+        any(isinstance(layer, tf.keras.layers.LSTM) for layer in covered_layers(model))
+        and not any(makes_masks)
+        and rows_per_step <= _MOST_NATIVE_ROWS
+        and not tf.config.get_visible_devices("GPU")
+    )
 
 
 def _call(
