@@ -63,7 +63,8 @@ def test_a_pivot_has_methods_by_partitions_and_the_figures_asked_for(study):
         assert main(["compare", str(study), *flags, f"--output=table.{ending}"]) == 0
     latex = Path("table.tex").read_text()
     assert " & iid: test accuracy & iid: worst tenth & iid: bytes & shards: test" in latex
-    assert re.search(r"\nFed \\& Dyn & 0\.\d+ \$\\pm\$ .* 3\.8 \$\\pm\$ 0\.0 kB|5\.8 ", latex)
+    assert re.search(r"\nFed \\& Dyn & 0\.\d+ \$\\pm\$ ", latex)
+    assert f" & {figures[-1] / 1000:.1f} $\\pm$ 0.0 kB" in latex
     assert pd.read_csv("table.csv")["shards: bytes"][1] == figures[-1]
 
 

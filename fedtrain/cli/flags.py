@@ -20,9 +20,9 @@ COMMAND_FLAGS = {
     "output": Option(
         options.text,
         "For predict, the CSV file to write, or an .npy file for masks; default: stdout. For "
-        "export, the model's file. For "
-        "evaluate, a folder for the summary, the clients' results and a report. For compare, a "
-        ".csv, .tex, .md, .png, .pdf, .svg or .html file, or a folder.",
+        "export, the model's file. For evaluate, a folder for the summary, the clients' results "
+        "and a report. For compare, a .csv, .tex, .md, .png, .pdf, .svg or .html file, or a "
+        "folder.",
     ),
     "keep_columns": Option(
         options.text, "For predict, input columns to copy in front of the predictions."

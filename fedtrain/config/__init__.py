@@ -171,9 +171,8 @@ class Config(
     def resolved(self) -> Config:
         """Resolves the defaults that depend on other options but not on the data."""
         optimizer = self.optimizer or ("sgd" if self.federated else "adagrad")
-        if (
-            self.model in scopes.MODEL_OF_TASK.values()
-        ):  # A mean over positions has small gradients.
+        # A mean over positions has small gradients.
+        if self.model in scopes.MODEL_OF_TASK.values():
             optimizer = self.optimizer or "adam"
         interval = 10 if self.federated else 500
         config = self

@@ -92,4 +92,4 @@ def _montage(
         np.hstack([np.vstack(each) for each in tiles])[:-_GAP, :-_GAP], interpolation="nearest"
     )
     axes.set_xticks([])
-    axes.set_yticks((np.arange(len(names)) + 0.5) * height - _GAP, names)
+    axes.set_yticks((np.arange(len(names)) + 0.5) * height - _GAP, names, rotation=90, va="center")
