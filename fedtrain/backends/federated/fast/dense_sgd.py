@@ -25,7 +25,16 @@ from fedtrain.backends.federated.fast.arithmetic import (
     sigmoid,
 )
 from fedtrain.backends.federated.fast.compiling import compiled
-from fedtrain.backends.federated.fast.vectors import load, plus_product, repeated, store
+from fedtrain.backends.federated.fast.vectors import (
+    GROUP,
+    GROUPS,
+    load,
+    load_in_each_group,
+    load_of_rows,
+    plus_product,
+    repeated,
+    store,
+)
 
 UNITS_AT_ONCE = 2
 ACTIVATIONS = ("linear", "relu", "tanh", "sigmoid")
@@ -150,16 +159,29 @@ def _forward(
     """out = x @ kernel.T + bias"""
     zero = repeated(_ZERO)
     for tile in range(0, rows, _ROWS_PER_TILE):
-        for j in range(0, len(kernel), UNITS_AT_ONCE):
+        for next_unit in range(0, len(kernel), 2 * GROUPS):
+            # Each register has a unit in each group. At the end, both may have the same units.
+            units = next_unit, min(next_unit + GROUPS, len(kernel) - GROUPS)
             for r in range(tile, min(tile + _ROWS_PER_TILE, rows), ROWS_AT_ONCE):
                 a = b = (zero, zero, zero, zero, zero)
-                for i in range(0, kernel.shape[1], vectors.WIDTH):
-                    inputs = five_vectors(x, r, i)
-                    a = each_plus_product(a, inputs, load(kernel, (j, i)))
-                    b = each_plus_product(b, inputs, load(kernel, (j + 1, i)))
+                for i in range(0, kernel.shape[1], GROUP):
+                    inputs = _five_in_each_group(x, r, i)
+                    a = each_plus_product(a, inputs, load_of_rows(kernel, (units[0], i)))
+                    b = each_plus_product(b, inputs, load_of_rows(kernel, (units[1], i)))
                 for k in range(ROWS_AT_ONCE):
-                    first, second = vectors.sums(a[k], b[k])
-                    out[r + k, j], out[r + k, j + 1] = first + bias[j], second + bias[j + 1]
+                    totals = vectors.sums(a[k], b[k])
+                    for place in range(2 * GROUPS):
+                        j = units[place // GROUPS] + place % GROUPS
+                        out[r + k, j] = totals[place] + bias[j]
+
+
+@_in_order
+def _five_in_each_group(matrix: np.ndarray, r: int, i: int) -> Five:
+    return (
+        load_in_each_group(matrix, (r, i)), load_in_each_group(matrix, (r + 1, i)),
+        load_in_each_group(matrix, (r + 2, i)), load_in_each_group(matrix, (r + 3, i)),
+        load_in_each_group(matrix, (r + 4, i)),
+    )  # fmt: skip
 
 
 @_in_order

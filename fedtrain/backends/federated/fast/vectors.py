@@ -23,6 +23,9 @@ _FEATURES = vars(config)["CPU_FEATURES"]
 WIDTH = (
     16 if "+avx512f" in (codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES) else 8
 )
+# A sum along a row runs in a group of eight places, so that its rounding is the same at any width.
+GROUP = 8
+GROUPS = WIDTH // GROUP
 
 _Values: TypeAlias = Sequence[ir.Value]
 _Writer: TypeAlias = Callable[[BaseContext, ir.IRBuilder, Signature, _Values], ir.Value | None]
@@ -39,7 +42,7 @@ extending.register_model(Vector)(
 )
 # These tell mypy what the caller of an operation gets.
 _gives_vector = cast(Callable[[object], Callable[..., Vector]], extending.intrinsic)
-_gives_two_numbers = cast(Callable[[object], Callable[..., Sequence[float]]], extending.intrinsic)
+_gives_numbers = cast(Callable[[object], Callable[..., Sequence[float]]], extending.intrinsic)
 _gives_nothing = cast(Callable[[object], Callable[..., None]], extending.intrinsic)
 
 
@@ -83,28 +86,59 @@ def plus_product(_: Context, total: Vector, a: Vector, b: Vector) -> tuple[Signa
     return _VECTOR(_VECTOR, _VECTOR, _VECTOR), write
 
 
-@_gives_two_numbers
-def sums(_: Context, a: Vector, b: Vector) -> tuple[Signature, _Writer]:
-    """Returns the sum of each vector's numbers. Two at once take no longer than one."""
-    pair = types.UniTuple(types.float32, 2)
+@_gives_vector
+def load_of_rows(
+    _: Context, array: types.Array, index: types.UniTuple
+) -> tuple[Signature, _Writer]:
+    """Loads a group from `array[index]` on, and each further group from the next row."""
 
     def write(context: BaseContext, code: ir.IRBuilder, _: Signature, values: _Values) -> ir.Value:
-        def added(x: ir.Value, y: ir.Value, left: list[int], right: list[int]) -> ir.Value:
-            return code.fadd(_picked(code, x, y, left), _picked(code, x, y, right))
+        row = code.extract_value(values[1], 0)
+        below = code.insert_value(values[1], code.add(row, row.type(GROUPS - 1)), 0)
+        groups = (_load_group(context, code, array, [values[0], at]) for at in (values[1], below))
+        return _picked(code, *groups, [*range(WIDTH)])
 
-        # From here on the even places hold parts of the first sum, and the odd ones of the second.
-        halves = [
-            [n for k in range(first, first + WIDTH // 2) for n in (k, WIDTH + k)]
-            for first in (0, WIDTH // 2)
-        ]
-        two, width = added(values[0], values[1], *halves), WIDTH
-        while (width := width // 2) > 1:
-            two = added(two, two, [*range(width)], [*range(width, 2 * width)])
-        return context.make_tuple(
-            code, pair, [code.extract_element(two, _INDEX(k)) for k in (0, 1)]
-        )
+    return _VECTOR(array, index), write
 
-    return pair(_VECTOR, _VECTOR), write
+
+@_gives_vector
+def load_in_each_group(
+    _: Context, array: types.Array, index: types.UniTuple
+) -> tuple[Signature, _Writer]:
+    def write(context: BaseContext, code: ir.IRBuilder, _: Signature, values: _Values) -> ir.Value:
+        group = _load_group(context, code, array, values)
+        return _picked(code, group, group, [*range(GROUP)] * GROUPS)
+
+    return _VECTOR(array, index), write
+
+
+@_gives_numbers
+def sums(_: Context, a: Vector, b: Vector) -> tuple[Signature, _Writer]:
+    """Returns the sum of each group of `a`, and then that of each group of `b`."""
+    numbers = types.UniTuple(types.float32, 2 * GROUPS)
+
+    def write(context: BaseContext, code: ir.IRBuilder, _: Signature, values: _Values) -> ir.Value:
+        def added(x: ir.Value, y: ir.Value, places: list[int], distance: int) -> ir.Value:
+            partners = [place + distance for place in places]
+            return code.fadd(_picked(code, x, y, places), _picked(code, x, y, partners))
+
+        # Each group shrinks to four numbers, to two, and to one.
+        fours = added(values[0], values[1], [n for n in range(2 * WIDTH) if n % 4 < 2], 2)
+        twos = added(fours, fours, [n for n in range(WIDTH) if n % 4 < 2], 2)
+        ones = added(twos, twos, [*range(0, WIDTH // 2, 2)], 1)
+        each = [code.extract_element(ones, _INDEX(k)) for k in range(len(numbers))]
+        return context.make_tuple(code, numbers, each)
+
+    return numbers(_VECTOR, _VECTOR), write
+
+
+def _load_group(
+    context: BaseContext, code: ir.IRBuilder, kind: types.Array, values: _Values
+) -> ir.Value:
+    group = ir.VectorType(ir.FloatType(), GROUP)
+    return code.load(
+        code.bitcast(_address(context, code, kind, values), group.as_pointer()), align=4, typ=group
+    )
 
 
 def _address(
