@@ -181,3 +181,29 @@ def test_a_frozen_worker_is_given_up_and_the_last_round_is_kept(fit, hurry):
 def test_a_round_may_take_longer_than_the_timeout(fit):
     result = fit(engine="tff", data=clients()[1], local_steps=50_000, rounds=1, cluster_timeout=0.1)
     assert result.history[0]["train"]["clients"] == 4
+
+
+@pytest.mark.slow
+def test_the_worker_runs_a_graph_that_was_prepared_under_onednn():
+    """A program that imports TensorFlow first may have oneDNN on, while the worker has it off."""
+    program = """
+import numpy as np, tensorflow as tf, fedtrain
+from tensorflow.keras import layers
+
+def model(input_shape, num_outputs):
+    return tf.keras.Sequential([
+        layers.Reshape((4, 4, 1)), layers.Conv2D(4, 3), layers.BatchNormalization(),
+        layers.ReLU(), layers.Flatten(), layers.Dense(num_outputs),
+    ])
+
+x = np.random.default_rng(0).normal(size=(200, 16))
+on_tff, compiled = (
+    fedtrain.train(
+        data=(x, x[:, :2].argmax(axis=1)), model=model, engine=engine, rounds=2, run_dir=engine
+    ).history[-1]["train"]["loss"]
+    for engine in ("tff", "compiled")
+)
+np.testing.assert_allclose(on_tff, compiled, rtol=1e-4)
+"""
+    environment = os.environ | {"TF_ENABLE_ONEDNN_OPTS": "1"}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True, timeout=300)

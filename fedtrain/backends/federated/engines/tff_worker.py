@@ -20,7 +20,7 @@ from pathlib import Path
 import grpc
 
 from fedtrain.backends.federated.engines import tff_install
-from fedtrain.backends.federated.engines._tff import tff
+from fedtrain.backends.federated.engines._tff import tf, tff
 from fedtrain.errors import RunError, first_line
 from fedtrain.system import clock, kernels, private_network
 from fedtrain.system.processes import Child, free_ports
@@ -170,7 +170,27 @@ def _compile(computation: tff.Computation) -> tff.Computation:
     """Compiles for the worker. It has no cryptography, so secure sums become range-checked sums."""
     if "secure" in computation.to_building_block().compact_representation():
         computation = tff.backends.test.replace_secure_intrinsics_with_bodies(computation)
-    return tff.backends.native.desugar_and_transform_to_native(computation)
+    desugared, _ = tff.tensorflow.replace_intrinsics_with_bodies(computation.to_building_block())
+    computation = tff.framework.ConcreteComputation(
+        computation_proto=desugared.proto, context_stack=tff.framework.get_context_stack()
+    )
+    return tff.backends.native.transform_to_native_form(
+        computation, grappler_config=_grappler_config()
+    )
+
+
+def _grappler_config() -> tf.compat.v1.ConfigProto:
+    """Returns TFF's own settings, but without the fusing of operations.
+
+    Grappler runs in this process, and with oneDNN on it forms operations that the worker may lack.
+    """
+    config = tf.compat.v1.ConfigProto()
+    options = config.graph_options.rewrite_options
+    options.memory_optimization = options.constant_folding = options.AGGRESSIVE
+    options.arithmetic_optimization = options.loop_optimization = options.AGGRESSIVE
+    options.function_optimization = options.AGGRESSIVE
+    options.remapping = options.OFF
+    return config
 
 
 class _Context(tff.framework.SyncContext):
