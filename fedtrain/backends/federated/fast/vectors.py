@@ -95,8 +95,8 @@ def load_of_rows(
     def write(context: BaseContext, code: ir.IRBuilder, _: Signature, values: _Values) -> ir.Value:
         row = code.extract_value(values[1], 0)
         below = code.insert_value(values[1], code.add(row, row.type(GROUPS - 1)), 0)
-        groups = (_load_group(context, code, array, [values[0], at]) for at in (values[1], below))
-        return _picked(code, *groups, [*range(WIDTH)])
+        a, b = (_load_group(context, code, array, [values[0], at]) for at in (values[1], below))
+        return _picked(code, a, b, [*range(WIDTH)])
 
     return _VECTOR(array, index), write
 
