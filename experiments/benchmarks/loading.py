@@ -148,7 +148,7 @@ def wide_table(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, nargs="*", default=[400, 4000])
+    parser.add_argument("--megabytes", type=int, nargs="*", default=[4000])
     parser.add_argument("--cases", default="csv,parquet,classes,wide,reading")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=".") as name:

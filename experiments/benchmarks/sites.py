@@ -38,6 +38,7 @@ CASES = {
     "4 sites, masked": (4, SMALL, True),
     "20 sites": (20, SMALL, False),
     "20 sites, masked": (20, {"rounds": 6}, True),
+    "50 sites, masked": (50, {"rounds": 4}, True),
     "50 sites, a million weights, masked": (50, MIDDLE, True),
     "4 sites, 10 million weights": (4, LARGE, False),
     "4 sites, 10 million weights, masked": (4, LARGE, True),

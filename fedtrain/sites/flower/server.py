@@ -84,6 +84,19 @@ class _Connection(H11Protocol):
             self.transport.abort()
 
 
+class _Translation(ProtobufTranslationMiddleware):
+    async def dispatch(self, request: Request, proceed: RequestResponseEndpoint) -> Response:
+        """Lets go of a request's body once it is answered.
+
+        A request is in a cycle of references, so it would otherwise hold its piece of an update
+        until the next full collection of garbage.
+        """
+        try:
+            return await super().dispatch(request, proceed)
+        finally:
+            request._body, request.state.protobuf_request = b"", None
+
+
 class _Admission:
     """What is done with a request before and after Flower has checked its key."""
 
@@ -181,7 +194,7 @@ def _application(admission: _Admission) -> FastAPI:
     middleware = [
         Middleware(BaseHTTPMiddleware, dispatch=http_error_translator),
         Middleware(BaseHTTPMiddleware, dispatch=admission.before_reading),
-        Middleware(ProtobufTranslationMiddleware),
+        Middleware(_Translation),
         Middleware(NodeAuthMiddleware),
         Middleware(BaseHTTPMiddleware, dispatch=admission.once_authenticated),
     ]
