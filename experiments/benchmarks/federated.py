@@ -34,9 +34,6 @@ PEERS = {
     "pfl": "pfl==0.6.0 torch==2.13.0",
     "flower": "flwr[simulation]==1.42.0 torch==2.13.0",
 }
-# Writing a workload runs fedtrain in this process, which chooses TensorFlow's kernels through the
-# environment. The contenders get it as it was before, so that each makes its own choice.
-ENVIRONMENT = dict(os.environ)
 OFFLINE = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -75,7 +72,7 @@ def measure(contender: str, folder: Path, venvs: Path, earlier: Path | None) -> 
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
-            env={**ENVIRONMENT, **settings, **(tuning if contender == "stock_tff" else {})},
+            env={**os.environ, **settings, **(tuning if contender == "stock_tff" else {})},
         )
     try:
         line = next((line for line in process.stdout if line.startswith("RESULT")), None)

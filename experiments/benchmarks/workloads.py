@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -59,6 +61,9 @@ def _source(workload: Workload, fashion_mnist: str) -> dict[str, object]:
     return {"data": train, "test_data": test, "partition": "iid"}
 
 
+# Preparing the data chooses TensorFlow's kernels through the environment. That is undone
+# afterwards, so that each contender makes its own choice.
+@mock.patch.dict(os.environ)
 def write(workload: Workload, fashion_mnist: str, folder: Path) -> None:
     """Every contender gets the same clients, and the same cohort in each round."""
     prepared = LocalFederation.prepared(
