@@ -19,7 +19,7 @@ from fedtrain.data.tables.hub import HubEncoder
 from fedtrain.errors import UserError
 from fedtrain.system import kernels
 from fedtrain.system.overrides import overridable
-from fedtrain.tasks.base import are_numeric
+from fedtrain.tasks.label_statistics import are_numeric
 
 TEST_FRACTION = 0.2
 CLIENTS = 10  # A simulation has so many clients, and so many of them in a round.

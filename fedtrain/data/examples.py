@@ -18,7 +18,7 @@ from fedtrain.data.flow import Flow, Reason
 from fedtrain.data.named_inputs import NamedInput
 from fedtrain.data.reading import ColumnFormat, loosely
 from fedtrain.system.overrides import overridable
-from fedtrain.tasks.base import Labels
+from fedtrain.tasks.label_statistics import Labels
 
 log = logging.getLogger(__name__)
 

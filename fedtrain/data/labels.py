@@ -20,8 +20,9 @@ from fedtrain.data.tables.columns import ColumnReader, column_reader
 from fedtrain.errors import UserError, listing
 from fedtrain.system.overrides import overridable
 from fedtrain.system.refusals import refuse_in_a_new_run
-from fedtrain.tasks.base import LabelKind, Labels, are_numeric
+from fedtrain.tasks.base import LabelKind
 from fedtrain.tasks.classification import class_keys
+from fedtrain.tasks.label_statistics import Labels, are_numeric
 
 log = logging.getLogger(__name__)
 

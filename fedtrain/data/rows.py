@@ -21,7 +21,7 @@ from fedtrain.data.tables import data_warnings
 from fedtrain.errors import UserError, listing
 from fedtrain.system import reuse
 from fedtrain.tasks import TASKS, Task
-from fedtrain.tasks.base import LabelStatistics
+from fedtrain.tasks.label_statistics import LabelStatistics
 
 Part = Literal["train", "validation", "test"]
 PARTS: tuple[Part, ...] = ("train", "validation", "test")

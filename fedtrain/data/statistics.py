@@ -19,7 +19,7 @@ from fedtrain.data.reading import ColumnFormat
 from fedtrain.data.tables import cells, dates
 from fedtrain.system.overrides import overridable
 from fedtrain.tasks import tokens
-from fedtrain.tasks.base import LabelStatistics, value_counts
+from fedtrain.tasks.label_statistics import LabelStatistics, value_counts
 from fedtrain.tasks.moments import Moments
 
 SCALAR_KINDS = ("number", "boolean", "date")

@@ -21,7 +21,7 @@ from fedtrain.data.reading import Reading
 from fedtrain.data.tables import times
 from fedtrain.errors import UserError, listing
 from fedtrain.system.overrides import overridable
-from fedtrain.tasks.base import Labels
+from fedtrain.tasks.label_statistics import Labels
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from fedtrain.data.reading import ColumnFormat
 from fedtrain.data.rows import Part
 from fedtrain.data.schema import Schema
 from fedtrain.errors import RunError, UserError
-from fedtrain.tasks.base import LabelStatistics
+from fedtrain.tasks.label_statistics import LabelStatistics
 
 if TYPE_CHECKING:
     from fedtrain.data.dataset import Dataset

@@ -29,8 +29,8 @@ from fedtrain.errors import UserError, listing
 from fedtrain.federation.base import Conflict, DataTypes, Party, Question
 from fedtrain.federation.client import Client
 from fedtrain.tasks import TASKS, USUAL
-from fedtrain.tasks.base import LabelStatistics, are_numeric, classes_in
 from fedtrain.tasks.classification import class_keys
+from fedtrain.tasks.label_statistics import LabelStatistics, are_numeric, classes_in
 
 log = logging.getLogger(__name__)
 

@@ -35,7 +35,7 @@ from fedtrain.runs.directory import RunDirectory
 from fedtrain.system import reuse
 from fedtrain.system.secret_draws import SecretDraws
 from fedtrain.tasks import TASKS
-from fedtrain.tasks.base import LabelStatistics, are_numeric
+from fedtrain.tasks.label_statistics import LabelStatistics, are_numeric
 
 
 class LocalFederation(Federation):

@@ -22,7 +22,7 @@ from fedtrain.data.tables import sentences
 from fedtrain.federation.base import DataTypes, Federation, Party, Question
 from fedtrain.federation.client import Client
 from fedtrain.tasks import TASKS, small_counts, tokens
-from fedtrain.tasks.base import LabelStatistics
+from fedtrain.tasks.label_statistics import LabelStatistics
 from fedtrain.tasks.moments import Moments
 
 # A record number looks like any other category, so a column with more values needs --share_values.

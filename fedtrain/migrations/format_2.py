@@ -16,7 +16,7 @@ from fedtrain.data.schema import Column
 from fedtrain.migrations.exports import FORMAT_2
 from fedtrain.system import overrides
 from fedtrain.system.overrides import Overrides
-from fedtrain.tasks.base import Labels
+from fedtrain.tasks.label_statistics import Labels
 
 _Value = TypeVar("_Value")
 _MOST_WORDS = 256  # It read no more of a text.

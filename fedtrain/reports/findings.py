@@ -14,7 +14,7 @@ from fedtrain.federation.base import Study
 from fedtrain.federation.client_results import ClientResults
 from fedtrain.serving.predictor import ExportedModel
 from fedtrain.tasks import Task
-from fedtrain.tasks.base import Ranked
+from fedtrain.tasks.metric_sums import Ranked
 from fedtrain.tasks.metrics import Metrics
 
 

@@ -31,7 +31,7 @@ from fedtrain.serving.batches import in_batches
 from fedtrain.serving.requests import Request, as_table
 from fedtrain.system import paths
 from fedtrain.tasks import metrics
-from fedtrain.tasks.base import ClassName, NamedArrays
+from fedtrain.tasks.metric_sums import ClassName, NamedArrays
 from fedtrain.tasks.scoring import Scoring, ScoringSettings
 
 if TYPE_CHECKING:

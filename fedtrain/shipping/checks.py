@@ -19,7 +19,7 @@ from fedtrain.models import named_inputs
 from fedtrain.serving import inputs
 from fedtrain.serving.predictor import ExportedModel
 from fedtrain.tasks import tokens
-from fedtrain.tasks.base import NamedArrays
+from fedtrain.tasks.metric_sums import NamedArrays
 
 TOLERANCE = 1e-5
 _ROWS = 32

@@ -3,172 +3,31 @@
 from __future__ import annotations
 
 import abc
-import collections
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, ClassVar, Literal, Protocol, Self, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
 
 from fedtrain.errors import UserError
-from fedtrain.tasks import small_counts
-from fedtrain.tasks.calibration import Estimate
-from fedtrain.tasks.intervals import Covariances, Interval
+from fedtrain.tasks.label_statistics import Labels, LabelStatistics
 from fedtrain.tasks.likelihood import Likelihood
+from fedtrain.tasks.metric_sums import ClassName, MetricSums, NamedArrays
 from fedtrain.tasks.metrics import Metrics
-from fedtrain.tasks.moments import Moments
-from fedtrain.tasks.rankings import Bins, Ranking, Scores
 
 if TYPE_CHECKING:
     from fedtrain.bridge import tf
     from fedtrain.tasks.noisy_scoring import NoisyScoring
     from fedtrain.tasks.tokens import Tokenizer
 
-# Classes and texts are a categorical Series. Numeric targets and the marks of several labels are a
-# (rows, outputs) float64 array, in which NaN is a label that is not known. Masks are an integer
-# array with a class at each position of an example.
-Labels: TypeAlias = pd.Series | np.ndarray
 # A typed label is a class, some numbers, some zeros and ones (marks), a mask, or the model's own
 # text or input.
 LabelKind = Literal["class", "numbers", "marks", "mask", "text", "input"]
-ClassName = str | int | float | bool
-NamedArrays = dict[str, np.ndarray]
 
 _ROWS_PER_SLICE, _VALUES_PER_SLICE = 2**16, 2**21
-
-
-@dataclasses.dataclass(frozen=True)
-class LabelStatistics:
-    """The statistics of some labels: the count of each class, or the targets' moments.
-
-    Attributes:
-      moments: those of the known values, counted by their weights.
-      names: the label columns, where there are several.
-      weights: the total weight of each class.
-      ones: for each numeric label, the rows in which it is 1.
-      quantiles: those of the first numeric label that `Task.quantile_levels` asks for.
-      shape: that of one mask. `counts` then has the masks in which each class occurs.
-    """
-
-    counts: collections.Counter[str]
-    moments: Moments
-    names: tuple[str, ...] = ()
-    weights: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    ones: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
-    quantiles: tuple[float, ...] = ()
-    shape: tuple[int, ...] = ()
-
-    @classmethod
-    def of(cls, labels: Labels, weights: np.ndarray | None = None) -> LabelStatistics:
-        if isinstance(labels, np.ndarray) and not are_numeric(labels):
-            counts = collections.Counter(name for mask in labels for name in classes_in(mask))
-            return cls(counts, Moments.of(np.zeros(0)), shape=labels.shape[1:])
-        if isinstance(labels, np.ndarray):
-            moments = Moments.of_known(labels, weights)
-            return cls(collections.Counter(), moments, ones=(labels == 1).sum(axis=0))
-        return cls(value_counts(labels), Moments.of(np.zeros(0)), (), value_counts(labels, weights))
-
-    def merge(self, other: LabelStatistics) -> LabelStatistics:
-        return LabelStatistics(
-            self.counts + other.counts,
-            self.moments.merge(other.moments),
-            self.names,
-            self.weights + other.weights,
-            self.ones + other.ones,
-            shape=self.shape,
-        )
-
-
-def are_numeric(labels: Labels) -> bool:
-    """Returns whether typed labels are columns of numbers or of marks."""
-    return isinstance(labels, np.ndarray) and labels.dtype.kind == "f" and labels.shape[1] > 0
-
-
-def classes_in(mask: np.ndarray) -> list[str]:
-    """Returns the names of the classes that a mask has. A negative number is no label."""
-    return [str(value) for value in np.unique(mask).tolist() if value >= 0]
-
-
-def value_counts(values: pd.Series, weights: np.ndarray | None = None) -> collections.Counter[str]:
-    """Returns the rows, or their total weight, for each value that a categorical Series holds."""
-    if weights is None:
-        counts = values.value_counts(sort=False)
-    else:
-        counts = pd.Series(weights).groupby(values.array, observed=True).sum()
-    return collections.Counter(counts[counts > 0].to_dict())
-
-
-class Ranked(Protocol):
-    """What thresholds and charts need of a model's results, whether they are exact or noisy."""
-
-    @property
-    def ranking(self) -> Ranking | None: ...
-
-    def uncertainties(self) -> dict[str, float]: ...
-
-
-class MetricSums(abc.ABC):
-    """The sums from which metrics are computed. Merging two gives those of all their rows.
-
-    Attributes:
-      ranking: the scores of the task's `scored_classes`, if it has any.
-      spread: the covariances of single rows' figures, which give the intervals.
-    """
-
-    ranking: Ranking | None
-    spread: Covariances
-
-    @abc.abstractmethod
-    def merge(self, other: Self) -> Self: ...
-
-    @abc.abstractmethod
-    def metrics(self) -> Metrics: ...
-
-    @abc.abstractmethod
-    def intervals(self, inflation: float = 1.0) -> dict[str, Interval]:
-        """95% intervals of some metrics. `inflation` rows count as one independent row."""
-
-    def for_a_total(self, bins: Bins, is_counted: np.ndarray, keeps_spread: bool) -> Self:
-        """Returns the sums in a shape that is the same at every site, with no single row's score.
-
-        Args:
-          bins: the bins into which the scores are counted.
-          is_counted: marks one row of each subject.
-          keeps_spread: whether the total is going to give intervals.
-        """
-        ranking, spread = self.ranking, self.spread
-        return dataclasses.replace(  # type: ignore[type-var]
-            self,
-            ranking=ranking.binned(bins, is_counted) if isinstance(ranking, Scores) else None,
-            spread=spread if keeps_spread else Covariances.of(np.zeros((0, len(spread.mean)))),
-        )
-
-    def cells(self) -> np.ndarray:
-        """Returns the counts of rows that the metrics show or give away."""
-        return np.zeros(0, np.int64)
-
-    def rounded(self, min_count: int) -> Self:
-        """Returns sums whose metrics hide the small `cells`. See `small_counts`."""
-        return self
-
-    def can_be_recalibrated(self, min_count: int) -> bool:
-        """Whether the metrics have a calibration slope, with so many rows of either class."""
-        return False
-
-    def recalibrated(self, fits: dict[str, Estimate]) -> Self:
-        """Returns binned sums with the slope and the intercept, which do not follow from bins."""
-        return self
-
-    def fewest_rows_behind(self) -> dict[str, int]:
-        """For each metric that tells of a group smaller than all rows, the size of that group."""
-        return {}
-
-    def uncertainties(self) -> dict[str, float]:
-        """The most by which binning can have changed each metric that it affects."""
-        return self.ranking.uncertainties() if self.ranking else {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -486,44 +345,6 @@ class Task(abc.ABC):
     def predicted_names(self) -> list[str]:
         """If the export's `prediction` is text, that text for each `class_id`."""
         return []
-
-
-def per_class_scores(tp: np.ndarray, fp: np.ndarray, fn: np.ndarray) -> NamedArrays:
-    """Returns each class's precision, recall and F1. A score with a zero denominator is 0."""
-    return {
-        "precision": tp / np.maximum(tp + fp, 1),
-        "recall": tp / np.maximum(tp + fn, 1),
-        "f1": 2 * tp / np.maximum(2 * tp + fp + fn, 1),
-    }
-
-
-def per_class_table(
-    classes: tuple[ClassName, ...], rows: int | np.ndarray, outcomes: np.ndarray, rounded_to: int
-) -> Metrics:
-    """Returns the `per_class` table of the metrics.
-
-    Args:
-      classes: the classes' names.
-      rows: the number of rows that were scored, for all classes or for each.
-      outcomes: the true positives, false positives and false negatives of each class.
-      rounded_to: the k of `small_counts`.
-    """
-    tp, fp, fn = outcomes
-    scores = per_class_scores(*small_counts.blurred(outcomes, rounded_to))
-    counts = {"support": tp + fn, "tp": tp, "fp": fp, "tn": rows - tp - fp - fn, "fn": fn}
-    columns = {key: values.tolist() for key, values in scores.items()}
-    columns |= {key: small_counts.shown(values, rounded_to) for key, values in counts.items()}
-    return {
-        str(name): {key: values[k] for key, values in columns.items()}
-        for k, name in enumerate(classes)
-    }
-
-
-def right_rows(right: int, rows: int, rounded_to: int) -> float:
-    """Returns the number of correct rows, blurred if it or that of the wrong rows is small."""
-    if not small_counts.are_small([right, rows - right], rounded_to).any():
-        return right
-    return rounded_to / 2 if right < rows / 2 else rows - rounded_to / 2
 
 
 def with_row_weights(y: np.ndarray, weights: np.ndarray | None) -> np.ndarray:

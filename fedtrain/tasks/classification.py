@@ -17,17 +17,17 @@ from fedtrain.config.options import as_mapping
 from fedtrain.errors import UserError, listing
 from fedtrain.system.overrides import overridable
 from fedtrain.tasks import calibration, intervals, rankings, small_counts, thresholds
-from fedtrain.tasks.base import (
+from fedtrain.tasks.base import Task
+from fedtrain.tasks.intervals import Covariances, Interval
+from fedtrain.tasks.label_statistics import LabelStatistics
+from fedtrain.tasks.likelihood import GeneralisedLinear, Likelihood
+from fedtrain.tasks.metric_sums import (
     ClassName,
-    LabelStatistics,
     MetricSums,
-    Task,
     per_class_scores,
     per_class_table,
     right_rows,
 )
-from fedtrain.tasks.intervals import Covariances, Interval
-from fedtrain.tasks.likelihood import GeneralisedLinear, Likelihood
 from fedtrain.tasks.metrics import Metrics, finite, mean
 from fedtrain.tasks.noisy_scoring import NoisyScoring, OfManyClasses, OfTwoClasses
 from fedtrain.tasks.rankings import Bins, Histogram, Scores

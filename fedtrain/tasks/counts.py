@@ -12,9 +12,11 @@ from scipy import special
 from fedtrain.answers import Part, Stays, Sums
 from fedtrain.errors import UserError
 from fedtrain.tasks import intervals
-from fedtrain.tasks.base import Labels, LabelStatistics, MetricSums, NamedArrays, Task
+from fedtrain.tasks.base import Task
 from fedtrain.tasks.intervals import Covariances, Interval
+from fedtrain.tasks.label_statistics import Labels, LabelStatistics
 from fedtrain.tasks.likelihood import GeneralisedLinear, Likelihood
+from fedtrain.tasks.metric_sums import MetricSums, NamedArrays
 from fedtrain.tasks.metrics import Metrics, finite
 from fedtrain.tasks.noisy_scoring import NoisyScoring, OfCounts
 

@@ -12,17 +12,16 @@ from scipy import special
 from fedtrain.answers import Part, Stays, Sums
 from fedtrain.errors import UserError
 from fedtrain.tasks import calibration, intervals, rankings, small_counts, thresholds
-from fedtrain.tasks.base import (
+from fedtrain.tasks.base import Task
+from fedtrain.tasks.intervals import Covariances, Interval
+from fedtrain.tasks.label_statistics import Labels, LabelStatistics
+from fedtrain.tasks.metric_sums import (
     ClassName,
-    Labels,
-    LabelStatistics,
     MetricSums,
-    Task,
     per_class_scores,
     per_class_table,
     right_rows,
 )
-from fedtrain.tasks.intervals import Covariances, Interval
 from fedtrain.tasks.metrics import Metrics, finite, mean
 from fedtrain.tasks.noisy_scoring import NoisyScoring, OfSeveralLabels
 from fedtrain.tasks.rankings import Histogram, Scores

@@ -10,9 +10,11 @@ import numpy as np
 
 from fedtrain.answers import Part, Sums
 from fedtrain.tasks import intervals
-from fedtrain.tasks.base import Labels, LabelStatistics, MetricSums, Task
+from fedtrain.tasks.base import Task
 from fedtrain.tasks.classification import log_softmax, probabilities
 from fedtrain.tasks.intervals import Covariances, Interval
+from fedtrain.tasks.label_statistics import Labels, LabelStatistics
+from fedtrain.tasks.metric_sums import MetricSums
 from fedtrain.tasks.metrics import Metrics, finite
 from fedtrain.tasks.tokens import PADDING, RESERVED, Tokenizer
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy import special
 
-from fedtrain.tasks.base import NamedArrays, per_class_scores, per_class_table
+from fedtrain.tasks.metric_sums import NamedArrays, per_class_scores, per_class_table
 from fedtrain.tasks.metrics import Metrics
 from fedtrain.tasks.rankings import Histogram
 

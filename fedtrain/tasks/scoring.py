@@ -12,7 +12,8 @@ import numpy as np
 from fedtrain.answers import Counts, Part, Stays, Sums
 from fedtrain.system import mistakes, references
 from fedtrain.tasks import intervals
-from fedtrain.tasks.base import MetricSums, NamedArrays, Task
+from fedtrain.tasks.base import Task
+from fedtrain.tasks.metric_sums import MetricSums, NamedArrays
 from fedtrain.tasks.metrics import (
     CUSTOM_LOSS,
     YIELDING,

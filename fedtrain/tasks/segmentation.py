@@ -13,9 +13,11 @@ import pandas as pd
 from fedtrain.answers import Part, Stays, Sums
 from fedtrain.errors import UserError, listing
 from fedtrain.tasks import intervals, small_counts
-from fedtrain.tasks.base import Labels, LabelStatistics, MetricSums, Task
+from fedtrain.tasks.base import Task
 from fedtrain.tasks.classification import log_softmax, probabilities
 from fedtrain.tasks.intervals import Covariances, Interval
+from fedtrain.tasks.label_statistics import Labels, LabelStatistics
+from fedtrain.tasks.metric_sums import MetricSums
 from fedtrain.tasks.metrics import Metrics, finite
 
 if TYPE_CHECKING:

@@ -8,7 +8,8 @@ import numpy as np
 from scipy import special
 
 from fedtrain.errors import UserError, listing
-from fedtrain.tasks.base import Ranked, Task
+from fedtrain.tasks.base import Task
+from fedtrain.tasks.metric_sums import Ranked
 from fedtrain.tasks.metrics import Metrics
 from fedtrain.tasks.rankings import Levels
 

@@ -9,7 +9,7 @@ from sklearn import linear_model, metrics
 
 import fedtrain
 from fedtrain import tasks
-from fedtrain.tasks.base import LabelStatistics
+from fedtrain.tasks.label_statistics import LabelStatistics
 from tests.helpers import NO_SPLIT, assert_close, slow, weights
 from tests.tasks.samples import OTHER_BACKENDS, only, tagged
 from tests.training import prepare

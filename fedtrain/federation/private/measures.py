@@ -31,7 +31,7 @@ from fedtrain.privacy.accounting import Release
 from fedtrain.privacy.budget import Budget
 from fedtrain.system.secret_draws import SecretDraws
 from fedtrain.tasks import tokens
-from fedtrain.tasks.base import NamedArrays
+from fedtrain.tasks.metric_sums import NamedArrays
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,8 +25,8 @@ from fedtrain.privacy import budget
 from fedtrain.privacy.budget import BudgetSettings
 from fedtrain.privacy.defaults import Planning, Shares
 from fedtrain.tasks import TASKS
-from fedtrain.tasks.base import LabelStatistics
 from fedtrain.tasks.classification import class_keys
+from fedtrain.tasks.label_statistics import LabelStatistics
 from fedtrain.tasks.moments import Moments
 
 log = logging.getLogger(__name__)

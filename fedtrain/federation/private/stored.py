@@ -17,7 +17,7 @@ from fedtrain.data.schema import Schema
 from fedtrain.errors import UserError
 from fedtrain.runs import storage
 from fedtrain.runs.directory import RunDirectory
-from fedtrain.tasks.base import LabelStatistics
+from fedtrain.tasks.label_statistics import LabelStatistics
 from fedtrain.tasks.moments import Moments
 
 log = logging.getLogger(__name__)

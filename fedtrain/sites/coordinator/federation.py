@@ -50,7 +50,7 @@ from fedtrain.sites.messages import Ask, Encoding, Payload, Refusal, Reply, Setu
 from fedtrain.sites.terms import terms_of
 from fedtrain.system.signals import StopSignals
 from fedtrain.tasks import small_counts
-from fedtrain.tasks.base import LabelStatistics
+from fedtrain.tasks.label_statistics import LabelStatistics
 
 log = logging.getLogger(__name__)
 

@@ -34,7 +34,7 @@ from fedtrain.federation.private.public import AskKinds
 from fedtrain.sites.messages import Encoding
 from fedtrain.system import kernels
 from fedtrain.tasks import small_counts
-from fedtrain.tasks.base import are_numeric
+from fedtrain.tasks.label_statistics import are_numeric
 
 log = logging.getLogger(__name__)
 
